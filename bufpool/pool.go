@@ -1,0 +1,188 @@
+package bufpool
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+	"syscall"
+)
+
+// alignment keeps neighbouring buffers off each other's cache lines.
+const alignment = 64
+
+var errClosed = fmt.Errorf("bufpool: the pool is closed: %w", os.ErrClosed)
+
+// A Pool lends buffers of one size. Get and Put do not allocate, except when Get
+// adds a slab.
+type Pool struct {
+	budget                *Budget
+	register              RegisterFunc
+	size, stride, perSlab int
+	invalid               error
+
+	// resize is held while slabs are made or trimmed, which is slow and must not
+	// hold up other buffers' Get and Put. It is taken before mu.
+	resize sync.Mutex
+
+	mu      sync.Mutex
+	shelves shelves
+	out     int
+	closed  bool
+	freeErr error // the first failure to free a slab
+}
+
+// NewPool returns a pool of 64-byte aligned buffers of size bytes. It registers
+// nothing yet. A slab is the whole pages that perSlab buffers need, and holds
+// more if they fit. If an argument is invalid, Get says so.
+func NewPool(b *Budget, register RegisterFunc, size, perSlab int) *Pool {
+	p := &Pool{budget: b, register: register, size: size, perSlab: perSlab}
+	if p.invalid = checkArgs(b, size, register); p.invalid != nil {
+		return p
+	}
+	p.stride = roundUp(size, alignment)
+	if perSlab <= 0 || perSlab > maxBytes/p.stride {
+		p.invalid = fmt.Errorf("bufpool: %d buffers to a slab is out of range", perSlab)
+	}
+	return p
+}
+
+// Get returns a zeroed buffer, from the fullest slab so that the others empty
+// out. If none is free it registers a slab, and if the budget or the kernel has
+// no room for a whole one it tries smaller ones, down to one buffer. The error
+// is then [ErrBudget], or wraps that of the RegisterFunc. After Close it wraps
+// os.ErrClosed.
+func (p *Pool) Get() (Buffer, error) {
+	if b, err := p.take(nil); b.slot != nil || err != nil {
+		return b, err
+	}
+	p.resize.Lock()
+	defer p.resize.Unlock()
+	// Whoever held the lock may have added a slab.
+	if b, err := p.take(nil); b.slot != nil || err != nil {
+		return b, err
+	}
+	r, err := p.largestRegion()
+	if err != nil {
+		return Buffer{}, err
+	}
+	return p.take(newSlab(p, r))
+}
+
+// take lends a buffer if there is one, after adding fresh if that is not nil.
+func (p *Pool) take(fresh *slab) (Buffer, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.closed {
+		return Buffer{}, errClosed
+	}
+	if fresh != nil {
+		p.shelves.fit(len(fresh.region.pages) / p.stride)
+		p.shelves.add(fresh)
+	}
+	s := p.shelves.fullest()
+	if s == nil {
+		return Buffer{}, nil
+	}
+	p.shelves.remove(s)
+	slot := s.free
+	s.free = slot.next
+	s.out++
+	p.out++
+	if s.free != nil {
+		p.shelves.add(s)
+	}
+	return Buffer{slot: slot, loan: slot.loan.Load()}, nil
+}
+
+func (p *Pool) largestRegion() (*Region, error) {
+	if p.invalid != nil {
+		return nil, p.invalid
+	}
+	for n := p.perSlab; ; n /= 2 {
+		r, err := NewRegion(p.budget, n*p.stride, p.register)
+		noRoom := errors.Is(err, ErrBudget) || errors.Is(err, syscall.ENOMEM)
+		if !noRoom || n == 1 || n*p.stride <= os.Getpagesize() {
+			return r, err
+		}
+	}
+}
+
+// Put clears a buffer and takes it back. No posted request may still name it.
+// Put panics if b has been put already, even if its memory has since been lent
+// again, or if it did not come from p.
+func (p *Pool) Put(b Buffer) {
+	slot := b.slot
+	switch {
+	case slot == nil:
+		panic("bufpool: Put of the zero Buffer")
+	case slot.slab.pool != p:
+		panic("bufpool: Put of a buffer from another pool")
+	case !slot.loan.CompareAndSwap(b.loan, b.loan+1):
+		panic("bufpool: Put of a buffer that was already put back")
+	}
+	clear(slot.data)
+
+	s := slot.slab
+	p.mu.Lock()
+	if s.free != nil {
+		p.shelves.remove(s)
+	}
+	slot.next, s.free = s.free, slot
+	s.out--
+	p.out--
+	last := p.closed && s.out == 0
+	if !last {
+		p.shelves.add(s)
+	}
+	p.mu.Unlock()
+	if last {
+		p.free(s)
+	}
+}
+
+// Trim deregisters and unmaps every empty slab, and returns the bytes that the
+// budget got back. Close reports any failure to deregister.
+func (p *Pool) Trim() int64 {
+	p.resize.Lock()
+	defer p.resize.Unlock()
+	var freed int64
+	for {
+		p.mu.Lock()
+		s := p.shelves.takeEmpty()
+		p.mu.Unlock()
+		if s == nil {
+			return freed
+		}
+		p.free(s)
+		freed += int64(len(s.region.pages))
+	}
+}
+
+func (p *Pool) free(s *slab) {
+	err := s.region.Close()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.freeErr == nil {
+		p.freeErr = err
+	}
+}
+
+// Close frees the empty slabs and makes Get fail. It returns an error if any
+// slab could not be deregistered or if buffers are still out. Those stay valid,
+// and each slab goes when its last buffer is Put. Close may be called again.
+func (p *Pool) Close() error {
+	p.resize.Lock() // a slab in the making must reach the shelves first
+	p.mu.Lock()
+	p.closed = true
+	p.mu.Unlock()
+	p.resize.Unlock()
+	p.Trim()
+
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.out > 0 {
+		return errors.Join(fmt.Errorf("bufpool: closed with %d buffers still out", p.out), p.freeErr)
+	}
+	return p.freeErr
+}
