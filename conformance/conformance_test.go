@@ -1,0 +1,48 @@
+package conformance
+
+import (
+	"net"
+	"os"
+	"runtime"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
+	"golang.org/x/net/nettest"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+// tcp is the oracle.
+func tcp(t *testing.T) Network {
+	if runtime.GOOS != "linux" {
+		t.Skip("the suite expects the results of Linux's TCP")
+	}
+	return Network{Listen: net.Listen, Dial: new(net.Dialer).DialContext, Slow: os.Getenv("SDP_TEST_GUEST") != ""}
+}
+
+func TestTCP(t *testing.T) {
+	for name, host := range map[string]string{"IPv4": "", "IPv6": "::1"} {
+		t.Run(name, func(t *testing.T) {
+			n := tcp(t)
+			if host != "" && !nettest.SupportsIPv6() {
+				t.Skip("this machine has no IPv6 loopback")
+			}
+			var opened []net.Conn
+			var turn sync.Mutex
+			n.Host = host
+			n.Check = func(t *testing.T, c net.Conn) {
+				require.IsType(t, &net.TCPConn{}, c)
+				require.Equal(t, host == "", c.LocalAddr().(*net.TCPAddr).IP.To4() != nil)
+				turn.Lock()
+				defer turn.Unlock()
+				opened = append(opened, c)
+			}
+			Run(t, n)
+			for _, c := range opened {
+				require.ErrorIs(t, c.Close(), net.ErrClosed, "Run left a connection open")
+			}
+		})
+	}
+}
