@@ -3,6 +3,7 @@
 package conformance
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 	"os"
 	"os/exec"
 	"path"
+	"runtime"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -112,6 +114,14 @@ type hangs struct{ net.Conn }
 
 func (hangs) Read([]byte) (int, error) { select {} }
 
+type holdsThread struct{ net.Conn }
+
+func (c holdsThread) Read(p []byte) (int, error) {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	return c.Conn.Read(p)
+}
+
 // leaksDescriptor makes a copy of c's descriptor, which exec does not close.
 func leaksDescriptor(c net.Conn) net.Conn {
 	if raw, err := c.(*net.TCPConn).SyscallConn(); err == nil {
@@ -124,7 +134,7 @@ func leaksDescriptor(c net.Conn) net.Conn {
 type fault struct {
 	spoil            func(*Network)
 	subtest, message string
-	patience         time.Duration
+	test, settling   time.Duration // shorter patience, for a fault that only waiting shows
 }
 
 func faults() map[string]fault {
@@ -175,11 +185,22 @@ func faults() map[string]fault {
 		},
 		"Hangs": {
 			spoil:   wrap(func(c net.Conn) net.Conn { return hangs{c} }),
-			subtest: "ShortRead", message: "stuck: the test has not ended", patience: 300 * time.Millisecond,
+			subtest: "ShortRead", message: "stuck: the test has not ended", test: 300 * time.Millisecond,
 		},
 		"ChildInherits": {
 			spoil:   wrap(leaksDescriptor),
 			subtest: "ChildProcesses", message: "a child's descriptors",
+		},
+		"LeaksGoroutine": {
+			spoil: wrap(func(c net.Conn) net.Conn {
+				go func() { select {} }()
+				return c
+			}),
+			subtest: "Churn", message: "closed connections have left", settling: time.Millisecond,
+		},
+		"HoldsThread": {
+			spoil:   wrap(func(c net.Conn) net.Conn { return holdsThread{c} }),
+			subtest: "IdleConnections", message: "blocked Reads hold", settling: time.Millisecond,
 		},
 		"FailsCheck": {
 			spoil:   func(n *Network) { n.Check = func(t *testing.T, _ net.Conn) { t.Fatal("wrong transport") } },
@@ -248,18 +269,15 @@ func TestSpoiled(t *testing.T) {
 	if reason := os.Getenv(differenceVariable); reason != "" {
 		n.Differences = map[string]string{f.subtest: reason}
 	}
-	if f.patience != 0 {
-		run(t, n, f.patience)
-		return
-	}
-	Run(t, n)
+	usual := patienceFor(n)
+	run(t, n, patience{test: cmp.Or(f.test, usual.test), settling: cmp.Or(f.settling, usual.settling)})
 }
 
 func runSpoiled(t *testing.T, name string, env ...string) (output string, exitCode int) {
 	self, err := os.Executable()
 	require.NoError(t, err)
 	cmd := exec.CommandContext(t.Context(), self, "-test.v", "-test.run=^TestSpoiled$/^"+faults()[name].subtest+"$")
-	cmd.Env = append(append(os.Environ(), faultVariable+"="+name), env...)
+	cmd.Env = append(append(os.Environ(), faultVariable+"="+name, "GOMAXPROCS=2"), env...)
 	out, err := cmd.CombinedOutput()
 	require.NotNil(t, cmd.ProcessState, "%v", err)
 	return string(out), cmd.ProcessState.ExitCode()

@@ -51,11 +51,21 @@ type Network struct {
 // changes GOMAXPROCS, so do not call Run in parallel with other tests.
 func Run(t *testing.T, n Network) {
 	t.Helper()
-	patience := time.Minute
+	run(t, n, patienceFor(n))
+}
+
+// patience is how long the suite waits before it calls something a failure.
+type patience struct {
+	test     time.Duration // for a test to end
+	settling time.Duration // for a condition that is polled
+}
+
+func patienceFor(n Network) patience {
+	limit := time.Minute
 	if n.Slow {
-		patience *= 5
+		limit *= 5
 	}
-	run(t, n, patience)
+	return patience{test: limit, settling: limit / 2}
 }
 
 // A test is one subtest of Run.
@@ -69,7 +79,7 @@ type test struct {
 
 const nettestName = "nettest"
 
-func run(t *testing.T, n Network, patience time.Duration) {
+func run(t *testing.T, n Network, p patience) {
 	t.Helper()
 	tests := slices.Concat(loadTests(), streamTests(), copyTests(), deadlineTests(),
 		closingTests(), listenTests(), resourceTests())
@@ -88,7 +98,7 @@ func run(t *testing.T, n Network, patience time.Duration) {
 	}
 	runTest := func(tc test) {
 		subtest(tc.name, func(t *testing.T) {
-			s := newScope(t, n, patience)
+			s := newScope(t, n, p)
 			defer s.end()
 			s.supervise(func() { tc.body(s) })
 		})
@@ -108,7 +118,7 @@ func run(t *testing.T, n Network, patience time.Duration) {
 			f()
 		})
 	}
-	together(func() { subtest(nettestName, func(t *testing.T) { runNettest(t, n, patience) }) })
+	together(func() { subtest(nettestName, func(t *testing.T) { runNettest(t, n, p) }) })
 	for _, tc := range tests {
 		if !tc.alone {
 			together(func() { runTest(tc) })

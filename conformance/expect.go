@@ -68,7 +68,7 @@ func (s *scope) wantClosed(op string, err error) {
 }
 
 func isEOF(err error) bool {
-	return err == io.EOF //nolint:errorlint // a wrapped one is wrong
+	return err == io.EOF // a wrapped one is wrong
 }
 
 // readErr makes a Read that must give no bytes, and returns its error.

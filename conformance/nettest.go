@@ -8,9 +8,9 @@ import (
 	"golang.org/x/net/nettest"
 )
 
-func runNettest(t *testing.T, n Network, patience time.Duration) {
+func runNettest(t *testing.T, n Network, p patience) {
 	nettest.TestConn(t, func() (c1, c2 net.Conn, stop func(), err error) {
-		s := newScope(t, n, patience)
+		s := newScope(t, n, p)
 		t.Cleanup(s.end) // for a failure before nettest has stop
 		s.supervise(func() { c1, c2 = s.pair() })
 		abandoned := make(chan struct{})

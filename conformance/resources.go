@@ -98,12 +98,13 @@ func idleConnections(s *scope) {
 		window := 10 * s.moment()
 		before := s.processorTime()
 		s.sleep(window)
-		if used := s.processorTime() - before; used > window/10 {
-			return fmt.Errorf("%d idle connections use %v of processor time in %v", pairs, used.Round(time.Millisecond), window)
-		}
+		used := s.processorTime() - before
 		held := max(metric(threads)-threadsBefore-runtime.GOMAXPROCS(0), metric(inSyscalls)-inSyscallsBefore)
 		if held >= pairs {
 			return fmt.Errorf("%d blocked Reads hold %d threads", len(reads), held)
+		}
+		if used > window/10 {
+			return fmt.Errorf("%d idle connections use %v of processor time in %v", pairs, used.Round(time.Millisecond), window)
 		}
 		return nil
 	})

@@ -22,7 +22,7 @@ import (
 type scope struct {
 	t        *testing.T
 	network  Network
-	patience time.Duration
+	patience patience
 
 	ctx      context.Context // done when the test is over
 	cancel   context.CancelFunc
@@ -33,15 +33,15 @@ type scope struct {
 	closers []io.Closer
 }
 
-func newScope(t *testing.T, n Network, patience time.Duration) *scope {
+func newScope(t *testing.T, n Network, p patience) *scope {
 	ctx, cancel := context.WithCancel(context.Background())
-	return &scope{t: t, network: n, patience: patience, ctx: ctx, cancel: cancel, requests: make(chan func())}
+	return &scope{t: t, network: n, patience: p, ctx: ctx, cancel: cancel, requests: make(chan func())}
 }
 
 // supervise runs body in a new goroutine and serves it until it returns.
 func (s *scope) supervise(body func()) {
 	c := s.spawn(body)
-	limit := time.NewTimer(s.patience)
+	limit := time.NewTimer(s.patience.test)
 	defer limit.Stop()
 	for {
 		select {
@@ -50,7 +50,7 @@ func (s *scope) supervise(body func()) {
 		case f := <-s.requests:
 			f()
 		case <-limit.C:
-			s.t.Fatalf("stuck: the test has not ended after %v\n%s", s.patience, goroutines())
+			s.t.Fatalf("stuck: the test has not ended after %v\n%s", s.patience.test, goroutines())
 		}
 	}
 }
@@ -70,7 +70,7 @@ func (s *scope) end() {
 		s.wg.Wait()
 		close(done)
 	}()
-	limit := s.patience
+	limit := s.patience.test
 	if s.t.Failed() {
 		limit /= 10
 	}
@@ -214,10 +214,10 @@ func (s *scope) settle() { s.sleep(s.moment()) }
 
 // eventually polls f until it has no complaint.
 func (s *scope) eventually(f func() error) {
-	limit := time.Now().Add(s.patience / 2)
+	limit := time.Now().Add(s.patience.settling)
 	for err := f(); err != nil; err = f() {
 		if time.Now().After(limit) {
-			s.fatalf("still after %v: %v", s.patience/2, err)
+			s.fatalf("still after %v: %v", s.patience.settling, err)
 		}
 		s.settle()
 	}
