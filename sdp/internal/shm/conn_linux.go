@@ -1,0 +1,134 @@
+package shm
+
+import (
+	"fmt"
+	"net/netip"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+)
+
+// What we have found out that the peer's state word does not say.
+const (
+	fateNone    = iota
+	fateExited  // it is gone, having read everything
+	fateReset   // it is gone with bytes unread, or never accepted
+	fateCorrupt // it published an impossible position
+)
+
+var errCorrupt = fmt.Errorf("the peer corrupted the shared memory: %w", unix.ECONNRESET)
+
+// A conn is one end of a connection.
+type conn struct {
+	mem           memory
+	own, peer     *words
+	fd            int
+	role          role
+	closed        bool
+	fate          atomic.Uint32
+	holds         atomic.Int32 // on mem after Close, by loans
+	local, remote netip.AddrPort
+
+	// The two sides may run on different processors.
+	_     [64]byte
+	in    reader
+	_     [64]byte
+	out   writer
+	_     [64]byte
+	sleep sleeper
+}
+
+// newConn takes over the socket and the mapping, even if it fails.
+func newConn(fd int, mem memory, r role, local, remote netip.AddrPort) (*conn, error) {
+	c := &conn{mem: mem, own: mem.words(r), peer: mem.words(r.other()), fd: fd, role: r, local: local, remote: remote}
+	c.in.rings, c.out.rings = mem.rings(r.other()), mem.rings(r)
+	if err := c.initSleep(); err != nil {
+		mem.unmap()
+		return nil, err
+	}
+	c.out.checked = time.Since(epoch)
+	if r == acceptor {
+		c.out.checked -= longSilence // the dialler may have exited long ago
+		c.own.state.Store(stateAccepted)
+	}
+	return c, nil
+}
+
+// Ready implements stream.Stream.
+func (c *conn) Ready(s stream.Side) bool {
+	if s == stream.In {
+		return c.readable()
+	}
+	return c.writable()
+}
+
+// peerGone records that the socket ended when we had written up to tail.
+func (c *conn) peerGone(tail uint64) {
+	unaccepted := c.role == dialler && c.peer.state.Load()&stateAccepted == 0
+	if unaccepted || c.peer.head.Load() != tail {
+		c.fate.CompareAndSwap(fateNone, fateReset)
+	} else {
+		c.fate.CompareAndSwap(fateNone, fateExited)
+	}
+}
+
+// corrupt fails both sides. Ending the socket wakes whoever waits, at both ends.
+func (c *conn) corrupt() error {
+	if c.fate.Swap(fateCorrupt) != fateCorrupt {
+		c.own.state.Or(stateReset)
+		_ = unix.Shutdown(c.fd, unix.SHUT_RDWR)
+	}
+	return errCorrupt
+}
+
+// Close implements stream.Stream.
+func (c *conn) Close() {
+	if c.closed {
+		return
+	}
+	if c.fate.Load() == fateCorrupt || c.peer.tail.Load() != c.in.head.pack() {
+		c.finish(stateReset)
+	} else {
+		c.finish(stateEnded)
+	}
+}
+
+// Abort implements stream.Stream.
+func (c *conn) Abort() {
+	if !c.closed {
+		c.finish(stateReset)
+	}
+}
+
+func (c *conn) finish(how uint32) {
+	c.closed = true
+	raceRelease()
+	c.own.state.Or(stateClosed | how)
+	_ = c.sleep.file.Close() // which wakes the peer
+	c.holds.Store(1)
+	if c.in.lent {
+		c.holds.Add(1)
+	}
+	if c.out.lent > 0 {
+		c.holds.Add(1)
+	}
+	c.release()
+}
+
+func (c *conn) release() {
+	if c.holds.Add(-1) == 0 {
+		c.mem.unmap()
+	}
+}
+
+// Tune does nothing: the rings have one size, and the kernel reports a dead peer.
+func (*conn) Tune(stream.Tuning) {}
+
+// Stalls implements stream.Stream. Full rings count as a lack of credit.
+func (c *conn) Stalls() (credit, memory uint64) { return c.out.stalls.Load(), 0 }
+
+// Addrs implements stream.Stream.
+func (c *conn) Addrs() (local, remote netip.AddrPort) { return c.local, c.remote }

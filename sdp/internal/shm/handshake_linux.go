@@ -1,0 +1,116 @@
+package shm
+
+import (
+	"errors"
+	"net/netip"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+var (
+	errNoHelloYet = errors.New("the hello has not arrived")
+	errBadMemory  = errors.New("the hello did not bring exactly one sealed memfd of the right size")
+	errBadAddress = errors.New("the hello claims an address that it has no right to")
+)
+
+// handshake checks a client's hello and maps its memory. After errNoHelloYet or
+// an exhausted resource the hello is still unread, and it can be called again.
+func (l *Listener) handshake(fd int) (hello, memory, error) {
+	var buf [helloSize]byte
+	n, memfd, err := peekHello(fd, buf[:])
+	if err != nil {
+		return hello{}, nil, err
+	}
+	h, err := parseHello(buf[:n])
+	if err == nil && !safeToMap(memfd) {
+		err = errBadMemory
+	}
+	var mem memory
+	if err == nil {
+		mem, err = mapMemory(memfd)
+	}
+	_ = unix.Close(memfd) // before checkAddresses, which may need a descriptor
+	if err != nil {
+		return hello{}, nil, err
+	}
+	if err := l.checkAddresses(fd, h); err != nil {
+		mem.unmap()
+		return hello{}, nil, err
+	}
+	discard(fd)
+	return h, mem, nil
+}
+
+// peekHello only peeks, because a read would destroy the memfd if there were no
+// descriptor free for it.
+func peekHello(fd int, buf []byte) (n, memfd int, err error) {
+	const attempts = 4
+	control := make([]byte, unix.CmsgSpace(4))
+	for range attempts {
+		n, size, flags, _, err := unix.Recvmsg(fd, buf, control, unix.MSG_PEEK|unix.MSG_DONTWAIT|unix.MSG_CMSG_CLOEXEC)
+		if errors.Is(err, unix.EAGAIN) {
+			return 0, -1, errNoHelloYet
+		} else if err != nil {
+			return 0, -1, os.NewSyscallError("recvmsg", err)
+		}
+		fds := passedDescriptors(control[:size])
+		truncated := flags&unix.MSG_CTRUNC != 0
+		if len(fds) == 1 && !truncated {
+			return n, fds[0], nil
+		}
+		for _, stray := range fds {
+			_ = unix.Close(stray)
+		}
+		if len(fds) > 0 || !truncated {
+			break
+		}
+		// The kernel doesn't say why it withheld the descriptor. If one is free
+		// now, either it has just come free or a security module is at work.
+		spare, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+		if err != nil {
+			return 0, -1, os.NewSyscallError("recvmsg", unix.EMFILE)
+		}
+		closeSocket(spare)
+	}
+	return 0, -1, errBadMemory
+}
+
+func passedDescriptors(control []byte) []int {
+	messages, _ := unix.ParseSocketControlMessage(control)
+	var fds []int
+	for i := range messages {
+		rights, _ := unix.ParseUnixRights(&messages[i]) // none in other kinds of message
+		fds = append(fds, rights...)
+	}
+	return fds
+}
+
+// checkAddresses accepts only a pair that a local TCP client could have made.
+func (l *Listener) checkAddresses(fd int, h hello) error {
+	var name [maxName]byte
+	if !l.serves(h.dst, h.zone) || !peerIsNamed(fd, h.appendDialName(name[:0])) {
+		return errBadAddress
+	}
+	src, dst := h.src.Addr(), h.dst.Addr()
+	if dst != netip.IPv6Loopback() {
+		if _, err := localSource(dst, h.zone); err != nil {
+			return err
+		}
+	}
+	if src == dst {
+		return nil
+	}
+	_, err := localSource(src, h.zone)
+	return err
+}
+
+func (l *Listener) serves(dst netip.AddrPort, zone uint32) bool {
+	wildcard := netip.AddrPortFrom(wildcardOf(dst.Addr()), dst.Port())
+	for _, d := range l.doors {
+		if d.addr == wildcard || d.addr == dst && d.zone == zone {
+			return true
+		}
+	}
+	return false
+}

@@ -1,0 +1,278 @@
+package shm
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"os"
+	"os/exec"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+)
+
+const (
+	childVariable = "SHM_TEST_CHILD"
+	patience      = 20 * time.Second // only a failing test waits this long
+)
+
+func TestMain(m *testing.M) {
+	if job := strings.Fields(os.Getenv(childVariable)); len(job) == 2 {
+		children[job[0]](netip.MustParseAddrPort(job[1]))
+		os.Exit(0)
+	}
+	goleak.VerifyTestMain(m)
+}
+
+// must is for children, which have no testing.T.
+func must(err error) {
+	if err != nil {
+		panic(err)
+	}
+}
+
+type child struct {
+	cmd   *exec.Cmd
+	lines *bufio.Scanner
+}
+
+func startChild(t testing.TB, job string, addr netip.AddrPort) *child {
+	t.Helper()
+	cmd := exec.CommandContext(t.Context(), os.Args[0])
+	cmd.Env = append(os.Environ(), fmt.Sprintf("%s=%s %v", childVariable, job, addr), "GORACE=atexit_sleep_ms=0")
+	cmd.Stderr = os.Stderr
+	_, err := cmd.StdinPipe()
+	require.NoError(t, err)
+	out, err := cmd.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, cmd.Start())
+	c := &child{cmd, bufio.NewScanner(out)}
+	t.Cleanup(c.kill)
+	return c
+}
+
+func (c *child) line(t testing.TB) string {
+	t.Helper()
+	require.True(t, c.lines.Scan(), "the child said nothing")
+	return c.lines.Text()
+}
+
+func (c *child) kill() {
+	_ = c.cmd.Process.Kill()
+	_ = c.cmd.Wait()
+}
+
+// linger tells the parent something, and stays until the parent is gone.
+func linger(say string) {
+	fmt.Println(say)
+	_, _ = io.Copy(io.Discard, os.Stdin)
+}
+
+func skipOutsideCI(t *testing.T, why string) {
+	t.Helper()
+	require.NotEqual(t, "true", os.Getenv("CI"), why)
+	t.Skip(why)
+}
+
+func listenTCP(network, address string) (net.Listener, netip.AddrPort, error) {
+	tcp, err := new(net.ListenConfig).Listen(context.Background(), network, address)
+	if err != nil {
+		return nil, netip.AddrPort{}, err
+	}
+	addr, err := netip.ParseAddrPort(tcp.Addr().String())
+	return tcp, addr, err
+}
+
+// reserve returns a loopback address that is this test's own.
+func reserve(t testing.TB) netip.AddrPort {
+	t.Helper()
+	tcp, addr, err := listenTCP("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = tcp.Close() })
+	return addr
+}
+
+func listenOn(t testing.TB, addr netip.AddrPort, v6only bool, backlog int) *Listener {
+	t.Helper()
+	l, err := Listen(addr, v6only, backlog)
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = l.Close() })
+	return l
+}
+
+func listen(t testing.TB) (*Listener, netip.AddrPort) {
+	t.Helper()
+	addr := reserve(t)
+	return listenOn(t, addr, false, 0), addr
+}
+
+func own(t testing.TB, s stream.Stream, err error) *conn {
+	t.Helper()
+	require.NoError(t, err)
+	t.Cleanup(s.Close)
+	c, ok := s.(*conn)
+	require.True(t, ok)
+	return c
+}
+
+func dialTo(t testing.TB, addr netip.AddrPort) *conn {
+	t.Helper()
+	s, err := Dial(t.Context(), netip.AddrPort{}, addr)
+	return own(t, s, err)
+}
+
+func accept(t testing.TB, l *Listener) *conn {
+	t.Helper()
+	defer time.AfterFunc(patience, func() { _ = l.Close() }).Stop()
+	s, err := l.Accept()
+	return own(t, s, err)
+}
+
+func pair(t testing.TB) (client, server *conn) {
+	t.Helper()
+	l, addr := listen(t)
+	client = dialTo(t, addr)
+	return client, accept(t, l)
+}
+
+// blocking is a stream as an io.ReadWriter. It polls spin times before it waits.
+type blocking struct {
+	s    stream.Stream
+	spin int
+}
+
+func rw(s stream.Stream) blocking { return blocking{s: s} }
+
+func (b blocking) await(side stream.Side) {
+	for range b.spin {
+		if b.s.Ready(side) {
+			return
+		}
+	}
+	b.s.Wait(side)
+}
+
+func (b blocking) Read(p []byte) (int, error) {
+	for {
+		if n, err := b.s.Read(p); n > 0 || err != nil {
+			return n, err
+		}
+		b.await(stream.In)
+	}
+}
+
+func (b blocking) Write(p []byte) (int, error) {
+	for done := 0; ; b.await(stream.Out) {
+		n, err := b.s.Write(p[done:])
+		if done += n; done == len(p) || err != nil {
+			return done, err
+		}
+	}
+}
+
+func send(t testing.TB, s stream.Stream, p []byte) {
+	t.Helper()
+	_, err := rw(s).Write(p)
+	require.NoError(t, err)
+}
+
+func expect(t testing.TB, s stream.Stream, want []byte) {
+	t.Helper()
+	got := make([]byte, len(want))
+	_, err := io.ReadFull(rw(s), got)
+	require.NoError(t, err)
+	require.Equal(t, want, got)
+}
+
+// expectEnd checks that the next Reads fail with want.
+func expectEnd(t testing.TB, s stream.Stream, want error) {
+	t.Helper()
+	for range 2 {
+		n, err := rw(s).Read(make([]byte, 1))
+		require.ErrorIs(t, err, want)
+		require.Zero(t, n)
+	}
+}
+
+func fillUp(t testing.TB, s stream.Stream) {
+	t.Helper()
+	n, err := s.Write(make([]byte, 2*largeSize))
+	require.NoError(t, err)
+	require.GreaterOrEqual(t, n, largeSize)
+	require.False(t, s.Ready(stream.Out))
+}
+
+func background(f func() error) <-chan error {
+	done := make(chan error, 1)
+	go func() { done <- f() }()
+	return done
+}
+
+var errStuck = errors.New("still blocked")
+
+func result(done <-chan error) error {
+	select {
+	case err := <-done:
+		return err
+	case <-time.After(patience):
+		return errStuck
+	}
+}
+
+// park runs Wait in the background, and returns once it sleeps in the given way.
+func park(t *testing.T, c *conn, s stream.Side, how uint8) <-chan error {
+	t.Helper()
+	done := background(func() error { c.Wait(s); return nil })
+	awaitDoing(t, c, s, how)
+	return done
+}
+
+func awaitDoing(t *testing.T, c *conn, s stream.Side, how uint8) {
+	t.Helper()
+	require.Eventually(t, func() bool {
+		c.sleep.mu.Lock()
+		defer c.sleep.mu.Unlock()
+		return c.sleep.doing[s] == how && c.own.asleep[s].Load() == 1
+	}, patience, time.Millisecond)
+}
+
+func seed(t *testing.T) uint64 {
+	t.Helper()
+	n, err := strconv.ParseUint(os.Getenv("SDP_TEST_SEED"), 10, 64)
+	if err != nil {
+		n = rand.Uint64()
+	}
+	t.Logf("SDP_TEST_SEED=%d", n)
+	return n
+}
+
+func noise(seed uint64, n int) []byte {
+	b := make([]byte, n)
+	_, _ = rand.NewChaCha8([32]byte{byte(seed), byte(seed >> 8), byte(seed >> 16)}).Read(b)
+	return b
+}
+
+func descriptors(t testing.TB) int {
+	t.Helper()
+	entries, err := os.ReadDir("/proc/self/fd")
+	require.NoError(t, err)
+	return len(entries)
+}
+
+func mappings(t testing.TB) int {
+	t.Helper()
+	maps, err := os.ReadFile("/proc/self/maps")
+	require.NoError(t, err)
+	return strings.Count(string(maps), "memfd:sdpnet")
+}

@@ -1,0 +1,85 @@
+package shm
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"os"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// errRefused marks the kernel's answer to a query, as against a failure to ask.
+var errRefused = errors.New("the kernel refused the query")
+
+func netlinkSocket(protocol int) (int, error) {
+	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, protocol)
+	return fd, os.NewSyscallError("netlink socket", err)
+}
+
+// query sends the kernel one request, and passes the body of each answer to each.
+func query(protocol int, kind, flags uint16, body []byte, each func([]byte)) error {
+	fd, err := netlinkSocket(protocol)
+	if err != nil {
+		return err
+	}
+	defer closeSocket(fd)
+	request := make([]byte, unix.SizeofNlMsghdr, unix.SizeofNlMsghdr+len(body))
+	binary.NativeEndian.PutUint32(request, uint32(cap(request)))
+	binary.NativeEndian.PutUint16(request[4:], kind)
+	binary.NativeEndian.PutUint16(request[6:], unix.NLM_F_REQUEST|flags)
+	// A connected socket takes messages from the kernel alone.
+	if err := unix.Connect(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK}); err != nil {
+		return os.NewSyscallError("netlink connect", err)
+	}
+	if _, err := unix.Write(fd, append(request, body...)); err != nil {
+		return os.NewSyscallError("netlink write", err)
+	}
+	buf := make([]byte, 8<<10)
+	for {
+		// The kernel answers within our own calls, so there is nothing to wait for.
+		n, _, err := unix.Recvfrom(fd, buf, unix.MSG_DONTWAIT)
+		if err != nil {
+			return os.NewSyscallError("netlink read", err)
+		}
+		messages, err := syscall.ParseNetlinkMessage(buf[:n])
+		if err != nil {
+			return os.NewSyscallError("netlink parse", err)
+		}
+		for _, m := range messages {
+			if m.Header.Type != unix.NLMSG_ERROR && m.Header.Type != unix.NLMSG_DONE {
+				each(m.Data)
+				continue
+			}
+			if len(m.Data) >= 4 && binary.NativeEndian.Uint32(m.Data) != 0 {
+				return fmt.Errorf("%w: %w", errRefused, unix.Errno(-binary.NativeEndian.Uint32(m.Data)))
+			}
+			return nil
+		}
+		if flags&unix.NLM_F_DUMP == 0 {
+			return nil
+		}
+	}
+}
+
+// appendAttr needs a value whose length is a multiple of four.
+func appendAttr(b []byte, kind uint16, value []byte) []byte {
+	b = binary.NativeEndian.AppendUint16(b, uint16(unix.SizeofNlAttr+len(value)))
+	return append(binary.NativeEndian.AppendUint16(b, kind), value...)
+}
+
+// findAttr returns the value of an attribute, or nil.
+func findAttr(b []byte, kind uint16) []byte {
+	for len(b) >= unix.SizeofNlAttr {
+		size := int(binary.NativeEndian.Uint16(b))
+		if size < unix.SizeofNlAttr || size > len(b) {
+			break
+		}
+		if binary.NativeEndian.Uint16(b[2:]) == kind {
+			return b[unix.SizeofNlAttr:size]
+		}
+		b = b[min((size+3)&^3, len(b)):]
+	}
+	return nil
+}

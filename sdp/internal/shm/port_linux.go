@@ -1,0 +1,87 @@
+package shm
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"os"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	portAttempts = 128
+	minPorts     = 16 << 10
+)
+
+// A portPicker takes source ports in turn from outside the kernel's ephemeral
+// range, so that they differ from those of the same listener's TCP clients.
+type portPicker struct {
+	gapStart, gapSize uint32
+	next              atomic.Uint32
+}
+
+var sourcePorts = sync.OnceValue(func() *portPicker {
+	low, high := int64(32768), int64(60999)
+	if r := procFields("/proc/sys/net/ipv4/ip_local_port_range"); len(r) == 2 {
+		low, high = max(r[0], firstUnprivilegedPort), r[1]
+	}
+	p := &portPicker{}
+	if size := high - low + 1; size > 0 && 1<<16-firstUnprivilegedPort-size >= minPorts {
+		p.gapStart, p.gapSize = uint32(low), uint32(size)
+	}
+	p.next.Store(rand.Uint32())
+	return p
+})
+
+func (p *portPicker) pick() uint16 {
+	port := firstUnprivilegedPort + p.next.Add(1)%(1<<16-firstUnprivilegedPort-p.gapSize)
+	if port >= p.gapStart {
+		port += p.gapSize
+	}
+	return uint16(port)
+}
+
+// reservePair binds fd to the name of h's addresses, choosing a source port if
+// there is none.
+func reservePair(fd int, h *hello) error {
+	var name [maxName]byte
+	chosen := h.src.Port() != 0
+	if chosen {
+		if err := checkPortFree(h.src, h.zone); err != nil {
+			return err
+		}
+	}
+	for attempt := 1; ; attempt++ {
+		if !chosen {
+			h.src = netip.AddrPortFrom(h.src.Addr(), sourcePorts().pick())
+		}
+		errno := bind(fd, h.appendDialName(name[:0]))
+		if errno == 0 {
+			return nil
+		}
+		if errno != unix.EADDRINUSE || chosen || attempt == portAttempts {
+			return fmt.Errorf("reserving a source port: %w", os.NewSyscallError("bind", errno))
+		}
+		sourcePorts().next.Add(rand.Uint32()) // leave another process's run of ports
+	}
+}
+
+// checkPortFree fails if TCP could not dial from src.
+func checkPortFree(src netip.AddrPort, zone uint32) error {
+	if src.Port() < firstUnprivilegedPort {
+		return fmt.Errorf("shared memory can't vouch for the privileged source port %d", src.Port())
+	}
+	fd, err := unix.Socket(int(family(src.Addr())), unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return os.NewSyscallError("socket", err)
+	}
+	defer closeSocket(fd)
+	var sa unix.Sockaddr = &unix.SockaddrInet6{Addr: src.Addr().As16(), Port: int(src.Port()), ZoneId: zone}
+	if src.Addr().Is4() {
+		sa = &unix.SockaddrInet4{Addr: src.Addr().As4(), Port: int(src.Port())}
+	}
+	return os.NewSyscallError("bind", unix.Bind(fd, sa))
+}

@@ -1,0 +1,129 @@
+package shm
+
+import (
+	"io"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+)
+
+const (
+	// Long copies are published a chunk at a time, so that both ends copy at once.
+	chunkSize = 16 << 10
+	// A loan leaves the peer most of the ring to work in.
+	maxLoan = largeSize / 4
+	// A sleeping writer is woken once this much is free.
+	usefulRoom = largeSize / 4
+)
+
+type reader struct {
+	rings
+	head position // the truth; the mapping has a copy
+	tail position // the peer's, when last checked
+	lent bool
+	err  error
+}
+
+// Read implements stream.Stream.
+func (c *conn) Read(p []byte) (int, error) {
+	r := &c.in
+	if err := c.fill(len(p)); err != nil {
+		return 0, err
+	}
+	n := 0
+	for n < len(p) && r.head != r.tail {
+		k := copy(p[n:], r.next(chunkSize))
+		c.consume(k)
+		n += k
+	}
+	return n, nil
+}
+
+// Peek implements stream.Stream.
+func (c *conn) Peek() ([]byte, error) {
+	if err := c.fill(maxLoan); err != nil {
+		return nil, err
+	}
+	b := c.in.next(maxLoan)
+	c.in.lent = len(b) > 0
+	return b[:len(b):len(b)], nil
+}
+
+// Consume implements stream.Stream.
+func (c *conn) Consume(n int) {
+	if !c.in.lent {
+		return
+	}
+	c.in.lent = false
+	if c.closed {
+		c.release()
+	} else if n > 0 {
+		c.consume(n)
+	}
+}
+
+// next returns the oldest unread bytes.
+func (r *reader) next(limit uint32) []byte {
+	unread := r.tail.minus(r.head)
+	if unread.small > 0 {
+		return r.smallSpan(r.head.small, unread.small)
+	}
+	return r.largeSpan(r.head.large, min(unread.large, limit))
+}
+
+func (c *conn) consume(n int) {
+	r := &c.in
+	r.head.advance(n, r.head.small == r.tail.small)
+	c.own.head.Store(r.head.pack())
+	if c.peer.asleep[stream.Out].Load() != 0 &&
+		unpack(c.peer.tail.Load()).large-r.head.large <= largeSize-usefulRoom {
+		c.ring(stream.Out, c.own.tail.Load())
+	}
+}
+
+// fill looks for more bytes, unless want of them are known to be there.
+func (c *conn) fill(want int) error {
+	r := &c.in
+	known := r.tail.minus(r.head)
+	if r.err != nil || int(known.small+known.large) >= want {
+		return r.err
+	}
+	end := c.readEnd() // before the tail, so that no byte ahead of the end is missed
+	tail := unpack(c.peer.tail.Load())
+	unread := tail.minus(r.head)
+	switch {
+	case !unread.within(position{smallSize, largeSize}) || !known.within(unread):
+		r.err = c.corrupt()
+	case tail != r.head:
+		// The base moves only while the large ring is empty. Any value is safe.
+		r.tail, r.base = tail, c.peer.base.Load()
+		raceAcquire()
+	case end != nil:
+		r.err = end
+		raceAcquire()
+	}
+	return r.err
+}
+
+// readEnd returns what follows the unread bytes, or nil if more may come.
+func (c *conn) readEnd() error {
+	fate := c.fate.Load() // first: once the peer is gone, its state is final
+	state := c.peer.state.Load()
+	switch {
+	case fate == fateCorrupt:
+		return errCorrupt
+	case state&stateEnded != 0:
+		return io.EOF
+	case state&(stateClosed|stateReset) != 0 || fate == fateReset:
+		return unix.ECONNRESET
+	case fate == fateExited:
+		return io.EOF
+	}
+	return nil
+}
+
+func (c *conn) readable() bool {
+	r := &c.in
+	return r.head != r.tail || c.peer.tail.Load() != r.head.pack() || r.err != nil || c.readEnd() != nil
+}

@@ -1,0 +1,31 @@
+//go:build !linux
+
+package shm
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+)
+
+var errNotLinux = fmt.Errorf("shared memory needs Linux: %w", errors.ErrUnsupported)
+
+// A Listener exists only on Linux.
+type Listener struct{}
+
+// Listen fails: the transport needs Linux.
+func Listen(netip.AddrPort, bool, int) (*Listener, error) { return nil, errNotLinux }
+
+// Accept fails: the transport needs Linux.
+func (*Listener) Accept() (stream.Stream, error) { return nil, errNotLinux }
+
+// Close fails: the transport needs Linux.
+func (*Listener) Close() error { return errNotLinux }
+
+// Dial fails: the transport needs Linux.
+func Dial(context.Context, netip.AddrPort, netip.AddrPort) (stream.Stream, error) {
+	return nil, errNotLinux
+}

@@ -1,0 +1,81 @@
+package shm
+
+import (
+	"errors"
+	"os"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// These calls never block, so they skip the scheduler's bookkeeping. None allocates.
+
+func newSocket() (int, error) {
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	return fd, os.NewSyscallError("socket", err)
+}
+
+func closeSocket(fd int) {
+	_, _, _ = unix.RawSyscall(unix.SYS_CLOSE, uintptr(fd), 0, 0)
+}
+
+func connect(fd int, name []byte) unix.Errno { return withName(unix.SYS_CONNECT, fd, name) }
+func bind(fd int, name []byte) unix.Errno    { return withName(unix.SYS_BIND, fd, name) }
+
+type sockaddr struct {
+	family uint16
+	name   [maxName]byte
+}
+
+const nameOffset = 2
+
+func withName(call uintptr, fd int, name []byte) unix.Errno {
+	sa := sockaddr{family: unix.AF_UNIX}
+	size := nameOffset + copy(sa.name[:], name)
+	_, _, errno := unix.RawSyscall(call, uintptr(fd), uintptr(unsafe.Pointer(&sa)), uintptr(size))
+	return errno
+}
+
+// peerIsNamed reports whether the peer is, or was until it closed, bound to name.
+func peerIsNamed(fd int, name []byte) bool {
+	var sa sockaddr
+	size := uint32(unsafe.Sizeof(sa))
+	_, _, errno := unix.RawSyscall(unix.SYS_GETPEERNAME, uintptr(fd), uintptr(unsafe.Pointer(&sa)), uintptr(unsafe.Pointer(&size)))
+	return errno == 0 && int(size) == nameOffset+len(name) && string(sa.name[:len(name)]) == string(name)
+}
+
+func sendBell(fd int) unix.Errno {
+	var bell byte
+	_, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(&bell)), 1,
+		unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, 0, 0)
+	return errno
+}
+
+// discard drops up to helloSize bytes. The kernel closes descriptors sent with them.
+func discard(fd int) {
+	var b [helloSize]byte
+	_, _, _ = unix.RawSyscall(unix.SYS_READ, uintptr(fd), uintptr(unsafe.Pointer(&b)), uintptr(len(b)))
+}
+
+// hungUp reports whether the socket has ended, whatever is unread in it.
+func hungUp(fd int) bool {
+	for {
+		p := unix.PollFd{Fd: int32(fd), Events: unix.POLLRDHUP}
+		var now unix.Timespec
+		_, _, errno := unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&p)), 1, uintptr(unsafe.Pointer(&now)), 0, 0, 0)
+		if errno == unix.EINVAL {
+			// poll refuses even one descriptor under a limit of none. A send
+			// tells us too, at the price of waking the peer.
+			return sendBell(fd) == unix.EPIPE
+		}
+		if errno != unix.EINTR {
+			return p.Revents != 0
+		}
+	}
+}
+
+// exhausted reports whether err is a shortage of ours, which may pass.
+func exhausted(err error) bool {
+	return errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) ||
+		errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.ENOBUFS)
+}

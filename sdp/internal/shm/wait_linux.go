@@ -1,0 +1,184 @@
+package shm
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+)
+
+// Go's poller is edge-triggered, so a new bell wakes it even if old ones are
+// unread. Bells are therefore read in batches, far smaller than a socket's
+// buffer. That also spares the peer's poller the event that each read causes.
+const bellBatch = 16
+
+// What a side is doing in Wait.
+const (
+	running   = iota
+	leading   // parked in the poller, on behalf of both sides
+	following // parked on sleeper.nudge
+)
+
+// A sleeper lets both sides wait on one socket.
+type sleeper struct {
+	file  *os.File
+	raw   syscall.RawConn
+	poll  [2]func(uintptr) bool // by side; made once, so that Wait doesn't allocate
+	nudge [2]chan struct{}
+	bells atomic.Int32 // asked for since the socket was last read
+
+	mu          sync.Mutex
+	doing       [2]uint8
+	woken       [2]bool
+	interrupted bool // the file's deadline has passed
+}
+
+// register hands fd to Go's poller. It closes fd if it fails.
+func register(fd int) (*os.File, syscall.RawConn, error) {
+	file := os.NewFile(uintptr(fd), "sdpnet")
+	raw, err := file.SyscallConn()
+	if err == nil {
+		err = file.SetReadDeadline(time.Time{}) // fails if the poller refused it
+	}
+	if err != nil {
+		_ = file.Close()
+		return nil, nil, fmt.Errorf("the poller has no room for another descriptor: %w", unix.ENOMEM)
+	}
+	return file, raw, nil
+}
+
+func (c *conn) initSleep() (err error) {
+	z := &c.sleep
+	z.poll[stream.In] = func(uintptr) bool { return c.poll(stream.In) }
+	z.poll[stream.Out] = func(uintptr) bool { return c.poll(stream.Out) }
+	z.file, z.raw, err = register(c.fd)
+	return err
+}
+
+// Wait implements stream.Stream.
+func (c *conn) Wait(s stream.Side) {
+	z := &c.sleep
+	z.mu.Lock()
+	for !z.woken[s] && !c.Ready(s) {
+		if z.doing[s^1] == leading {
+			c.follow(s)
+		} else {
+			c.lead(s)
+		}
+	}
+	z.woken[s] = false
+	z.mu.Unlock()
+	c.own.asleep[s].Store(0)
+}
+
+// lead parks in the poller. It is called with the lock, and drops it meanwhile.
+func (c *conn) lead(s stream.Side) {
+	z := &c.sleep
+	z.doing[s] = leading
+	z.mu.Unlock()
+	if err := z.raw.Read(z.poll[s]); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
+		c.fate.CompareAndSwap(fateNone, fateReset)
+	}
+	z.mu.Lock()
+	z.doing[s] = running
+	if z.interrupted {
+		z.interrupted = false
+		_ = z.file.SetReadDeadline(time.Time{})
+	}
+	z.nudgeFollower(s ^ 1)
+}
+
+// follow parks until the leader passes on a bell or leaves. It locks as lead does.
+func (c *conn) follow(s stream.Side) {
+	z := &c.sleep
+	c.arm(s)
+	if c.Ready(s) {
+		return
+	}
+	if z.nudge[s] == nil {
+		z.nudge[s] = make(chan struct{}, 1)
+	}
+	z.doing[s] = following
+	z.mu.Unlock()
+	<-z.nudge[s]
+	z.mu.Lock()
+}
+
+// nudgeFollower needs the lock. It sends once for each sleep, so never blocks.
+func (z *sleeper) nudgeFollower(s stream.Side) {
+	if z.doing[s] == following {
+		z.doing[s] = running
+		z.nudge[s] <- struct{}{}
+	}
+}
+
+// poll reports whether the leader's wait is over. The poller forgets earlier
+// events before the first call, and keeps all later ones. So what an earlier
+// bell, or one that is discarded here, announced must be looked for here.
+func (c *conn) poll(s stream.Side) bool {
+	z := &c.sleep
+	if z.bells.Load() < 2*bellBatch && c.Ready(s) {
+		return true // reading bells can wait until there is nothing better to do
+	}
+	if z.bells.Load() >= bellBatch {
+		z.bells.Store(0)
+		discard(c.fd)
+	}
+	z.mu.Lock()
+	if c.own.asleep[s^1].Load() == 0 {
+		z.nudgeFollower(s ^ 1)
+	}
+	z.mu.Unlock()
+	// The flag is set before we look, and the peer publishes before it reads
+	// the flag, so at least one of us sees the other.
+	c.arm(s)
+	if c.Ready(s) {
+		return true
+	}
+	if hungUp(c.fd) {
+		c.peerGone(c.own.tail.Load())
+		return true
+	}
+	return false
+}
+
+func (c *conn) arm(s stream.Side) {
+	if c.own.asleep[s].Swap(1) == 0 {
+		c.sleep.bells.Add(1)
+	}
+}
+
+// Wake implements stream.Stream.
+func (c *conn) Wake(s stream.Side) {
+	z := &c.sleep
+	z.mu.Lock()
+	defer z.mu.Unlock()
+	z.woken[s] = true
+	z.nudgeFollower(s)
+	if z.doing[s] == leading && !z.interrupted {
+		z.interrupted = true
+		_ = z.file.SetReadDeadline(time.Unix(1, 0))
+	}
+}
+
+// ring wakes the peer's side if it sleeps. Should the peer prove to be dead,
+// it had the chance to read up to tail.
+func (c *conn) ring(s stream.Side, tail uint64) {
+	if c.peer.asleep[s].Swap(0) == 0 {
+		return
+	}
+	switch sendBell(c.fd) {
+	case 0:
+	case unix.EPIPE, unix.ECONNRESET:
+		c.peerGone(tail)
+	default:
+		c.peer.asleep[s].Store(1) // the next call tries again
+	}
+}

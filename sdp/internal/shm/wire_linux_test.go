@@ -1,0 +1,82 @@
+package shm
+
+import (
+	"encoding/hex"
+	"net/netip"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+var goldenHello = hello{
+	features: 0x01020304,
+	src:      netip.MustParseAddrPort("127.0.0.1:61000"),
+	dst:      netip.MustParseAddrPort("127.0.0.2:8080"),
+}
+
+func TestGoldenHello(t *testing.T) {
+	b := goldenHello.encode()
+	require.Equal(t, "5344504d"+"0001"+"0000"+"01020304"+"ee48"+"1f90"+
+		"00000000000000000000ffff7f000001"+"00000000000000000000ffff7f000002"+
+		"00000000"+"000000000000000000000000", hex.EncodeToString(b[:]))
+	b[6], b[63] = 1, 1 // reserved bytes are ignored
+	got, err := parseHello(b[:])
+	require.NoError(t, err)
+	require.Equal(t, goldenHello, got)
+}
+
+func TestGoldenNames(t *testing.T) {
+	require.Equal(t, "\x00sdpnet/1/127.0.0.2:8080", string(appendListenName(nil, goldenHello.dst, 0)))
+	require.Equal(t, "\x00sdpnet/1/[fe80::1]:80%3", string(appendListenName(nil, netip.MustParseAddrPort("[fe80::1]:80"), 3)))
+	require.Equal(t, "\x00sdpnet/1/127.0.0.1:61000>127.0.0.2:8080", string(goldenHello.appendDialName(nil)))
+	longest := netip.MustParseAddrPort("[1111:2222:3333:4444:5555:6666:7777:8888]:65535")
+	require.LessOrEqual(t, len(hello{src: longest, dst: longest}.appendDialName(nil)), maxName)
+}
+
+func TestGoldenLayout(t *testing.T) {
+	a, b := pair(t)
+	require.Len(t, a.mem, 544768)
+	for _, end := range []struct {
+		from, to            *conn
+		words, small, large int
+		state               string
+	}{{a, b, 9728, 8192, 20480, "02"}, {b, a, 10240, 10752, 282624, "03"}} {
+		big := noise(5, 0x3000)
+		send(t, end.from, []byte("hi"))
+		send(t, end.from, big)
+		expect(t, end.to, append([]byte("hi"), big...))
+		send(t, end.from, big[1:])
+		require.NoError(t, end.from.CloseWrite())
+		end.from.arm(1)
+		at := func(offset, n int) string { return hex.EncodeToString(a.mem[offset:][:n]) }
+		require.Equal(t, "6869", at(end.small, 2))
+		require.Equal(t, hex.EncodeToString(big[1:9]), at(end.large, 8))
+		require.Equal(t, "02000000"+"ff5f0000"+"00300000", at(end.words, 12))
+		require.Equal(t, "02000000"+"00300000", at(9728+10240-end.words+128, 8))
+		require.Equal(t, end.state+"000000"+"00000000"+"01000000", at(end.words+256, 12))
+	}
+}
+
+func FuzzHello(f *testing.F) {
+	golden := goldenHello.encode()
+	f.Add(golden[:])
+	f.Add(golden[:20])
+	f.Fuzz(func(t *testing.T, b []byte) {
+		h, err := parseHello(b)
+		if err != nil {
+			return
+		}
+		again := h.encode()
+		require.Equal(t, b[:6], again[:6])
+		require.Equal(t, b[8:52], again[8:52])
+		require.Equal(t, h.src.Addr().BitLen(), h.dst.Addr().BitLen())
+		require.GreaterOrEqual(t, h.src.Port(), uint16(firstUnprivilegedPort))
+	})
+}
+
+func FuzzFindAttr(f *testing.F) {
+	f.Add(appendAttr(appendAttr(nil, 1, []byte("skip")), 2, []byte("want")))
+	f.Fuzz(func(t *testing.T, b []byte) {
+		require.Contains(t, string(b), string(findAttr(b, 2)))
+	})
+}

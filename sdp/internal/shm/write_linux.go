@@ -1,0 +1,206 @@
+package shm
+
+import (
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+)
+
+// A writer that never waits has to ask the socket whether the peer lives. It
+// does so after shortSilence in which the peer left bytes unread and took none,
+// or after longSilence without a write. In a burst, only every clockStride-th
+// write reads the clock.
+const (
+	shortSilence = time.Millisecond
+	longSilence  = 20 * time.Millisecond
+	clockStride  = 4
+)
+
+var epoch = time.Now()
+
+type writer struct {
+	rings
+	tail position // the truth; the mapping has a copy
+	head position // the peer's, when last checked
+	err  error
+
+	lent      int // the length of the loan
+	lentLarge bool
+	bulk      bool // the last loan was well used
+
+	skip        int           // writes until the clock is read
+	checked     time.Duration // since epoch
+	checkedHead position
+
+	stalls atomic.Uint64
+}
+
+// Write implements stream.Stream.
+func (c *conn) Write(p []byte) (int, error) {
+	if err := c.beginWrite(); err != nil {
+		return 0, err
+	}
+	n := 0
+	for n < len(p) {
+		b, large := c.room(uint32(min(len(p)-n, chunkSize)))
+		if len(b) == 0 {
+			break
+		}
+		k := copy(b, p[n:])
+		c.publish(k, large)
+		n += k
+	}
+	return n, c.out.err
+}
+
+// Reserve implements stream.Stream.
+func (c *conn) Reserve() ([]byte, error) {
+	if err := c.beginWrite(); err != nil {
+		return nil, err
+	}
+	w := &c.out
+	want := uint32(smallSize / 2)
+	if w.bulk {
+		want = maxLoan
+	}
+	b, large := c.room(want)
+	w.lent, w.lentLarge = len(b), large
+	return b[:len(b):len(b)], w.err
+}
+
+// Commit implements stream.Stream.
+func (c *conn) Commit(n int) error {
+	w := &c.out
+	lent := w.lent
+	w.lent = 0
+	if c.closed && lent > 0 {
+		c.release()
+	}
+	if c.closed || n == 0 {
+		return nil
+	}
+	// The loan may have been out for a long time.
+	if err := c.writeErr(); err != nil {
+		return err
+	}
+	w.bulk = n >= min(lent, smallSize/2)
+	c.publish(n, w.lentLarge)
+	return nil
+}
+
+// CloseWrite implements stream.Stream.
+func (c *conn) CloseWrite() error {
+	if c.fate.Load() == fateCorrupt {
+		return errCorrupt
+	}
+	if c.out.err == nil {
+		c.out.err = unix.EPIPE
+	}
+	raceRelease()
+	c.own.state.Or(stateEnded)
+	c.ring(stream.In, c.out.tail.pack())
+	return nil
+}
+
+// room returns contiguous room for at most want bytes, and which ring it is in.
+func (c *conn) room(want uint32) (b []byte, large bool) {
+	w := &c.out
+	used := w.tail.minus(w.head)
+	// The peer's head costs a cache miss. Look at it only when out of room, or
+	// when the alternative is to touch another page of the large ring.
+	stale := used.small+want > smallSize
+	if used.large > 0 {
+		stale = used.large+want > largeSize || (w.tail.large-w.base-1)%pageSize+want >= pageSize
+	}
+	if stale {
+		if !c.loadHead() {
+			return nil, false
+		}
+		used = w.tail.minus(w.head)
+	}
+	switch {
+	case used.large == 0 && used.small+want <= smallSize:
+		return w.smallSpan(w.tail.small, want), false
+	case used.large == 0:
+		// Rewind, so that only as many pages are touched as were ever in use at once.
+		w.base = w.tail.large
+		c.own.base.Store(w.base)
+	case used.large == largeSize:
+		w.stalls.Add(1)
+	}
+	return w.largeSpan(w.tail.large, min(want, largeSize-used.large)), true
+}
+
+// loadHead reports whether the peer's head is a possible one.
+func (c *conn) loadHead() bool {
+	w := &c.out
+	head := unpack(c.peer.head.Load())
+	if !w.tail.minus(head).within(w.tail.minus(w.head)) {
+		w.err = c.corrupt()
+		return false
+	}
+	w.head = head
+	return true
+}
+
+func (c *conn) publish(n int, large bool) {
+	w := &c.out
+	before := w.tail
+	w.tail.advance(n, large)
+	raceRelease()
+	c.own.tail.Store(w.tail.pack())
+	if c.peer.asleep[stream.In].Load() != 0 {
+		c.ring(stream.In, before.pack())
+	}
+}
+
+func (c *conn) beginWrite() error {
+	if c.out.skip--; c.out.skip < 0 && c.out.err == nil {
+		c.checkPeer()
+	}
+	return c.writeErr()
+}
+
+func (c *conn) checkPeer() {
+	w := &c.out
+	now := time.Since(epoch)
+	silence := now - w.checked
+	if silence < shortSilence {
+		w.skip = clockStride - 1
+		return
+	}
+	w.skip = 0
+	if !c.loadHead() {
+		return
+	}
+	stuck := w.head == w.checkedHead && w.head != w.tail
+	w.checked, w.checkedHead = now, w.head
+	if (stuck || silence >= longSilence) && hungUp(c.fd) {
+		c.peerGone(w.tail.pack())
+	}
+}
+
+func (c *conn) writeErr() error {
+	w := &c.out
+	fate := c.fate.Load()
+	state := c.peer.state.Load() & (stateClosed | stateReset)
+	switch {
+	case w.err != nil || fate|state == 0:
+	case fate == fateCorrupt:
+		w.err = errCorrupt
+	case state == stateClosed || state == 0 && fate == fateExited:
+		w.err = stream.ErrPeerClosed
+	default:
+		w.err = unix.ECONNRESET
+	}
+	return w.err
+}
+
+func (c *conn) writable() bool {
+	w := &c.out
+	return c.writeErr() != nil || w.tail.large-w.head.large < largeSize ||
+		!c.loadHead() || w.tail.large-w.head.large < largeSize
+}
