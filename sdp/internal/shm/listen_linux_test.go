@@ -75,7 +75,7 @@ func TestBadMemoryIsDropped(t *testing.T) {
 		"shrinkable": {memfdWith(t, memorySize, seals&^unix.F_SEAL_SHRINK)},
 		"read-only":  {memfdWith(t, memorySize, seals|unix.F_SEAL_WRITE)},
 		"short":      {memfdWith(t, pageSize, seals)},
-		"long":       {memfdWith(t, 2memorySize, seals)},
+		"long":       {memfdWith(t, 2*memorySize, seals)},
 	} {
 		t.Run(name, func(t *testing.T) {
 			l, addr := listen(t)
