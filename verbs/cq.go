@@ -1,0 +1,139 @@
+package verbs
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+	"syscall"
+)
+
+// A Channel reports which armed completion queues have had a completion.
+type Channel struct {
+	object object
+	fd     int
+	events *eventSource[int]
+	refs   refCount
+
+	mu   sync.Mutex // held throughout Next
+	tags []uint64
+}
+
+// NewChannel makes a completion channel.
+func (d *Device) NewChannel() (*Channel, error) {
+	c := new(Channel)
+	op := "make a completion channel on " + d.Name()
+	err := c.object.create(d, func() (channel handle, err error) {
+		channel, c.fd, err = sysCreateChannel(d.context)
+		return channel, err
+	})
+	if err != nil {
+		return nil, failed(op, err)
+	}
+	c.events, err = newEventSource(c.fd, func() (int, error) { return sysCQEvents(c.object.handle, c.tags) })
+	if err != nil {
+		return nil, errors.Join(failed(op, err), c.drop())
+	}
+	return c, nil
+}
+
+// Next parks until there are events, stores the tags of as many as are pending
+// and fit, and returns how many. A tag may be that of a queue that is empty, or
+// was just closed. After Close it returns [os.ErrClosed]; any other error means
+// that the device is gone.
+func (c *Channel) Next(tags []uint64) (int, error) {
+	const op = "read completion events"
+	if len(tags) == 0 {
+		return 0, fmt.Errorf("%s: no room for a tag: %w", op, syscall.EINVAL)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.tags = tags
+	return c.events.next(op)
+}
+
+// Close wakes Next. The channel is freed along with its last queue.
+func (c *Channel) Close() error {
+	if err := c.events.close(); err != nil {
+		return err
+	}
+	return c.drop()
+}
+
+func (c *Channel) drop() error {
+	if !c.refs.drop() {
+		return nil
+	}
+	return c.object.destroy("close completion channel", func(channel handle) error {
+		err := sysDestroyChannel(channel)
+		if errors.Is(err, syscall.EBUSY) {
+			// The library still counts the queues that went with a removed card.
+			return sysCloseFD(c.fd)
+		}
+		return err
+	})
+}
+
+// A CQ is a completion queue. Its owner serialises the calls on it.
+type CQ struct {
+	object
+	channel *Channel
+	tag     uint64
+}
+
+// NewCQ makes a queue that Next will report by its tag, which is not 0. The size
+// must cover every send and receive slot of every queue pair that reports to it:
+// on a card an overrun is fatal. The vector is taken modulo [Device.Vectors].
+func (c *Channel) NewCQ(size, vector int, tag uint64) (*CQ, error) {
+	d := c.object.device
+	op := "make a completion queue on " + d.Name()
+	if most := d.attr.limits.CQSize; size < 1 || size > most {
+		return nil, fmt.Errorf("%s: size %d is outside 1 to %d: %w", op, size, most, syscall.EINVAL)
+	}
+	if vector < 0 || tag == 0 || uint64(uintptr(tag)) != tag {
+		return nil, fmt.Errorf("%s: vector %d, tag %d: %w", op, vector, tag, syscall.EINVAL)
+	}
+	if c.events.closed.Load() || !c.refs.hold() {
+		return nil, os.ErrClosed
+	}
+	cq := &CQ{channel: c, tag: tag}
+	err := cq.create(d, func() (handle, error) {
+		return sysCreateCQ(d.context, c.object.handle, size, vector%d.Vectors(), tag)
+	})
+	if err != nil {
+		return nil, errors.Join(failedToPin(op, err), c.drop())
+	}
+	return cq, nil
+}
+
+// Poll takes up to len(into) completions, without waiting or allocating.
+func (cq *CQ) Poll(into []Completion) (int, error) {
+	if cq.handle == 0 {
+		return 0, os.ErrClosed
+	}
+	if n := sysPoll(cq.handle, into); n >= 0 {
+		return n, nil
+	}
+	return 0, failed("poll completion queue", syscall.EIO)
+}
+
+// Arm asks for one event, on the next completion that is added. It says nothing
+// of those already there, so poll until empty after it and only then wait.
+func (cq *CQ) Arm() error {
+	if cq.handle == 0 {
+		return os.ErrClosed
+	}
+	if errno := sysArm(cq.handle); errno != 0 {
+		return failed("arm completion queue", errno)
+	}
+	return nil
+}
+
+// Close gives EBUSY, and does nothing, while a queue pair reports to the queue.
+func (cq *CQ) Close() error {
+	err := cq.destroy("close completion queue", sysDestroyCQ)
+	if errors.Is(err, os.ErrClosed) || errors.Is(err, syscall.EBUSY) {
+		return err
+	}
+	return errors.Join(err, cq.channel.drop())
+}

@@ -1,0 +1,114 @@
+package verbs
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+	"sync/atomic"
+	"syscall"
+)
+
+// A Device is an open RDMA device, as given by [ID.Device]. What is made on it
+// must be closed before its last id.
+type Device struct {
+	context handle // librdmacm's, shared by the whole process
+	info    contextInfo
+	attr    deviceAttr
+	inline  *inlineLadder
+	err     error // why it never was usable
+
+	cmdFile  fileID
+	sysEntry os.FileInfo
+	removed  atomic.Bool
+	watched  atomic.Bool
+
+	users int // ids and other objects; guarded by contexts.mu
+}
+
+// Name is the kernel's name for the device.
+func (d *Device) Name() string { return d.info.name }
+
+// IWARP tells iWARP from InfiniBand and RoCE.
+func (d *Device) IWARP() bool { return d.info.iwarp }
+
+// Vectors is the number of completion vectors, at least 1.
+func (d *Device) Vectors() int { return d.info.vectors }
+
+// An object is a library object that is one of its device's users.
+type object struct {
+	device *Device
+	mu     sync.RWMutex // shared by calls that make things from it
+	handle handle
+}
+
+// destroy leaves the object open if something made from it still is.
+func (o *object) destroy(op string, destroy func(handle) error) error {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.handle == 0 {
+		return os.ErrClosed
+	}
+	err := destroy(o.handle)
+	if errors.Is(err, syscall.EBUSY) {
+		return failed(op, err)
+	}
+	o.handle = 0
+	o.device.release()
+	if errors.Is(err, syscall.EIO) {
+		return nil // the card is gone, and the kernel has destroyed it for us
+	}
+	return failed(op, err)
+}
+
+// create makes the object, on a device that is still in use.
+func (o *object) create(d *Device, create func() (handle, error)) (err error) {
+	if err := d.retain(); err != nil {
+		return err
+	}
+	o.device = d
+	if o.handle, err = create(); err != nil {
+		d.release()
+	}
+	return err
+}
+
+// A Watcher reports a device's asynchronous events. Soft-RoCE announces its
+// removal only to ids, not here.
+type Watcher struct {
+	device *Device
+	events *eventSource[AsyncEvent]
+}
+
+// Watch starts to take the device's asynchronous events, one watcher at a time.
+func (d *Device) Watch() (*Watcher, error) {
+	op := "watch " + d.Name()
+	if err := d.retain(); err != nil {
+		return nil, failed(op, err)
+	}
+	if d.watched.Swap(true) {
+		d.release()
+		return nil, fmt.Errorf("%s: it has a watcher already: %w", op, syscall.EBUSY)
+	}
+	events, err := newEventSource(d.info.asyncFD, func() (AsyncEvent, error) { return sysAsyncEvent(d.context) })
+	if err != nil {
+		d.watched.Store(false)
+		d.release()
+		return nil, failed(op, err)
+	}
+	return &Watcher{device: d, events: events}, nil
+}
+
+// Next parks until there is an event. After Close it returns [os.ErrClosed]; any
+// other error means that the device is gone.
+func (w *Watcher) Next() (AsyncEvent, error) { return w.events.next("read device events") }
+
+// Close stops the watcher and wakes Next.
+func (w *Watcher) Close() error {
+	if err := w.events.close(); err != nil {
+		return err
+	}
+	w.device.watched.Store(false)
+	w.device.release()
+	return nil
+}

@@ -1,0 +1,26 @@
+// Package verbs is a small Go API over libibverbs and librdmacm, for
+// reliable-connected queue pairs.
+//
+// The libraries are loaded on first use, so building needs no RDMA header and a
+// program starts where they are absent. Without cgo, or off Linux, the package
+// compiles and gives [ErrNotBuilt].
+//
+// [Devices] describes the host. [Open] makes a [Manager], whose ids listen and
+// connect. The route chooses an id's [Device], on which protection domains,
+// memory regions and queues are made. Close them in this order: [QP], then [CQ]
+// and [MR], then [Channel], [PD] and [Watcher], then [ID], then the Manager.
+// Nothing is closed by the garbage collector.
+//
+// Methods are safe for concurrent use and give [os.ErrClosed] after Close, except
+// that the owner of a QP or CQ serialises the calls on it. The Next methods park
+// in Go's poller and hold no thread. Child processes inherit no descriptor.
+//
+// After [DeviceRemoval], close everything on that device. The package then lets
+// go of it, so that the kernel can finish the removal. The Manager and wildcard
+// listeners stay good, and serve the device if it comes back.
+//
+// The kernel refuses a Manager's calls once the process has changed its user or
+// groups, so drop privileges before Open.
+//
+// The package has run on Soft-RoCE only, never on a card or on iWARP.
+package verbs

@@ -1,0 +1,256 @@
+package verbs
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+)
+
+// The most private data that InfiniBand and RoCE carry.
+const (
+	maxConnectData = 56
+	maxAcceptData  = 196
+	maxRejectData  = 148
+)
+
+// We never read a peer's memory, but some iWARP cards do while they connect.
+var wantReads = readDepths{initiator: 1, responder: 1}
+
+// An ID is a listener or one end of a connection.
+type ID struct {
+	manager *Manager
+	reads   readDepths
+	// These are stored under manager.mu, and can be read during a slow call.
+	device atomic.Pointer[Device]
+	info   atomic.Pointer[idInfo]
+
+	mu     sync.Mutex // held over each library call on the id
+	handle handle
+	hasQP  bool
+}
+
+func (id *ID) update(info idInfo) {
+	id.info.Store(&info)
+	if info.context != 0 && id.Device() == nil {
+		id.device.Store(adopt(info.context))
+	}
+}
+
+// Device is nil until the id is bound to one, which a wildcard listener never
+// is. Ids on one device give the same value; a device that was removed and came
+// back gives a new one.
+func (id *ID) Device() *Device { return id.device.Load() }
+
+// LocalAddr is the zero value until the id is bound or its address is resolved.
+func (id *ID) LocalAddr() netip.AddrPort { return id.known().local }
+
+// RemoteAddr is the zero value until the id has a peer.
+func (id *ID) RemoteAddr() netip.AddrPort { return id.known().remote }
+
+func (id *ID) known() idInfo {
+	if info := id.info.Load(); info != nil {
+		return *info
+	}
+	return idInfo{}
+}
+
+// call runs f unless the id is closed.
+func (id *ID) call(op string, f func() error) error {
+	id.mu.Lock()
+	defer id.mu.Unlock()
+	if id.handle == 0 {
+		return os.ErrClosed
+	}
+	return failed(op, f())
+}
+
+// place is call for an f that may give the id an address and a device.
+func (id *ID) place(op string, f func() error) error {
+	return id.call(op, func() error {
+		contexts.closing.RLock()
+		err := f()
+		contexts.closing.RUnlock()
+
+		id.manager.mu.Lock()
+		id.update(sysID(id.handle))
+		id.manager.mu.Unlock()
+		if errors.Is(err, syscall.ENODEV) {
+			return orShortage(fmt.Errorf("%w has that address (%w): `rdma link` shows the interfaces that have one", ErrNoDevice, err))
+		}
+		return err
+	})
+}
+
+// Bind gives the id a local address; port 0 picks a free port. Every port
+// conflict is EADDRINUSE. A loopback address is refused, because the kernel
+// would take it for a wildcard and let other hosts in.
+func (id *ID) Bind(addr netip.AddrPort, v6only bool) error {
+	return id.place("bind", func() error {
+		ip := addr.Addr().Unmap()
+		switch {
+		case !ip.IsValid():
+			return fmt.Errorf("no address: %w", syscall.EINVAL)
+		case ip.IsLoopback():
+			return notRoutable(ip)
+		}
+		err := sysBind(id.handle, addr, v6only)
+		// The kernel says this of a conflict in which either side is a wildcard.
+		if errors.Is(err, syscall.EADDRNOTAVAIL) && addr.Port() != 0 && (ip.IsUnspecified() || isLocal(ip)) {
+			return syscall.EADDRINUSE
+		}
+		return err
+	})
+}
+
+func notRoutable(ip netip.Addr) error {
+	return fmt.Errorf("RDMA cannot use %v: give the address of an RDMA interface: %w", ip, syscall.EADDRNOTAVAIL)
+}
+
+func isLocal(ip netip.Addr) bool {
+	addrs, _ := net.InterfaceAddrs()
+	return slices.Contains(ipsOf(addrs), ip.WithZone(""))
+}
+
+// Listen starts to take requests. The backlog counts only those that
+// [Manager.Next] has not yet fetched.
+func (id *ID) Listen(backlog int) error {
+	return id.place("listen", func() error { return sysListen(id.handle, min(max(backlog, 0), math.MaxInt32)) })
+}
+
+// ResolveAddr starts to find the device that reaches dst, and ends in
+// AddrResolved or AddrError. The zero src means any. To reach this host, give an
+// interface's address: loopback and wildcard ones are refused.
+func (id *ID) ResolveAddr(src, dst netip.AddrPort, timeout time.Duration) error {
+	return id.place("resolve address", func() error {
+		if ip := dst.Addr().Unmap(); !ip.IsValid() || ip.IsLoopback() || ip.IsUnspecified() {
+			return notRoutable(ip)
+		}
+		return sysResolveAddr(id.handle, src, dst, milliseconds(timeout))
+	})
+}
+
+// ResolveRoute follows AddrResolved, and ends in RouteResolved or RouteError.
+func (id *ID) ResolveRoute(timeout time.Duration) error {
+	return id.call("resolve route", func() error {
+		if id.Device() == nil {
+			return fmt.Errorf("the address is not resolved: %w", syscall.EINVAL)
+		}
+		return sysResolveRoute(id.handle, milliseconds(timeout))
+	})
+}
+
+func milliseconds(d time.Duration) int { return int(min(max(d.Milliseconds(), 1), math.MaxInt32)) }
+
+// SetTOS sets the traffic class (DSCP << 2), before ResolveRoute or Listen.
+func (id *ID) SetTOS(tos uint8) error {
+	return id.call("set traffic class", func() error { return sysSetTOS(id.handle, tos) })
+}
+
+// SetAckTimeout sets the retransmission time to 4.096 us x 2^exponent. Called
+// before ResolveRoute, it binds the peer too. On a kernel without the option it
+// does nothing.
+func (id *ID) SetAckTimeout(exponent uint8) error {
+	return id.call("set acknowledgement timeout", func() error {
+		if exponent > 31 {
+			return fmt.Errorf("exponent %d is above 31: %w", exponent, syscall.EINVAL)
+		}
+		return except(sysSetAckTimeout(id.handle, exponent), syscall.ENOSYS)
+	})
+}
+
+// Connect follows RouteResolved and CreateQP, and ends in Established or a
+// failure event. That can take minutes: to give up, close the id. On software
+// iWARP the call itself blocks for a TCP handshake, holding up only this id.
+func (id *ID) Connect(params ConnParams) error {
+	return id.call("connect", func() error { return id.handshake(false, params, maxConnectData) })
+}
+
+// Accept answers a ConnectRequest, after CreateQP. Data, or even Disconnected,
+// may come ahead of Established.
+func (id *ID) Accept(params ConnParams) error {
+	return id.call("accept", func() error { return id.handshake(true, params, maxAcceptData) })
+}
+
+func (id *ID) handshake(accept bool, params ConnParams, maxData int) error {
+	if err := checkPrivateData(params.PrivateData, maxData); err != nil {
+		return err
+	}
+	if !id.hasQP {
+		return fmt.Errorf("the id has no queue pair: %w", syscall.EINVAL)
+	}
+	return sysHandshake(id.handle, accept, params, id.reads.within(id.Device().attr.reads))
+}
+
+// Reject refuses a ConnectRequest, with at most 148 bytes of private data.
+func (id *ID) Reject(privateData []byte) error {
+	return id.call("reject", func() error {
+		if err := checkPrivateData(privateData, maxRejectData); err != nil {
+			return err
+		}
+		return sysReject(id.handle, privateData)
+	})
+}
+
+func checkPrivateData(data []byte, most int) error {
+	if len(data) > most {
+		return fmt.Errorf("%d bytes of private data, where %d fit: %w", len(data), most, syscall.EINVAL)
+	}
+	return nil
+}
+
+// Notify tells the manager that data came ahead of Established.
+func (id *ID) Notify() error {
+	return id.call("notify", func() error { return except(sysNotify(id.handle), syscall.EISCONN) })
+}
+
+// Disconnect moves the queue pair to the error state, which flushes its requests,
+// and tells the peer. It is also the answer to Disconnected.
+func (id *ID) Disconnect() error {
+	return id.call("disconnect", func() error {
+		err := sysDisconnect(id.handle)
+		if d := id.Device(); d != nil && d.IWARP() {
+			return except(err, syscall.EINVAL) // the peer was first
+		}
+		return err
+	})
+}
+
+func except(err error, harmless syscall.Errno) error {
+	if errors.Is(err, harmless) {
+		return nil
+	}
+	return err
+}
+
+// Close destroys the id, which cancels whatever it was doing. It gives EBUSY, and
+// does nothing, while the queue pair is open.
+func (id *ID) Close() error {
+	return id.call("close connection id", func() error {
+		if id.hasQP {
+			return fmt.Errorf("its queue pair is open: %w", syscall.EBUSY)
+		}
+		m := id.manager
+		m.mu.Lock()
+		delete(m.ids, id.handle)
+		m.mu.Unlock()
+
+		// This waits for the acknowledgement of an event that is being fetched.
+		contexts.closing.RLock()
+		err := sysDestroyID(id.handle)
+		contexts.closing.RUnlock()
+		id.handle = 0
+		if d := id.Device(); d != nil {
+			d.release()
+		}
+		m.drop()
+		return err
+	})
+}

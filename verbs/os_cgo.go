@@ -1,0 +1,50 @@
+//go:build linux && cgo
+
+package verbs
+
+import (
+	"errors"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+// sysPollable gives Go's poller its own copy of a descriptor that the library
+// will close.
+func sysPollable(fd int) (*os.File, error) {
+	if err := unix.SetNonblock(fd, true); err != nil {
+		return nil, err
+	}
+	dup, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	return os.NewFile(uintptr(dup), "rdma events"), nil
+}
+
+func sysCloseFD(fd int) error { return unix.Close(fd) }
+
+func sysFileID(fd int) (fileID, error) {
+	var st unix.Stat_t
+	err := unix.Fstat(fd, &st)
+	return fileID{uint64(st.Dev), st.Ino, uint64(st.Rdev)}, err //nolint:unconvert // 32 bits on MIPS
+}
+
+// sysSever closes the files behind descriptors but keeps their numbers taken,
+// for their owner to close. What stands in refuses every command.
+func sysSever(fds ...int) error {
+	null, err := unix.Open(os.DevNull, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	for _, fd := range fds {
+		err = errors.Join(err, unix.Dup3(null, fd, unix.O_CLOEXEC))
+	}
+	return errors.Join(err, unix.Close(null))
+}
+
+func sysLockLimit() (bytes uint64, limited bool) {
+	var limit unix.Rlimit
+	err := unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit)
+	return limit.Cur, err == nil && limit.Cur != unix.RLIM_INFINITY
+}
