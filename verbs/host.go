@@ -70,7 +70,7 @@ func (h host) deviceNames() ([]string, error) {
 	for i, entry := range entries {
 		names[i] = entry.Name()
 	}
-	return names, nil
+	return names, spareDescriptors(startDescriptors)
 }
 
 // survey calls visit for each named device, with the library's handle for it or
@@ -161,17 +161,18 @@ func (h host) openManager() (manager handle, fd int, err error) {
 	return 0, 0, orShortage(fmt.Errorf("%w: open the connection manager: %w", ErrNoDevice, err))
 }
 
-// spareDescriptors fails if fewer than n more files can be opened.
+// spareDescriptors fails if fewer than n more files can be opened. It goes round
+// package os, which may start Go's poller, and that is fatal with none to spare.
 func spareDescriptors(n int) error {
 	if n == 0 {
 		return nil
 	}
-	file, err := os.Open(os.DevNull)
+	fd, err := syscall.Open(os.DevNull, syscall.O_RDONLY|syscall.O_CLOEXEC, 0)
 	if isShortage(err) {
-		return shortage(errors.Unwrap(err))
+		return shortage(err)
 	}
 	if err == nil {
-		defer func() { _ = file.Close() }()
+		defer func() { _ = syscall.Close(fd) }()
 	}
 	return spareDescriptors(n - 1)
 }
