@@ -1,0 +1,83 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"slices"
+	"time"
+
+	"github.com/sdpnet/sdpnet/sdp"
+	"github.com/sdpnet/sdpnet/verbs"
+)
+
+// runBoth serves one port, and visits it over each transport in turn.
+func runBoth(out io.Writer) error {
+	host, noRDMA := rdmaAddress()
+	ln, err := sdp.Listen("tcp", net.JoinHostPort(cmp.Or(host, "127.0.0.1"), "0"))
+	if err != nil {
+		return errors.Join(noRDMA, err)
+	}
+	server := newServer(log.New(io.Discard, "", 0))
+	defer server.Close()
+	go func() { _ = server.Serve(ln) }() // a failure shows in the visits
+
+	failure := errors.New("no transport worked")
+	for _, t := range []sdp.Transport{sdp.SharedMemory, sdp.RDMA, sdp.Rsocket, sdp.TCP} {
+		// The listener has applied SDP_TRANSPORTS, so this covers those ruled out.
+		err := ln.(*sdp.Listener).TransportErr(t)
+		if t == sdp.RDMA || t == sdp.Rsocket {
+			err = cmp.Or(noRDMA, err)
+		}
+		var r result
+		if err == nil {
+			r, err = visit(t, "http://"+ln.Addr().String())
+		}
+		if err != nil {
+			fmt.Fprintf(out, "%-8v missing: %v\n", t, err)
+			continue
+		}
+		fmt.Fprintf(out, "%-8v %d %10v round trip\n", r.transport, r.status, r.elapsed)
+		failure = nil
+	}
+	return failure
+}
+
+// visit makes some requests over one connection, and returns the one of median time.
+func visit(t sdp.Transport, url string) (result, error) {
+	dialer := &sdp.Dialer{Transports: []sdp.Transport{t}}
+	client := &http.Client{Transport: &http.Transport{DialContext: dialer.DialContext}, Timeout: 10 * time.Second}
+	defer client.CloseIdleConnections()
+
+	results := make([]result, 101)
+	for i := range results {
+		var err error
+		if results[i], err = fetch(client, url); err != nil {
+			return result{}, err
+		}
+	}
+	slices.SortFunc(results, func(a, b result) int { return cmp.Compare(a.elapsed, b.elapsed) })
+	return results[len(results)/2], nil
+}
+
+// rdmaAddress finds this host's address on an RDMA port, since RDMA can't reach loopback.
+func rdmaAddress() (string, error) {
+	devices, err := verbs.Devices()
+	if err != nil {
+		return "", err
+	}
+	for _, device := range devices {
+		for _, port := range device.Ports {
+			for _, addr := range port.Addrs {
+				if device.Err == nil && port.State == "active" && addr.IsGlobalUnicast() {
+					return addr.String(), nil
+				}
+			}
+		}
+	}
+	return "", errors.New("no active RDMA port has an IP address")
+}
