@@ -110,7 +110,7 @@ func TestNoAllocation(t *testing.T) {
 	require.Zero(t, testing.AllocsPerRun(100, func() {
 		b, _ := p.Get()
 		_, err := p.Get()
-		if err != bufpool.ErrBudget { //nolint:errorlint // it must be bare
+		if err != bufpool.ErrBudget {
 			t.Errorf("got %v", err)
 		}
 		p.Put(b)
@@ -205,7 +205,7 @@ func TestRegionsUnderShares(t *testing.T) {
 // The model is a count of buffers out for each slab, which its key identifies.
 func TestGetPrefersTheFullestSlab(t *testing.T) {
 	const perSlab = 128
-	rng := rand.New(rand.NewPCG(1, 2)) //nolint:gosec // seeded on purpose
+	rng := rand.New(rand.NewPCG(1, 2))
 	p := bufpool.NewPool(bufpool.NewBudget(plenty), new(registrar).register, page/4, perSlab)
 	out := map[uint32]int{}
 	var held []bufpool.Buffer
