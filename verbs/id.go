@@ -83,6 +83,7 @@ func (id *ID) place(op string, f func() error) error {
 		id.update(sysID(id.handle))
 		id.manager.mu.Unlock()
 		if errors.Is(err, syscall.ENODEV) {
+			//nolint:errorlint // callers test for either
 			return orShortage(fmt.Errorf("%w has that address (%w): `rdma link` shows the interfaces that have one", ErrNoDevice, err))
 		}
 		return err

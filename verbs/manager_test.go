@@ -167,7 +167,7 @@ func TestMisuse(t *testing.T) {
 	assert.ErrorContains(t, err, "size")
 	assert.ErrorIs(t, client.qp.PostSend([]SendRequest{{Op: 9}}), unix.EINVAL)
 
-	assert.ErrorIs(t, client.ID.Close(), unix.EBUSY)
+	assert.ErrorIs(t, client.Close(), unix.EBUSY)
 	assert.ErrorIs(t, client.cq.Close(), unix.EBUSY)
 	assert.ErrorIs(t, client.pd.Close(), unix.EBUSY)
 	exchange(t, client, server)
@@ -179,7 +179,7 @@ func TestMisuse(t *testing.T) {
 	_, pollErr := client.cq.Poll(make([]Completion, 1))
 	for _, err := range []error{
 		registerErr, cqErr, nextErr, pollErr, client.cq.Arm(), client.Disconnect(),
-		client.qp.PostSend(nil), client.qp.PostRecv(nil), client.qp.Close(), client.mr.Close(), client.ID.Close(),
+		client.qp.PostSend(nil), client.qp.PostRecv(nil), client.qp.Close(), client.mr.Close(), client.Close(),
 	} {
 		assert.ErrorIs(t, err, os.ErrClosed)
 	}

@@ -1,5 +1,6 @@
 //go:build linux && cgo
 
+//nolint:gocritic // it sees the pointer checks that cgo generates
 package verbs
 
 /*

@@ -25,7 +25,7 @@ func TestSystemIdentities(t *testing.T) {
 	closeLater(m, err)
 	listener, err := m.NewID()
 	closeLater(listener, err)
-	require.True(t, listener.Device() == nil)
+	require.Equal(t, Device(nil), listener.Device())
 	require.NoError(t, listener.Bind(netip.AddrPortFrom(netip.MustParseAddr(addr), 0), false))
 
 	id, err := m.NewID()
