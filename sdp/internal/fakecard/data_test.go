@@ -4,11 +4,13 @@ import (
 	"fmt"
 	"os"
 	"runtime"
+	"sync"
 	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/sdpnet/sdpnet/verbs"
@@ -139,7 +141,7 @@ func TestFaults(t *testing.T) {
 			require.NoError(r, r.a.post(probe, probe))
 			time.Sleep(time.Minute - 1)
 			r.a.polls()
-			time.Sleep(1)
+			time.Sleep(time.Nanosecond)
 			r.a.polls(verbs.RetryExceeded, verbs.Flushed)
 		})
 	}
@@ -196,6 +198,38 @@ func TestFaults(t *testing.T) {
 		r.a.host.FailOpen(nil)
 		r.connect()
 	})
+}
+
+// Both ends send at once, in real time, and sleep on their channels between polls.
+func TestEchoLosesNoWakeUp(t *testing.T) {
+	const rounds = 2000
+	for _, o := range []Options{{Inline: 1}, {Inline: 1, Deferred: true}, {Inline: 1, Unchecked: true}} {
+		r := newRig(t, o)
+		r.connectWith(verbs.ConnParams{RNRRetry: 7})
+		r.a.qp.(*qp).patient = true
+		var wg sync.WaitGroup
+		for _, e := range []*end{r.a, r.b} {
+			wg.Go(func() {
+				into, tags := make([]verbs.Completion, 1), make([]uint64, 1)
+				for i := range rounds {
+					must(0, e.post(verbs.SendRequest{Data: []byte{byte(i)}, Inline: true, Signal: true}))
+					must(0, e.qp.PostRecv([]verbs.RecvRequest{{Data: e.mem, LKey: e.mr.LKey()}}))
+					for got := 0; got < 2; {
+						must(0, e.cq.Arm())
+						if must(e.cq.Poll(into)) == 0 {
+							must(e.channel.Next(tags))
+							continue
+						}
+						assert.Equal(t, verbs.Success, into[0].Status)
+						got++
+					}
+					assert.Equal(t, byte(i), e.mem[0])
+				}
+			})
+		}
+		wg.Wait()
+		require.Empty(t, r.net.Violations())
+	}
 }
 
 // message returns a function that carries one 96-byte message, signalled one time in four.

@@ -51,7 +51,8 @@ func (q *qp) step() bool {
 		q.settle(verbs.LocalProtection)
 	case q.host.opts.IWARP && q.host.opts.Deferred && !q.silence():
 		q.endStall()
-		data := append(q.stage.Data[:0], s.Data...)
+		data := q.stage.Data[:0]
+		data = append(data, s.Data...)
 		q.settle(verbs.Success)
 		q.stage, q.staged = s.SendRequest, true
 		q.stage.Data = data

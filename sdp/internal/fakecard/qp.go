@@ -151,7 +151,8 @@ func (q *qp) send(r *verbs.SendRequest) error {
 			if q.inlined == nil {
 				q.inlined = make([]byte, len(q.sq.slots)*q.Inline())
 			}
-			s.Data = append(q.inlined[q.sq.index(seq)*q.Inline():][:0], r.Data...)
+			room := q.inlined[q.sq.index(seq)*q.Inline():]
+			s.Data = room[:copy(room, r.Data)]
 		}
 	}
 	return nil
