@@ -2,16 +2,17 @@ package shm
 
 import (
 	"encoding/binary"
-	"errors"
-	"fmt"
 	"os"
 	"syscall"
 
 	"golang.org/x/sys/unix"
 )
 
-// errRefused marks the kernel's answer to a query, as against a failure to ask.
-var errRefused = errors.New("the kernel refused the query")
+// A refusedError is the kernel's answer to a query, as against a failure to ask.
+type refusedError struct{ errno unix.Errno }
+
+func (e refusedError) Error() string { return "netlink: " + e.errno.Error() }
+func (e refusedError) Unwrap() error { return e.errno }
 
 func netlinkSocket(protocol int) (int, error) {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, protocol)
@@ -53,7 +54,7 @@ func query(protocol int, kind, flags uint16, body []byte, each func([]byte)) err
 				continue
 			}
 			if len(m.Data) >= 4 && binary.NativeEndian.Uint32(m.Data) != 0 {
-				return fmt.Errorf("%w: %w", errRefused, unix.Errno(-binary.NativeEndian.Uint32(m.Data)))
+				return refusedError{unix.Errno(-binary.NativeEndian.Uint32(m.Data))}
 			}
 			return nil
 		}

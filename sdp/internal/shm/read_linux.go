@@ -23,6 +23,8 @@ type reader struct {
 	tail position // the peer's, when last checked
 	lent bool
 	err  error
+
+	touched byte // keeps the compiler from dropping readable's loads
 }
 
 // Read implements stream.Stream.
@@ -125,5 +127,9 @@ func (c *conn) readEnd() error {
 
 func (c *conn) readable() bool {
 	r := &c.in
+	// Polling the place of the next bytes as well as the tail lets their cache
+	// lines travel together, instead of one after the other.
+	at := r.head.small + r.start
+	r.touched = r.small[at%smallSize] + r.small[(at+63)%smallSize]
 	return r.head != r.tail || c.peer.tail.Load() != r.head.pack() || r.err != nil || c.readEnd() != nil
 }

@@ -45,7 +45,7 @@ func localSource(dst netip.Addr, zone uint32) (netip.Addr, error) {
 			src = preferred
 		}
 	})
-	if err != nil && !errors.Is(err, errRefused) {
+	if err != nil && !errors.As(err, new(refusedError)) {
 		return src, fmt.Errorf("looking up the route to %v: %w", dst, err)
 	}
 	if !src.IsValid() {
