@@ -30,13 +30,16 @@ func Dial(ctx context.Context, local, remote netip.AddrPort) (stream.Stream, err
 	if !remote.IsValid() || latelyForeign(remote.Addr()) {
 		return nil, ErrNoListener
 	}
-	fd, err := newSocket()
-	if err != nil {
+	d := dial{local: local, remote: remote}
+	if err := d.lookForSign(); err != nil {
 		return nil, err
 	}
-	d := dial{fd: fd, local: local, remote: remote}
+	var err error
+	if d.fd, err = newSocket(); err != nil {
+		return nil, err
+	}
 	if err := d.meet(ctx); err != nil {
-		closeSocket(fd)
+		closeSocket(d.fd)
 		return nil, err
 	}
 	c, err := d.offer()
@@ -50,35 +53,58 @@ type dial struct {
 	fd            int
 	local, remote netip.AddrPort // as given
 	hello         hello
+	wildcard      bool // the listener is on the wildcard address
+}
+
+// lookForSign is all that happens in the common case, in which nobody is there.
+func (d *dial) lookForSign() error {
+	fd, err := unixSocket(unix.SOCK_DGRAM)
+	if err != nil {
+		return err
+	}
+	defer closeSocket(fd)
+	h := &d.hello
+	h.dst = netip.AddrPortFrom(destination(bare(d.local.Addr()), bare(d.remote.Addr())), d.remote.Port())
+	if h.zone, err = zoneIndex(fd, d.remote.Addr()); err != nil {
+		return ErrNoListener
+	}
+	var buf [maxName]byte
+	errno := connect(fd, signName(d.appendName(buf[:0])))
+	if errno == unix.ECONNREFUSED {
+		d.wildcard = true
+		errno = connect(fd, signName(d.appendName(buf[:0])))
+	}
+	return connectError(errno)
+}
+
+func (d *dial) appendName(b []byte) []byte {
+	dst := d.hello.dst
+	if d.wildcard {
+		return appendListenName(b, netip.AddrPortFrom(wildcardOf(dst.Addr()), dst.Port()), 0)
+	}
+	return appendListenName(b, dst, d.hello.zone)
+}
+
+func connectError(errno unix.Errno) error {
+	switch errno {
+	case 0:
+		return nil
+	case unix.ECONNREFUSED:
+		return ErrNoListener
+	default:
+		return os.NewSyscallError("connect", errno)
+	}
 }
 
 // meet connects to a listener that has the right to the address, and fills in the hello.
 func (d *dial) meet(ctx context.Context) error {
-	h := &d.hello
-	h.dst = netip.AddrPortFrom(destination(bare(d.local.Addr()), bare(d.remote.Addr())), d.remote.Port())
-	var err error
-	if h.zone, err = zoneIndex(d.fd, d.remote.Addr()); err != nil {
-		return ErrNoListener
-	}
-	// The common case, in which nobody is there, must do nothing but this.
-	var buf [maxName]byte
-	name, errno := d.knock(buf[:0])
-	if errno == unix.ECONNREFUSED {
-		return ErrNoListener
-	}
 	if err := d.chooseSource(); err != nil {
 		return err
 	}
-	if errno == unix.EAGAIN {
-		if errno, err = d.awaitBacklog(ctx, string(name)); err != nil {
-			return err
-		}
+	if err := d.enterBacklog(ctx); err != nil {
+		return err
 	}
-	if errno == unix.ECONNREFUSED {
-		return ErrNoListener
-	} else if errno != 0 {
-		return os.NewSyscallError("connect", errno)
-	}
+	h := &d.hello
 	cred, err := unix.GetsockoptUcred(d.fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
 	if err != nil {
 		return os.NewSyscallError("getsockopt", err)
@@ -100,17 +126,6 @@ func destination(src, dst netip.Addr) netip.Addr {
 		return src
 	}
 	return loopback4
-}
-
-// knock tries the address's own name and then its wildcard's. It returns the last tried.
-func (d *dial) knock(buf []byte) ([]byte, unix.Errno) {
-	dst := d.hello.dst
-	name := appendListenName(buf, dst, d.hello.zone)
-	if errno := connect(d.fd, name); errno != unix.ECONNREFUSED {
-		return name, errno
-	}
-	name = appendListenName(buf, netip.AddrPortFrom(wildcardOf(dst.Addr()), dst.Port()), 0)
-	return name, connect(d.fd, name)
 }
 
 // chooseSource also makes sure that the destination is this host.
@@ -141,30 +156,29 @@ func (d *dial) chooseSource() error {
 	return nil
 }
 
-// awaitBacklog knocks until the answer is not EAGAIN. It checks who holds the
-// name, or else a squatter with a full backlog could keep us here for ever.
-func (d *dial) awaitBacklog(ctx context.Context, fullName string) (unix.Errno, error) {
-	name := append(make([]byte, 0, maxName), fullName...)
+// enterBacklog connects. While it has to wait it checks who holds the name, or
+// else a squatter with a full backlog could keep us here for ever.
+func (d *dial) enterBacklog(ctx context.Context) error {
+	name := d.appendName(make([]byte, 0, maxName))
 	var checked time.Time
 	for delay := firstRetry; ; delay = min(2*delay, longestRetry) {
+		if errno := connect(d.fd, name); errno != unix.EAGAIN {
+			return connectError(errno)
+		}
 		if time.Since(checked) >= ownerRecheck {
 			uid, err := nameOwner(name)
 			if err == nil {
 				err = checkOwner(uid, d.hello.dst, d.hello.zone)
 			}
 			if err != nil {
-				return 0, err
+				return err
 			}
 			checked = time.Now()
 		}
 		select {
 		case <-ctx.Done():
-			return 0, ctx.Err()
+			return ctx.Err()
 		case <-time.After(delay):
-		}
-		var errno unix.Errno
-		if name, errno = d.knock(name[:0]); errno != unix.EAGAIN {
-			return errno, nil
 		}
 	}
 }

@@ -29,6 +29,7 @@ const (
 // Accept takes them, connections wait in the kernel's backlog.
 type Listener struct {
 	doors   []door
+	signs   []int
 	epoll   int // the doors and the pending clients
 	file    *os.File
 	raw     syscall.RawConn
@@ -105,13 +106,29 @@ func (l *Listener) open(addr netip.AddrPort, backlog int) error {
 		return err
 	}
 	name := appendListenName(nil, d.addr, d.zone)
-	if errno := bind(fd, name); errno != 0 {
-		return fmt.Errorf("taking the shared-memory name @%s: %w", name[1:], os.NewSyscallError("bind", errno))
+	if err := takeName(fd, name); err != nil {
+		return err
 	}
 	if err := unix.Listen(fd, backlog); err != nil {
 		return os.NewSyscallError("listen", err)
 	}
+	sign, err := unixSocket(unix.SOCK_DGRAM)
+	if err != nil {
+		return err
+	}
+	l.signs = append(l.signs, sign)
+	_ = unix.Shutdown(sign, unix.SHUT_RD) // so that nobody can queue anything on it
+	if err := takeName(sign, signName(name)); err != nil {
+		return err
+	}
 	return l.watch(fd)
+}
+
+func takeName(fd int, name []byte) error {
+	if errno := bind(fd, name); errno != 0 {
+		return fmt.Errorf("taking the shared-memory name @%s: %w", name[1:], os.NewSyscallError("bind", errno))
+	}
+	return nil
 }
 
 func (l *Listener) watch(fd int) error {
@@ -256,6 +273,9 @@ func (l *Listener) Close() error {
 	err := l.file.Close()
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	for _, sign := range l.signs {
+		closeSocket(sign)
+	}
 	for _, d := range l.doors {
 		// A child between fork and exec shares the socket. It must take no clients.
 		_ = unix.Shutdown(d.fd, unix.SHUT_RDWR)

@@ -20,7 +20,9 @@ func rawDial(addr netip.AddrPort) (int, hello, error) {
 		return -1, hello{}, err
 	}
 	d := dial{fd: fd, remote: addr}
-	err = d.meet(context.Background())
+	if err = d.lookForSign(); err == nil {
+		err = d.meet(context.Background())
+	}
 	return fd, d.hello, err
 }
 
@@ -134,6 +136,8 @@ func TestOtherVersionIsNotMet(t *testing.T) {
 	fd, err := newSocket()
 	require.Zero(t, bind(closeLater(t, fd, err), []byte("\x00sdpnet/2/"+addr.String())))
 	require.NoError(t, unix.Listen(fd, 1))
+	sign, err := unixSocket(unix.SOCK_DGRAM)
+	require.Zero(t, bind(closeLater(t, sign, err), []byte("\x00sdpnet/2/"+addr.String()+"?")))
 	_, err = Dial(t.Context(), netip.AddrPort{}, addr)
 	require.ErrorIs(t, err, ErrNoListener)
 }

@@ -10,8 +10,10 @@ import (
 
 // These calls never block, so they skip the scheduler's bookkeeping. None allocates.
 
-func newSocket() (int, error) {
-	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+func newSocket() (int, error) { return unixSocket(unix.SOCK_STREAM) }
+
+func unixSocket(kind int) (int, error) {
+	fd, err := unix.Socket(unix.AF_UNIX, kind|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 	return fd, os.NewSyscallError("socket", err)
 }
 

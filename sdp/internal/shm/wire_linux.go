@@ -86,6 +86,11 @@ func appendListenName(b []byte, addr netip.AddrPort, zone uint32) []byte {
 	return b
 }
 
+// signName extends a listener's name to that of its sign: a datagram socket
+// that only shows that the listener is there. A failing connect is several times
+// cheaper on datagram sockets, and every plain TCP dial pays for two.
+func signName(listenName []byte) []byte { return append(listenName, '?') }
+
 // appendDialName appends the abstract name that reserves the pair of addresses.
 func (h hello) appendDialName(b []byte) []byte {
 	b = h.src.AppendTo(append(b, namePrefix...))

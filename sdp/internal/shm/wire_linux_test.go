@@ -29,6 +29,7 @@ func TestGoldenNames(t *testing.T) {
 	require.Equal(t, "\x00sdpnet/1/127.0.0.2:8080", string(appendListenName(nil, goldenHello.dst, 0)))
 	require.Equal(t, "\x00sdpnet/1/[fe80::1]:80%3", string(appendListenName(nil, netip.MustParseAddrPort("[fe80::1]:80"), 3)))
 	require.Equal(t, "\x00sdpnet/1/127.0.0.1:61000>127.0.0.2:8080", string(goldenHello.appendDialName(nil)))
+	require.Equal(t, "\x00sdpnet/1/127.0.0.2:8080?", string(signName(appendListenName(nil, goldenHello.dst, 0))))
 	longest := netip.MustParseAddrPort("[1111:2222:3333:4444:5555:6666:7777:8888]:65535")
 	require.LessOrEqual(t, len(hello{src: longest, dst: longest}.appendDialName(nil)), maxName)
 }
