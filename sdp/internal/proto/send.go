@@ -99,8 +99,11 @@ func (m *Machine) End(kind Kind, confirm bool) {
 
 // Delivered reports whether the whole stream and its end have reached the peer.
 func (m *Machine) Delivered() bool {
-	return m.endSent && !m.InFlight() && (!m.confirm || ahead(m.acked, m.endSeq) >= 0)
+	return m.endSent && !m.InFlight() && (!m.confirm || m.Acked(m.endSeq))
 }
+
+// Acked reports whether the peer's software has seen message seq.
+func (m *Machine) Acked(seq uint32) bool { return ahead(m.acked, seq) >= 0 }
 
 // InFlight reports whether a send completion is on its way.
 func (m *Machine) InFlight() bool { return ahead(m.signalled, m.done) > 0 }

@@ -1,0 +1,275 @@
+package sdp
+
+import (
+	"errors"
+	"io"
+	"net"
+	"os"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+)
+
+// A Conn is a connection over shared memory or RDMA. Its methods behave as
+// those of [net.TCPConn] do. It has no descriptor to hand out, so it lacks File
+// and SyscallConn. One that is dropped without Close is closed when collected.
+type Conn struct {
+	c       *conn
+	cleanup runtime.Cleanup
+}
+
+// conn is apart from Conn so that timers and counters don't keep that alive.
+type conn struct {
+	in, out side
+
+	stream        stream.Stream
+	transport     Transport
+	network       string
+	local, remote *net.TCPAddr
+	counters      *counters
+	gate          *stream.Gate
+
+	// failed is set once a call has reported the peer's reset, or the write that
+	// would have drawn one. Writes then give EPIPE.
+	failed atomic.Bool
+	loanMu sync.Mutex // keeps the end of a loan apart from closing; taken after a side's mu
+
+	optionsMu sync.Mutex
+	options   options
+}
+
+func (sc scope) newConn(s stream.Stream, t Transport, network string, o options, gate *stream.Gate) *Conn {
+	local, remote := s.Addrs()
+	c := &conn{
+		stream: s, transport: t, network: network, counters: &sc.counters, gate: gate, options: o,
+		local: net.TCPAddrFromAddrPort(local), remote: net.TCPAddrFromAddrPort(remote),
+	}
+	c.in.init(s, stream.In, sc.spinLimit())
+	c.out.init(s, stream.Out, sc.spinLimit())
+	s.Tune(o.tuning())
+	c.counters.open(c)
+	outer := &Conn{c: c}
+	outer.cleanup = runtime.AddCleanup(outer, func(c *conn) { go c.close() }, c)
+	return outer
+}
+
+func (c *Conn) ok() bool { return c != nil && c.c != nil }
+
+// opError gives err the shape that package net's errors have.
+func (c *conn) opError(op string, err error) error {
+	if errno := syscall.Errno(0); errors.As(err, &errno) {
+		name := op
+		if op == "close" {
+			name = "shutdown"
+		}
+		err = os.NewSyscallError(name, err)
+	}
+	return &net.OpError{Op: op, Net: c.network, Source: c.local, Addr: c.remote, Err: err}
+}
+
+// Read implements [net.Conn].
+func (c *Conn) Read(p []byte) (int, error) {
+	if !c.ok() {
+		return 0, syscall.EINVAL
+	}
+	in := &c.c.in
+	in.mu.Lock()
+	n, err := c.c.read(p)
+	in.mu.Unlock()
+	runtime.KeepAlive(c)
+	if err != nil {
+		return 0, c.c.readError(err)
+	}
+	return n, nil
+}
+
+func (c *conn) read(p []byte) (int, error) {
+	if len(p) == 0 && c.in.state.Load()&closed == 0 {
+		return 0, nil
+	}
+	for {
+		state, err := c.in.admit()
+		if err != nil {
+			return 0, err
+		}
+		n, err := c.stream.Read(p)
+		switch {
+		case n > 0:
+			c.in.bytes.Add(uint64(n))
+			return n, nil
+		case err != nil:
+			return 0, err
+		case state&shut != 0:
+			return 0, io.EOF
+		}
+		c.in.await(state)
+	}
+}
+
+func (c *conn) readError(err error) error {
+	switch err { //nolint:errorlint // these come bare
+	case io.EOF:
+		return err
+	case net.ErrClosed, os.ErrDeadlineExceeded:
+	default:
+		c.failed.Store(true)
+	}
+	return c.opError("read", err)
+}
+
+// Write implements [net.Conn]. It copies p, which is the caller's again when it
+// returns.
+func (c *Conn) Write(p []byte) (int, error) {
+	if !c.ok() {
+		return 0, syscall.EINVAL
+	}
+	out := &c.c.out
+	out.mu.Lock()
+	n, err := c.c.write(p)
+	out.mu.Unlock()
+	runtime.KeepAlive(c)
+	if err != nil {
+		return n, c.c.opError("write", err)
+	}
+	return n, nil
+}
+
+// maxUnheard is the largest write that succeeds although the peer has closed.
+const maxUnheard = 64 << 10
+
+func (c *conn) write(p []byte) (n int, err error) {
+	for waited := false; ; {
+		state, err := c.out.admit()
+		switch {
+		case err != nil:
+			return n, err
+		case state&shut != 0:
+			return n, syscall.EPIPE
+		case len(p) == 0:
+			return 0, nil
+		}
+		k, err := c.stream.Write(p[n:])
+		c.out.bytes.Add(uint64(k))
+		if n += k; n == len(p) {
+			return n, nil
+		}
+		if err != nil {
+			// TCP learns of a close only from the answer to a write, and programs
+			// count on that: crypto/tls writes an alert when it closes second.
+			if errors.Is(err, stream.ErrPeerClosed) && n == 0 && !waited && len(p) <= maxUnheard && !c.failed.Swap(true) {
+				return len(p), nil
+			}
+			return n, c.writeFailure(err)
+		}
+		if k == 0 {
+			waited = true
+			c.out.await(state)
+		}
+	}
+}
+
+func (c *conn) writeFailure(err error) error {
+	if again := c.failed.Swap(true); errors.Is(err, stream.ErrPeerClosed) || again && errors.Is(err, syscall.ECONNRESET) {
+		return syscall.EPIPE
+	}
+	return err
+}
+
+// Close implements [net.Conn]. Bytes that Write accepted still arrive, unless
+// received ones are unread or the linger time is 0, which reset the connection.
+// Over RDMA it waits for the peer's card to take them, for at most 2 s.
+func (c *Conn) Close() error {
+	if !c.ok() {
+		return syscall.EINVAL
+	}
+	c.cleanup.Stop()
+	if !c.c.close() {
+		return c.c.opError("close", net.ErrClosed)
+	}
+	return nil
+}
+
+func (c *conn) close() (first bool) {
+	if c.in.interrupt(closed)&closed != 0 {
+		return false
+	}
+	c.out.interrupt(closed)
+	c.in.deadline.set(time.Time{})
+	c.out.deadline.set(time.Time{})
+	c.optionsMu.Lock()
+	abort := c.options.abortOnClose
+	c.optionsMu.Unlock()
+
+	// Once each lock has been ours, no call is in the stream and none will enter.
+	for _, s := range []*side{&c.in, &c.out} {
+		s.mu.Lock()
+		s.mu.Unlock() //nolint:staticcheck,gocritic // only waits for the holder
+	}
+	c.loanMu.Lock()
+	defer c.loanMu.Unlock()
+	if abort {
+		c.stream.Abort()
+	} else {
+		c.stream.Close()
+	}
+	c.counters.close(c)
+	c.gate.Leave()
+	return true
+}
+
+func (c *conn) isClosed() bool { return c.in.state.Load()&closed != 0 }
+
+// CloseRead makes Read give io.EOF when there is nothing to return.
+func (c *Conn) CloseRead() error {
+	if !c.ok() {
+		return syscall.EINVAL
+	}
+	if c.c.in.interrupt(shut)&closed != 0 {
+		return c.c.opError("close", net.ErrClosed)
+	}
+	return nil
+}
+
+// CloseWrite ends the stream that the peer reads. The peer can go on sending.
+func (c *Conn) CloseWrite() error {
+	if !c.ok() {
+		return syscall.EINVAL
+	}
+	defer runtime.KeepAlive(c)
+	if err := c.c.closeWrite(); err != nil {
+		return c.c.opError("close", err)
+	}
+	return nil
+}
+
+func (c *conn) closeWrite() error {
+	c.out.interrupt(shut)
+	c.out.mu.Lock()
+	defer c.out.mu.Unlock()
+	if c.isClosed() {
+		return net.ErrClosed
+	}
+	c.loanMu.Lock()
+	defer c.loanMu.Unlock()
+	return c.stream.CloseWrite()
+}
+
+// LocalAddr returns a [*net.TCPAddr], which the caller must not change.
+func (c *Conn) LocalAddr() net.Addr {
+	if !c.ok() {
+		return nil
+	}
+	return c.c.local
+}
+
+// RemoteAddr returns a [*net.TCPAddr], which the caller must not change.
+func (c *Conn) RemoteAddr() net.Addr {
+	if !c.ok() {
+		return nil
+	}
+	return c.c.remote
+}

@@ -1,0 +1,205 @@
+package sdp
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"io/fs"
+	"math"
+	"net"
+	"reflect"
+	"runtime"
+	"strings"
+	"syscall"
+)
+
+// A transport's buffers are lent only for calls that end soon. A source or sink
+// that may block for ever is waited for with nothing lent, since a loan pins
+// memory that other connections could use.
+
+const copyBufferSize = 32 << 10
+
+// ReadFrom implements [io.ReaderFrom]. Files, sockets, other Conns and readers
+// of memory fill the transport's buffers directly, which saves a copy.
+func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
+	if !c.ok() {
+		return 0, syscall.EINVAL
+	}
+	defer runtime.KeepAlive(c)
+	limited, ok := r.(*io.LimitedReader)
+	if !ok {
+		limited = &io.LimitedReader{R: r, N: math.MaxInt64}
+	}
+	var n int64
+	var err error
+	if src, ok := limited.R.(*Conn); ok && src.ok() {
+		n, err = src.drain(c, relay{c.c}, limited.N)
+		limited.N -= n
+	} else if prompt := promptReader(limited.R); prompt != nil {
+		n, err = c.c.fill(limited, prompt)
+	} else {
+		n, err = io.Copy(struct{ io.Writer }{c}, limited)
+	}
+	return n, c.c.copyError("readfrom", err)
+}
+
+// WriteTo implements [io.WriterTo]. Files, sockets, other Conns and buffers in
+// memory drain the transport's buffers directly, which saves a copy.
+func (c *Conn) WriteTo(w io.Writer) (int64, error) {
+	if !c.ok() {
+		return 0, syscall.EINVAL
+	}
+	n, err := c.drain(w, promptWriter(w), math.MaxInt64)
+	return n, c.c.copyError("writeto", err)
+}
+
+func (c *conn) copyError(op string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return &net.OpError{Op: op, Net: c.network, Source: c.local, Addr: c.remote, Err: err}
+}
+
+// promptReader returns a reader of r's bytes that doesn't wait for them, or nil.
+func promptReader(r io.Reader) io.Reader {
+	switch r := r.(type) {
+	case *bytes.Reader, *bytes.Buffer, *strings.Reader:
+		return r
+	case socket:
+		if raw := rawSocket(r); raw != nil {
+			return socketReader(raw)
+		}
+	case file:
+		if isRegular(r) {
+			return r
+		}
+	}
+	return nil
+}
+
+// promptWriter returns a writer to w that takes only what it can at once, or nil.
+func promptWriter(w io.Writer) io.Writer {
+	switch w := w.(type) {
+	case *bytes.Buffer, *strings.Builder:
+		return w
+	case *Conn:
+		if w.ok() {
+			return relay{w.c}
+		}
+	case socket:
+		if raw := rawSocket(w); raw != nil {
+			return socketWriter(raw)
+		}
+	case file:
+		if isRegular(w) {
+			return w
+		}
+	}
+	if reflect.TypeOf(w) == reflect.TypeOf(io.Discard) {
+		return w
+	}
+	return nil
+}
+
+type socket interface {
+	net.Conn
+	syscall.Conn
+}
+
+// rawSocket gives access to a TCP socket of package net's own, which io.Copy may
+// have wrapped in a private type. Anyone else's wrapper may change the bytes.
+func rawSocket(s socket) syscall.RawConn {
+	if _, tcp := s.(*net.TCPConn); !tcp && reflect.TypeOf(s).PkgPath() != "net" {
+		return nil
+	}
+	raw, err := s.SyscallConn()
+	if err != nil {
+		return nil
+	}
+	return raw
+}
+
+type file interface {
+	io.ReadWriter
+	syscall.Conn
+	Stat() (fs.FileInfo, error)
+}
+
+func isRegular(f file) bool {
+	info, err := f.Stat()
+	return err == nil && info.Mode().IsRegular()
+}
+
+// fill sends all of r. It waits for one byte from r and then for room, and has
+// prompt supply the bytes that follow.
+func (c *conn) fill(r *io.LimitedReader, prompt io.Reader) (sent int64, err error) {
+	first := make([]byte, 1)
+	for err == nil {
+		if _, err = io.ReadFull(r, first); err != nil {
+			break
+		}
+		room, reserveErr := c.reserve()
+		if reserveErr != nil {
+			if seeker, ok := r.R.(io.Seeker); ok {
+				_, _ = seeker.Seek(-1, io.SeekCurrent) // as sendfile would leave it
+				r.N++
+			}
+			return sent, c.opError("write", reserveErr)
+		}
+		room[0] = first[0]
+		n := 0
+		if rest := room[1:][:min(int64(len(room)-1), r.N)]; len(rest) > 0 {
+			n, err = prompt.Read(rest)
+			n = min(max(n, 0), len(rest))
+			r.N -= int64(n)
+		}
+		if err := c.commit(1 + n); err != nil {
+			return sent, c.opError("write", err)
+		}
+		sent += int64(1 + n)
+	}
+	if err == io.EOF { //nolint:errorlint // as io.Copy does
+		err = nil
+	}
+	return sent, err
+}
+
+// drain copies up to limit bytes to w, through prompt while that takes them.
+func (c *Conn) drain(w, prompt io.Writer, limit int64) (written int64, err error) {
+	defer runtime.KeepAlive(c)
+	var buffer []byte
+	for written < limit && err == nil {
+		n := 0
+		if prompt != nil {
+			data, peekErr := c.c.peek()
+			if peekErr != nil {
+				return written, ignoreEOF(c.c.readError(peekErr))
+			}
+			data = data[:min(int64(len(data)), limit-written)]
+			n, err = prompt.Write(data)
+			n = min(max(n, 0), len(data))
+			c.c.consume(n)
+		}
+		if n == 0 && err == nil {
+			if buffer == nil {
+				buffer = make([]byte, copyBufferSize)
+			}
+			got, readErr := c.Read(buffer[:min(copyBufferSize, limit-written)])
+			if readErr != nil {
+				return written, ignoreEOF(readErr)
+			}
+			if n, err = w.Write(buffer[:got]); err == nil && n != got {
+				err = io.ErrShortWrite
+			}
+		}
+		written += int64(n)
+	}
+	return written, err
+}
+
+func ignoreEOF(err error) error {
+	if errors.Is(err, io.EOF) {
+		return nil
+	}
+	return err
+}

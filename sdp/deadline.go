@@ -1,0 +1,50 @@
+package sdp
+
+import (
+	"sync"
+	"time"
+)
+
+// A deadline reports when a time has passed. Moving it allocates nothing.
+type deadline struct {
+	// changed hears, under the lock, whether the deadline has now passed.
+	changed func(passed bool)
+
+	mu    sync.Mutex
+	when  time.Time // on the monotonic clock; zero if none is to come
+	timer *time.Timer
+}
+
+// farOff stands in for later times, which would overflow the clock.
+const farOff = 100 * 365 * 24 * time.Hour
+
+func (d *deadline) set(t time.Time) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	var left time.Duration
+	if !t.IsZero() {
+		now := time.Now()
+		if left = min(t.Sub(now), farOff); left > 0 {
+			d.when = now.Add(left)
+		}
+	}
+	switch {
+	case left > 0 && d.timer == nil:
+		d.timer = time.AfterFunc(left, d.fire)
+	case left > 0:
+		d.timer.Reset(left)
+	case !d.when.IsZero():
+		d.when = time.Time{}
+		d.timer.Stop()
+	}
+	d.changed(!t.IsZero() && left <= 0)
+}
+
+func (d *deadline) fire() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	// The deadline may have moved since the timer went off.
+	if !d.when.IsZero() && time.Until(d.when) <= 0 {
+		d.changed(true)
+	}
+}

@@ -1,0 +1,119 @@
+package sdp
+
+import (
+	"context"
+	"net"
+	"net/netip"
+	"syscall"
+	"time"
+)
+
+// Dial is [net.Dial] on the fastest transport that both ends have. The
+// connection is a [*Conn], or over TCP a [*net.TCPConn].
+func Dial(network, address string) (net.Conn, error) {
+	return DialContext(context.Background(), network, address)
+}
+
+// DialTimeout is [Dial] with a limit on the time that it takes.
+func DialTimeout(network, address string, timeout time.Duration) (net.Conn, error) {
+	d := Dialer{Timeout: timeout}
+	return d.Dial(network, address)
+}
+
+// DialContext is [Dial] with a context, which has no effect once connected.
+func DialContext(ctx context.Context, network, address string) (net.Conn, error) {
+	var d Dialer
+	return d.DialContext(ctx, network, address)
+}
+
+// A Dialer holds the options for connecting. The zero value works.
+type Dialer struct {
+	// These mean what they do in [net.Dialer].
+	Timeout         time.Duration
+	Deadline        time.Time
+	LocalAddr       net.Addr
+	FallbackDelay   time.Duration
+	KeepAlive       time.Duration
+	KeepAliveConfig net.KeepAliveConfig
+	Resolver        *net.Resolver
+
+	// Control and ControlContext are called as in [net.Dialer], with a TCP socket,
+	// before any transport is tried. An error from them stops every transport, but
+	// the options that they set matter only if the dial ends up on TCP.
+	Control        func(network, address string, c syscall.RawConn) error
+	ControlContext func(ctx context.Context, network, address string, c syscall.RawConn) error
+
+	// Transports are those allowed, in any order. If empty, SDP_TRANSPORTS decides.
+	Transports []Transport
+	// Devices names the RDMA devices allowed. If empty, SDP_DEVICE decides.
+	Devices []string
+
+	stack *stack // nil means the process's
+}
+
+// Dial is [Dial] with d's options.
+func (d *Dialer) Dial(network, address string) (net.Conn, error) {
+	return d.DialContext(context.Background(), network, address)
+}
+
+// DialContext is [DialContext] with d's options.
+func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
+	plain := net.Dialer{
+		Timeout: d.Timeout, Deadline: d.Deadline, LocalAddr: d.LocalAddr, FallbackDelay: d.FallbackDelay,
+		KeepAlive: d.KeepAlive, KeepAliveConfig: d.KeepAliveConfig, Resolver: d.Resolver,
+		Control: d.Control, ControlContext: d.ControlContext,
+	}
+	local, isTCP := d.LocalAddr.(*net.TCPAddr)
+	if !accelerated(network) || address == "" || d.LocalAddr != nil && !isTCP {
+		return plain.DialContext(ctx, network, address) // which also has the errors for those
+	}
+	sc, err := newScope(d.stack, d.Transports, d.Devices)
+	if err != nil {
+		return nil, &net.OpError{Op: "dial", Net: network, Err: err}
+	}
+	if sc.allowed == TCP.only() {
+		c, err := plain.DialContext(ctx, network, address)
+		if err == nil {
+			sc.counters.dialed[TCP].Add(1)
+		}
+		return c, err
+	}
+
+	if deadline := d.deadline(); !deadline.IsZero() {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithDeadline(ctx, deadline)
+		defer cancel()
+	}
+	plain.Timeout, plain.Deadline = 0, time.Time{}
+	call := &dialing{scope: sc, plain: plain, network: network}
+	if local != nil {
+		call.local = addrPort(local)
+	}
+	if a, err := netip.ParseAddrPort(address); err == nil && call.suits(a.Addr().Unmap()) && !a.Addr().IsUnspecified() {
+		return call.dialAddr(ctx, netip.AddrPortFrom(a.Addr().Unmap(), a.Port()), address)
+	}
+	addrs, err := call.resolve(ctx, address)
+	if err != nil {
+		return nil, &net.OpError{Op: "dial", Net: network, Err: err}
+	}
+	return call.dialFamilies(ctx, addrs)
+}
+
+func (d *Dialer) deadline() time.Time {
+	if d.Timeout == 0 {
+		return d.Deadline
+	}
+	t := time.Now().Add(d.Timeout)
+	if !d.Deadline.IsZero() && d.Deadline.Before(t) {
+		return d.Deadline
+	}
+	return t
+}
+
+// A dialing is one call of Dial.
+type dialing struct {
+	scope
+	plain   net.Dialer
+	network string
+	local   netip.AddrPort // its address may be zero although its port is not
+}

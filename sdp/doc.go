@@ -1,0 +1,28 @@
+// Package sdp runs unmodified network code over RDMA and shared memory.
+//
+// Swap net.Listen for [Listen] and net.Dial for [Dial]:
+//
+//	ln, err := sdp.Listen("tcp", ":8080")
+//	tr := &http.Transport{DialContext: sdp.DialContext}
+//
+// A listener serves every transport on one port, and a dialler takes the fastest
+// that both ends have: shared memory on one host, RDMA between hosts, the
+// rsockets protocol towards a C program, and plain TCP with anything else.
+// [TransportOf] tells which a connection got, and [ReadStats] why some fell back.
+//
+// Connections behave as TCP's do, and addresses and errors have package net's
+// types. The networks "tcp", "tcp4" and "tcp6" are accelerated. Any other goes to
+// package net unchanged.
+//
+// # Environment
+//
+// A field set in code wins over these. A bad value makes Listen and Dial fail.
+//
+//	SDP_TRANSPORTS  those allowed, of shm, rdma, rsocket and tcp
+//	SDP_DEVICE      the RDMA devices allowed, by name
+//	SDP_MAX_PINNED  budget for registered memory, such as 64MiB
+//	SDP_WORKERS     completion workers for each device
+//	SDP_SPIN        longest busy wait, such as 50us; 0 never spins
+//	SDP_TOS         RoCE traffic class
+//	SDP_LOG         level of logging to standard error: debug, info, warn or error
+package sdp

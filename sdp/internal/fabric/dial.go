@@ -1,0 +1,124 @@
+package fabric
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"syscall"
+	"time"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+)
+
+const resolveTimeout = 5 * time.Second
+
+// A Route says where and how to dial.
+type Route struct {
+	Local, Remote netip.AddrPort // Local may be zero
+	Devices       []string       // those allowed; none means all
+	// Patience, if set, returns how long to wait for each answer from the
+	// network. It is asked again when that time is up, in case it has grown.
+	Patience func() time.Duration
+}
+
+// Dial connects with the protocol that factory makes. If it fails, the
+// listener's program has seen nothing.
+func (f *Fabric) Dial(ctx context.Context, route Route, factory Factory) (stream.Stream, error) {
+	if a := route.Remote.Addr(); a.IsUnspecified() || f.IsLoopback(a) {
+		return nil, fmt.Errorf("%w: %w", syscall.EADDRNOTAVAIL, ErrLoopback)
+	}
+	s, err := f.dialOnce(ctx, route, factory)
+	if reject := (*RejectError)(nil); errors.As(err, &reject) && reject.status == rejectStale {
+		// The peer remembered an old queue pair of the same number, and has now forgotten it.
+		return f.dialOnce(ctx, route, factory)
+	}
+	return s, err
+}
+
+// IsLoopback reports whether a is a loopback address, which RDMA can't reach.
+func (f *Fabric) IsLoopback(a netip.Addr) bool {
+	return a.IsLoopback() && !f.config.FakeNet.Contains(a)
+}
+
+func (f *Fabric) dialOnce(ctx context.Context, route Route, factory Factory) (stream.Stream, error) {
+	l := f.newLink()
+	id, err := f.newID(l.onEvent)
+	if err != nil {
+		return nil, err
+	}
+	l.id = id
+	err = l.connect(ctx, route, factory)
+
+	l.Lock()
+	defer l.Unlock()
+	defer l.Drop()
+	if l.running {
+		return l.protocol, nil
+	}
+	l.Fail(err)
+	return nil, err
+}
+
+func (l *Link) connect(ctx context.Context, route Route, factory Factory) error {
+	if l.f.config.HasTOS {
+		if err := l.id.SetTOS(l.f.config.TOS); err != nil {
+			return fmt.Errorf("setting SDP_TOS: %w", err)
+		}
+	}
+	if err := l.id.ResolveAddr(route.Local, route.Remote, resolveTimeout); err != nil {
+		return routeError(err)
+	}
+	if err := l.await(ctx, route); err != nil {
+		return err
+	}
+	if err := checkDevice(l.id.Device(), route.Devices); err != nil {
+		return err
+	}
+	_ = l.id.SetAckTimeout(ackTimeout) // old kernels and iWARP keep their own
+	if err := l.id.ResolveRoute(resolveTimeout); err != nil {
+		return routeError(err)
+	}
+	if err := l.await(ctx, route); err != nil {
+		return err
+	}
+	params, err := l.open(ctx, factory)
+	if err != nil {
+		return err
+	}
+	// This orders what Open wrote before what the answer's handler reads.
+	l.Lock()
+	err = l.err
+	l.Unlock()
+	if err != nil {
+		return err
+	}
+	if err := l.f.slowly(ctx, func() error { return l.id.Connect(params) }); err != nil {
+		return err
+	}
+	return l.await(ctx, route)
+}
+
+// await waits for the answer to the step just taken.
+func (l *Link) await(ctx context.Context, route Route) error {
+	start := time.Now()
+	for {
+		var impatient <-chan time.Time
+		if route.Patience != nil {
+			left := route.Patience() - time.Since(start)
+			if left <= 0 && len(l.step) == 0 {
+				return fmt.Errorf("%w: %w", syscall.ETIMEDOUT, ErrSilent)
+			}
+			impatient = time.After(left)
+		}
+		select {
+		case <-l.step:
+			return nil
+		case <-l.down:
+			return l.err
+		case <-ctx.Done():
+			return fmt.Errorf("%w: %w", ctx.Err(), ErrSilent)
+		case <-impatient:
+		}
+	}
+}

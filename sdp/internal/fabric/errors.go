@@ -1,0 +1,105 @@
+package fabric
+
+import (
+	"errors"
+	"fmt"
+	"syscall"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/card"
+	"github.com/sdpnet/sdpnet/sdp/internal/proto"
+	"github.com/sdpnet/sdpnet/verbs"
+)
+
+// Causes that a dialler tells apart.
+var (
+	ErrUnavailable = errors.New("RDMA is unavailable")
+	ErrSilent      = errors.New("no answer over RDMA; the peer may have no device")
+	ErrWrongDevice = errors.New("RDMA device not allowed")
+	ErrLoopback    = errors.New("RDMA can't use a loopback address; use the address of the RDMA interface")
+)
+
+// InfiniBand's reasons for a reject.
+const (
+	rejectTimeout    = 4
+	rejectNoListener = 8
+	rejectStale      = 10
+	rejectBadGID     = 12
+)
+
+// A RejectError is the peer's refusal of a dial.
+type RejectError struct {
+	Reason proto.Reason // set if the listener is one of ours
+	// Foreign says that the listener may be another program's. iWARP doesn't
+	// tell that from no listener.
+	Foreign bool
+	status  int
+}
+
+func (e *RejectError) Error() string {
+	switch {
+	case e.Reason != 0:
+		return "connection refused by the RDMA listener: " + e.Reason.String()
+	case e.status == rejectNoListener || e.status < 0:
+		return "connection refused"
+	}
+	return fmt.Sprintf("connection refused by an RDMA listener that speaks another protocol (status %d)", e.status)
+}
+
+func (e *RejectError) Unwrap() error { return syscall.ECONNREFUSED }
+
+// eventError returns the failure that an event stands for, if any.
+func eventError(event card.Event) error {
+	errno := syscall.EHOSTUNREACH
+	if event.Status < 0 {
+		errno = syscall.Errno(-event.Status)
+	}
+	switch event.Type {
+	case verbs.Disconnected:
+		return syscall.ECONNRESET
+	case verbs.Rejected:
+		reason, ours := proto.ParseReject(event.PrivateData)
+		switch {
+		case event.Status == rejectTimeout:
+			return syscall.ECONNABORTED
+		case event.Status == rejectBadGID:
+			return fmt.Errorf("%w: the peer has no RDMA device for that address", errno)
+		}
+		return &RejectError{Reason: reason, Foreign: !ours && event.Status != rejectNoListener, status: event.Status}
+	case verbs.AddrError, verbs.RouteError:
+		return routeError(errno)
+	case verbs.Unreachable:
+		return fmt.Errorf("%w: %w", errno, ErrSilent)
+	case verbs.ConnectError:
+		return fmt.Errorf("%w: the RDMA handshake failed", errno)
+	}
+	return nil
+}
+
+func routeError(err error) error {
+	if errors.Is(err, syscall.ENODEV) && !errors.Is(err, verbs.ErrNoDevice) {
+		return fmt.Errorf("%w: %w serves the route to the peer", err, verbs.ErrNoDevice)
+	}
+	return fmt.Errorf("finding an RDMA route: %w", err)
+}
+
+func completionError(status verbs.Status) error {
+	switch status {
+	case verbs.Flushed:
+		return syscall.ECONNRESET
+	case verbs.RetryExceeded:
+		return syscall.ETIMEDOUT
+	case verbs.LocalLength:
+		return fmt.Errorf("%w: the peer sent a message too long for its receive", syscall.EPROTO)
+	case verbs.RNRRetryExceeded:
+		return fmt.Errorf("%w: the peer granted a credit without posting a receive", syscall.EPROTO)
+	}
+	return fmt.Errorf("%w: an RDMA request failed: %v", syscall.ECONNRESET, status)
+}
+
+// postError wraps the failure of a verb, whose errno would mislead by itself.
+func postError(err error) error {
+	if errors.Is(err, syscall.EPROTO) {
+		return err
+	}
+	return fmt.Errorf("%w: %s", syscall.ECONNABORTED, err.Error())
+}

@@ -1,0 +1,69 @@
+package fabric
+
+import (
+	"fmt"
+	"syscall"
+	"time"
+)
+
+// keepalive finds a dead host, which an idle queue pair never would. The
+// peer's card answers the probes, as its kernel does for TCP.
+type keepalive struct {
+	idle, limit time.Duration
+	timer       *time.Timer
+	probed      time.Time
+	unanswered  bool // nothing has completed since the probe
+}
+
+func (k *keepalive) stop() {
+	if k.timer != nil {
+		k.timer.Stop()
+	}
+}
+
+// SetKeepAlive probes the peer after each idle period, and fails the link if a
+// probe has no answer within limit. An idle period of 0 turns that off.
+func (l *Link) SetKeepAlive(idle, limit time.Duration) {
+	k := &l.keepalive
+	if l.err != nil || idle == k.idle && limit == k.limit {
+		return
+	}
+	k.idle, k.limit, k.probed, k.unanswered = idle, limit, time.Now(), false
+	switch {
+	case idle == 0:
+		k.stop()
+	case k.timer == nil:
+		k.timer = time.AfterFunc(idle, l.onKeepAlive)
+	default:
+		k.timer.Reset(idle)
+	}
+}
+
+func (l *Link) onKeepAlive() {
+	l.Lock()
+	defer l.Unlock()
+	k := &l.keepalive
+	if k.unanswered {
+		l.Poll()
+	}
+	if l.err != nil || k.idle == 0 {
+		return
+	}
+	since := time.Since(k.probed)
+	switch {
+	case k.unanswered && since >= k.limit:
+		l.Fail(fmt.Errorf("%w: no answer to a keepalive probe", syscall.ETIMEDOUT))
+		return
+	case !k.unanswered && since >= k.idle:
+		k.probed, k.unanswered, since = time.Now(), true, 0
+		if err := l.protocol.Probe(); err != nil {
+			l.Fail(postError(err))
+			return
+		}
+	}
+	if k.unanswered {
+		k.timer.Reset(min(k.idle, k.limit-since))
+	} else {
+		k.timer.Reset(k.idle - since)
+	}
+}

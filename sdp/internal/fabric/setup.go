@@ -1,0 +1,144 @@
+package fabric
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/card"
+	"github.com/sdpnet/sdpnet/verbs"
+)
+
+// A Factory makes the protocol of a new link.
+type Factory func(l *Link) Protocol
+
+const (
+	// Retries and ackTimeout (0.54 s) make a busy connection fail about 4 s
+	// after its link is cut. Soft-RoCE would take 7 retries to mean for ever.
+	Retries    = 6
+	ackTimeout = 17
+)
+
+// checkDevice refuses the device that the route gave unless it is allowed.
+func checkDevice(d card.Device, allowed []string) error {
+	if d == nil {
+		return fmt.Errorf("%w: %w serves the address", syscall.ENODEV, verbs.ErrNoDevice)
+	}
+	if len(allowed) == 0 || slices.ContainsFunc(allowed, func(name string) bool { return strings.EqualFold(name, d.Name()) }) {
+		return nil
+	}
+	return fmt.Errorf("%w: %w: the route gives %s, and SDP_DEVICE or Devices allows only %s",
+		syscall.ENODEV, ErrWrongDevice, d.Name(), strings.Join(allowed, ", "))
+}
+
+func unmap(a netip.AddrPort) netip.AddrPort { return netip.AddrPortFrom(a.Addr().Unmap(), a.Port()) }
+
+// open readies a link whose id has its device, and returns our handshake.
+func (l *Link) open(ctx context.Context, factory Factory) (verbs.ConnParams, error) {
+	var dev *device
+	err := l.f.slowly(ctx, func() (err error) {
+		dev, err = l.f.useDevice(l.id.Device())
+		return err
+	})
+	if err != nil {
+		return verbs.ConnParams{}, err
+	}
+	protocol := factory(l)
+	l.Lock()
+	l.dev, l.protocol = dev, protocol
+	l.local, l.remote = unmap(l.id.LocalAddr()), unmap(l.id.RemoteAddr())
+	l.Unlock()
+	if err := dev.enlist(l); err != nil {
+		return verbs.ConnParams{}, err
+	}
+	return protocol.Open(ctx)
+}
+
+func (f *Fabric) slowly(ctx context.Context, do func() error) error {
+	select {
+	case f.slow <- struct{}{}:
+		defer func() { <-f.slow }()
+		return do()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// CreateQP makes the link's queues, in pd or if that is nil in the device's
+// shared domain. It is for Protocol.Open.
+func (l *Link) CreateQP(ctx context.Context, pd card.PD, config verbs.QPConfig) error {
+	if pd == nil {
+		pd = l.dev.pd
+	}
+	create := func() (err error) {
+		if l.cq == nil {
+			cq, err := l.worker.channel.NewCQ(config.SendDepth+config.RecvDepth, l.worker.vector, l.tag)
+			if err != nil {
+				return err
+			}
+			l.cq = cq
+		}
+		qp, err := l.id.CreateQP(pd, l.cq, config)
+		if err == nil {
+			l.qp = qp
+		}
+		return err
+	}
+	// Cards pin their queues, so this too can run into the locked-memory limit.
+	return l.Reclaim(ctx, func() error { return l.f.slowly(ctx, create) })
+}
+
+// onEvent takes the connection manager's events.
+func (l *Link) onEvent(event card.Event) {
+	l.Lock()
+	defer l.Unlock()
+	if l.err != nil {
+		return
+	}
+	switch event.Type {
+	case verbs.AddrResolved, verbs.RouteResolved:
+		nudge(l.step)
+	case verbs.Established:
+		l.established = true
+		if !l.running {
+			// Committing here leaves no gap in which the peer's last words
+			// could be taken for a failed dial.
+			if err := l.protocol.Start(event.PrivateData); err != nil {
+				l.Fail(err)
+				return
+			}
+			l.running = true
+			nudge(l.step)
+		}
+		l.Advance()
+		l.arm()
+	case verbs.DeviceRemoval:
+		name := "of the connection"
+		if l.dev != nil {
+			name = l.dev.name
+		}
+		l.Fail(removedError(name))
+	default:
+		if err := eventError(event); err != nil {
+			l.Fail(err)
+		}
+	}
+}
+
+func (l *Link) onAsync(kind verbs.AsyncType) {
+	l.Lock()
+	defer l.Unlock()
+	switch kind {
+	case verbs.CommEstablished:
+		if l.err == nil && !l.established {
+			_ = l.id.Notify() // fails if Established is on its way after all
+		}
+	case verbs.QPAccessError, verbs.QPRequestError:
+		l.Fail(fmt.Errorf("%w: the peer made a request that the queue pair forbids", syscall.EPROTO))
+	case verbs.CQError, verbs.QPFatal:
+		l.Fail(fmt.Errorf("%w: the device reports that the queue pair has failed", syscall.ECONNABORTED))
+	}
+}

@@ -1,0 +1,128 @@
+package fabric
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"syscall"
+	"time"
+)
+
+const (
+	// closeWait bounds how long Close waits for the peer's card to take the
+	// last bytes, and lingerLimit how long we keep trying in the background.
+	closeWait   = 2 * time.Second
+	lingerLimit = 60 * time.Second
+)
+
+var errClosed = net.ErrClosed
+
+// Fail takes the link down, if it is up, and starts to free it.
+func (l *Link) Fail(err error) {
+	if l.err != nil {
+		return
+	}
+	l.err = err
+	l.f.memory.dying.Add(1)
+	if l.running || l.established {
+		_ = l.id.Disconnect() // fails if the peer or the device went first
+	}
+	if l.running {
+		// Manager events overtake completions. Once the queue pair is in the
+		// error state, all that it took is in the queue.
+		deaf := l.deaf
+		if cause := l.drain(); l.deaf && !deaf {
+			l.err = cause
+		}
+		if l.onLive != nil {
+			l.checkLive()
+		}
+		if !errors.Is(l.err, errClosed) && !errors.Is(l.err, syscall.ECONNRESET) {
+			l.f.fault(l.remote, l.err)
+		}
+	}
+	if l.onLive != nil {
+		l.endHandshake(false)
+	}
+	if l.timer != nil {
+		l.timer.Stop()
+	}
+	l.keepalive.stop()
+	close(l.down)
+	nudge(l.wake[0])
+	nudge(l.wake[1])
+	if l.holds == 0 {
+		go l.teardown()
+	}
+}
+
+func (l *Link) failLocking(err error) {
+	l.Lock()
+	defer l.Unlock()
+	l.Fail(err)
+}
+
+// Hold keeps a link that is up from being freed until Drop, for a loan's sake.
+func (l *Link) Hold() { l.holds++ }
+
+// Drop undoes Hold.
+func (l *Link) Drop() {
+	if l.holds--; l.holds == 0 && l.err != nil {
+		go l.teardown()
+	}
+}
+
+// Linger closes the link once the protocol has delivered all that it holds. It
+// unlocks the link, and waits a bounded time for that.
+func (l *Link) Linger() {
+	l.closing = true
+	l.Advance()
+	l.arm()
+	if l.err != nil {
+		l.Unlock()
+		return
+	}
+	l.timer = time.AfterFunc(lingerLimit, func() {
+		l.failLocking(fmt.Errorf("%w: the peer never took the last bytes", syscall.ETIMEDOUT))
+	})
+	l.Unlock()
+	select {
+	case <-l.down:
+	case <-time.After(closeWait):
+	}
+}
+
+// teardown frees a link that is down. It ignores errors, which only a device
+// that is gone gives.
+func (l *Link) teardown() {
+	_ = l.f.slowly(context.Background(), func() error {
+		if l.qp != nil {
+			_ = l.qp.Close()
+		}
+		if l.cq != nil {
+			_ = l.cq.Close()
+		}
+		if l.worker != nil {
+			l.worker.remove(l)
+		}
+		if l.dev == nil {
+			l.f.closeID(l.id)
+			return nil
+		}
+		l.Lock()
+		l.protocol.Release()
+		l.Unlock()
+		l.SetElastic(nil) // which also has the emptied slabs trimmed
+		l.f.releaseDevice(l.dev, l.id)
+		return nil
+	})
+	l.f.memory.dying.Add(-1)
+}
+
+// Check fails the link if a post did.
+func (l *Link) Check(err error) {
+	if err != nil {
+		l.Fail(postError(err))
+	}
+}

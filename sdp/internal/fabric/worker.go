@@ -1,0 +1,111 @@
+package fabric
+
+import (
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/card"
+)
+
+// coverInterval is how often a worker looks in on a connection whose program
+// is polling it. Such a connection is left unarmed, which saves an interrupt
+// and a wake-up for each message.
+const coverInterval = 4 * time.Millisecond
+
+// A worker makes progress on its connections while their programs don't.
+type worker struct {
+	channel card.Channel
+	vector  int
+
+	mu      sync.Mutex
+	links   map[uint64]*Link
+	covered []*Link
+	spare   []*Link // the previous round's slice
+	ticking bool
+	timer   *time.Timer
+}
+
+func startWorker(d *device, channel card.Channel, vector int) *worker {
+	w := &worker{channel: channel, vector: vector, links: map[uint64]*Link{}}
+	w.timer = time.AfterFunc(time.Hour, w.lookIn)
+	w.timer.Stop()
+	go func() { d.lose(w.run()) }()
+	return w
+}
+
+func (w *worker) run() error {
+	tags := make([]uint64, 64)
+	for {
+		n, err := w.channel.Next(tags)
+		if err != nil {
+			return err
+		}
+		for _, tag := range tags[:n] {
+			if l := w.find(tag); l != nil {
+				l.onCompletionEvent()
+			}
+		}
+	}
+}
+
+// cover has the worker look in on l once, soon.
+func (w *worker) cover(l *Link) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.covered = append(w.covered, l)
+	if !w.ticking {
+		w.ticking = true
+		w.timer.Reset(coverInterval)
+	}
+}
+
+func (w *worker) lookIn() {
+	w.mu.Lock()
+	links := w.covered
+	w.covered, w.spare = w.spare, nil
+	w.mu.Unlock()
+
+	for _, l := range links {
+		l.onCoverTick()
+	}
+	clear(links)
+
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.spare, w.ticking = links[:0], len(w.covered) > 0
+	if w.ticking {
+		w.timer.Reset(coverInterval)
+	}
+}
+
+func (w *worker) add(l *Link) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.links[l.tag] = l
+}
+
+func (w *worker) remove(l *Link) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	delete(w.links, l.tag)
+}
+
+func (w *worker) find(tag uint64) *Link {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.links[tag]
+}
+
+func (w *worker) all() []*Link {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return slices.Collect(maps.Values(w.links))
+}
+
+func (w *worker) load() int {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return len(w.links)
+}

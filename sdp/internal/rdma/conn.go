@@ -1,0 +1,160 @@
+// Package rdma is the native transport: SDP's buffered copy on a reliable
+// connection. Package proto decides, package fabric drives, and this package
+// holds the bytes.
+package rdma
+
+import (
+	"context"
+	"errors"
+	"syscall"
+
+	"github.com/sdpnet/sdpnet/bufpool"
+	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+	"github.com/sdpnet/sdpnet/sdp/internal/proto"
+	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/verbs"
+)
+
+const (
+	recvID        = 1 << 63 // marks the completions of receives
+	minReadBuffer = 4 << 10
+)
+
+type conn struct {
+	*fabric.Link
+	m     proto.Machine
+	peer  *proto.Hello // the dialler's hello, on the acceptor
+	iwarp bool
+
+	base    bufpool.Buffer
+	small   [baseRecvs + baseSends]buffer
+	elastic bool
+
+	in  inbox
+	out outbox
+}
+
+func newConn(l *fabric.Link, peer *proto.Hello) *conn {
+	return &conn{Link: l, m: proto.NewMachine(&proto.Standard), peer: peer, iwarp: l.Device().IWARP()}
+}
+
+// Open implements fabric.Protocol.
+func (c *conn) Open(ctx context.Context) (verbs.ConnParams, error) {
+	if err := c.Reclaim(ctx, c.takeBase); err != nil {
+		return verbs.ConnParams{}, err
+	}
+	depths := verbs.QPConfig{SendDepth: sendSlots, RecvDepth: maxRecvs}
+	if err := c.CreateQP(ctx, nil, depths); err != nil {
+		return verbs.ConnParams{}, err
+	}
+	c.out.inline = min(c.QP().Inline(), len(c.out.scratch))
+	if err := c.repost(); err != nil {
+		return verbs.ConnParams{}, err
+	}
+	kind := proto.KindHello
+	if c.peer != nil {
+		kind = proto.KindHelloAck
+		c.m.Start(*c.peer)
+	}
+	// Credits alone prevent overrun, so a missing receive is a fault: no retries.
+	return verbs.ConnParams{PrivateData: c.m.Hello(kind).Bytes(), Retry: fabric.Retries}, nil
+}
+
+// Start implements fabric.Protocol.
+func (c *conn) Start(reply []byte) error {
+	hello, err := proto.ParseHello(reply, proto.KindHelloAck)
+	if err == nil {
+		c.m.Start(hello)
+	}
+	return err
+}
+
+// Live implements fabric.Protocol. The first message shows that the dialler
+// has not given up for another transport.
+func (c *conn) Live(bool) bool { return c.m.Started() }
+
+// Complete implements fabric.Protocol.
+func (c *conn) Complete(done *verbs.Completion) error {
+	if done.ID == recvID {
+		return c.received(int(done.Len))
+	}
+	c.sent(uint32(done.ID))
+	return nil
+}
+
+// Advance implements fabric.Protocol.
+func (c *conn) Advance() error {
+	short := c.m.PeerShort()
+	if short && !c.ReaderExpected() {
+		c.spill()
+	}
+	if short || c.reusable() >= lateRepost {
+		if err := c.repost(); err != nil {
+			return err
+		}
+	}
+	return c.send()
+}
+
+// CanGo implements fabric.Protocol.
+func (c *conn) CanGo(s stream.Side) bool {
+	if s == stream.In {
+		return c.m.Unread() > 0 || c.m.PeerEnded()
+	}
+	return c.m.Room() > 0 && !c.out.needBuffer
+}
+
+// Urgent implements fabric.Protocol.
+func (c *conn) Urgent() bool { return c.m.Held() > 0 }
+
+// Delivered implements fabric.Protocol.
+func (c *conn) Delivered() bool { return c.m.Delivered() }
+
+// CloseWrite implements stream.Stream.
+func (c *conn) CloseWrite() error {
+	c.Lock()
+	defer c.Unlock()
+	if err := c.writeErr(); err != nil && !errors.Is(err, stream.ErrPeerClosed) {
+		return syscall.ENOTCONN
+	}
+	c.m.End(proto.KindDisConn, c.iwarp)
+	c.Link.Advance()
+	return nil
+}
+
+// Close implements stream.Stream.
+func (c *conn) Close() { c.close(false) }
+
+// Abort implements stream.Stream.
+func (c *conn) Abort() { c.close(true) }
+
+func (c *conn) close(abort bool) {
+	c.Lock()
+	c.Poll()
+	kind := proto.KindDisConn
+	if abort || c.m.Unread() > c.in.lent {
+		kind = proto.KindAbort
+	}
+	// A send completion on iWARP shows only that the card's TCP has the bytes.
+	c.m.End(kind, c.iwarp)
+	c.discard()
+	c.Linger()
+}
+
+// Tune implements stream.Stream.
+func (c *conn) Tune(t stream.Tuning) {
+	c.Lock()
+	defer c.Unlock()
+	c.SetKeepAlive(t.KeepAliveIdle, t.KeepAliveLimit)
+	if t.ReadBuffer > 0 {
+		c.m.SetReadBuffer(max(t.ReadBuffer, minReadBuffer))
+		c.Link.Advance()
+	}
+}
+
+// Stalls implements stream.Stream.
+func (c *conn) Stalls() (credit, memory uint64) {
+	c.Lock()
+	defer c.Unlock()
+	return c.out.stalls, c.in.stock.refusals + c.out.stock.refusals
+}

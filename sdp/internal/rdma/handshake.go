@@ -1,0 +1,53 @@
+package rdma
+
+import (
+	"context"
+	"errors"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+	"github.com/sdpnet/sdpnet/sdp/internal/proto"
+	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/verbs"
+)
+
+// Dial connects over the fabric.
+func Dial(ctx context.Context, f *fabric.Fabric, route fabric.Route) (stream.Stream, error) {
+	return f.Dial(ctx, route, func(l *fabric.Link) fabric.Protocol { return newConn(l, nil) })
+}
+
+// Greet reads a dialler's hello, and returns the protocol that will serve it or
+// why it is turned down.
+func Greet(data []byte) (fabric.Factory, proto.Reason) {
+	hello, err := proto.ParseHello(data, proto.KindHello)
+	switch {
+	case errors.Is(err, proto.ErrNoCommonVersion):
+		return nil, proto.BadVersion
+	case err != nil:
+		return nil, proto.BadHello
+	case hello.Probe:
+		return nil, proto.ProbeAnswered
+	}
+	return func(l *fabric.Link) fabric.Protocol { return newConn(l, &hello) }, 0
+}
+
+// Probe returns nil if the route's host answers over RDMA, whether or not it
+// has a listener. No program there sees a connection.
+func Probe(ctx context.Context, f *fabric.Fabric, route fabric.Route) error {
+	_, err := f.Dial(ctx, route, func(l *fabric.Link) fabric.Protocol { return prober{newConn(l, nil)} })
+	if reject := (*fabric.RejectError)(nil); errors.As(err, &reject) || errors.Is(err, errProbeAccepted) {
+		return nil
+	}
+	return err
+}
+
+var errProbeAccepted = errors.New("a probe was accepted")
+
+// A prober is a connection that has no memory and never starts.
+type prober struct{ *conn }
+
+func (p prober) Open(ctx context.Context) (verbs.ConnParams, error) {
+	hello := proto.Hello{Newest: proto.Version, Oldest: proto.Version, Probe: true}
+	return verbs.ConnParams{PrivateData: hello.Bytes()}, p.CreateQP(ctx, nil, verbs.QPConfig{SendDepth: 1, RecvDepth: 1})
+}
+
+func (prober) Start([]byte) error { return errProbeAccepted }

@@ -1,0 +1,75 @@
+package rdma
+
+import "sync"
+
+// A ring is a queue with room for every receive of a connection.
+type ring[T any] struct {
+	items      [32]T
+	head, tail uint32
+}
+
+func (r *ring[T]) len() int { return int(r.tail - r.head) }
+
+func (r *ring[T]) first() *T { return &r.items[r.head%uint32(len(r.items))] }
+
+func (r *ring[T]) push(v T) {
+	r.items[r.tail%uint32(len(r.items))] = v
+	r.tail++
+}
+
+func (r *ring[T]) pop() T {
+	v := *r.first()
+	r.head++
+	return v
+}
+
+// A backlog holds unread bytes in ordinary memory, and no more than it needs.
+type backlog struct {
+	head, tail *chunk
+}
+
+type chunk struct {
+	data       [16 << 10]byte
+	start, end int
+	next       *chunk
+}
+
+var chunks = sync.Pool{New: func() any { return new(chunk) }}
+
+func (b *backlog) write(p []byte) {
+	for len(p) > 0 {
+		if b.tail == nil || b.tail.end == len(b.tail.data) {
+			c := chunks.Get().(*chunk)
+			if b.tail == nil {
+				b.head = c
+			} else {
+				b.tail.next = c
+			}
+			b.tail = c
+		}
+		n := copy(b.tail.data[b.tail.end:], p)
+		b.tail.end += n
+		p = p[n:]
+	}
+}
+
+// peek returns the first bytes, which stay put until they are skipped.
+func (b *backlog) peek() []byte {
+	if b.head == nil {
+		return nil
+	}
+	return b.head.data[b.head.start:b.head.end]
+}
+
+// skip drops n bytes, at most those that peek gave.
+func (b *backlog) skip(n int) {
+	c := b.head
+	if c.start += n; c.start < c.end {
+		return
+	}
+	if b.head = c.next; b.head == nil {
+		b.tail = nil
+	}
+	c.start, c.end, c.next = 0, 0, nil
+	chunks.Put(c)
+}

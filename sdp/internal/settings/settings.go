@@ -1,0 +1,182 @@
+// Package settings reads the environment variables that operators set.
+package settings
+
+import (
+	"fmt"
+	"log/slog"
+	"math"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"time"
+	"unicode"
+)
+
+// TransportNames are the transports, in the order of sdp.Transport's values from 1.
+var TransportNames = [...]string{"tcp", "shm", "rdma", "rsocket"}
+
+// AllTransports has the bit of every transport.
+const AllTransports = 1<<len(TransportNames) - 1
+
+// Adaptive is the Spin of a process that leaves the choice to us.
+const Adaptive time.Duration = -1
+
+// Settings are the variables' values, with defaults for those that are unset.
+type Settings struct {
+	Transports uint8 // bit i allows TransportNames[i]
+	Devices    []string
+	MaxPinned  int64 // 0 derives it
+	Workers    int   // 0 derives it
+	Spin       time.Duration
+	TOS        uint8
+	HasTOS     bool
+	Log        slog.Level
+	HasLog     bool
+}
+
+type variable struct {
+	name, accepts string
+	set           func(s *Settings, value string) bool
+}
+
+var variables = [...]variable{
+	{"SDP_TRANSPORTS", `"all" or a list of shm, rdma, rsocket and tcp, such as "rdma,tcp"`, (*Settings).setTransports},
+	{"SDP_DEVICE", `a list of RDMA device names, such as "mlx5_0,mlx5_1"`, (*Settings).setDevices},
+	{"SDP_MAX_PINNED", `a size of at least 16KiB, such as "64MiB" or "1G"`, (*Settings).setMaxPinned},
+	{"SDP_WORKERS", "a whole number from 1 to 1024", (*Settings).setWorkers},
+	{"SDP_SPIN", `0 or a time of at most 1s, such as "50us"`, (*Settings).setSpin},
+	{"SDP_TOS", `a traffic class from 0 to 255, such as "106" or "0x6a"`, (*Settings).setTOS},
+	{"SDP_LOG", "debug, info, warn, error or off", (*Settings).setLog},
+}
+
+type reading struct {
+	raw      [len(variables)]string
+	settings *Settings
+	err      error
+}
+
+var last atomic.Pointer[reading]
+
+// Read returns the settings, which the caller must not change. It parses them
+// again only if the environment has changed.
+func Read() (*Settings, error) {
+	var raw [len(variables)]string
+	for i := range variables {
+		raw[i] = os.Getenv(variables[i].name)
+	}
+	r := last.Load()
+	if r == nil || r.raw != raw {
+		r = &reading{raw: raw}
+		r.settings, r.err = parse(raw)
+		last.Store(r)
+	}
+	return r.settings, r.err
+}
+
+func parse(raw [len(variables)]string) (*Settings, error) {
+	s := &Settings{Transports: AllTransports, Spin: Adaptive}
+	for i, v := range variables {
+		// Env files and unit files let quotes, line ends and byte order marks through.
+		value := strings.ToLower(strings.TrimFunc(raw[i], isPadding))
+		if value == "" || value == "auto" || value == "default" {
+			continue
+		}
+		if !v.set(s, value) {
+			return nil, fmt.Errorf("%s=%q is not valid: it takes %s", v.name, raw[i], v.accepts)
+		}
+	}
+	return s, nil
+}
+
+func isPadding(r rune) bool { return unicode.IsSpace(r) || strings.ContainsRune("\"'\ufeff", r) }
+
+func list(value string) []string {
+	return strings.FieldsFunc(value, func(r rune) bool { return r == ',' || r == ';' || isPadding(r) })
+}
+
+func (s *Settings) setTransports(value string) bool {
+	s.Transports = 0
+	for _, name := range list(value) {
+		if name == "rsockets" {
+			name = "rsocket"
+		}
+		switch i := slices.Index(TransportNames[:], name); {
+		case name == "all":
+			s.Transports = AllTransports
+		case i < 0:
+			return false
+		default:
+			s.Transports |= 1 << i
+		}
+	}
+	return s.Transports != 0
+}
+
+func (s *Settings) setDevices(value string) bool {
+	s.Devices = list(value)
+	// Other libraries take "mlx5_0:1" or "^mlx5_0", which here would match nothing.
+	return len(s.Devices) > 0 && !strings.ContainsAny(value, ":^=/*")
+}
+
+// number splits a value into its leading decimal number and its unit.
+func number(value string) (n float64, unit string, ok bool) {
+	unit = strings.TrimLeft(value, "0123456789.")
+	n, err := strconv.ParseFloat(value[:len(value)-len(unit)], 64)
+	return n, strings.TrimSpace(unit), err == nil
+}
+
+func (s *Settings) setMaxPinned(value string) bool {
+	n, unit, ok := number(value)
+	if unit = strings.TrimSuffix(unit, "b"); unit != "" {
+		power := slices.Index([]string{"k", "m", "g", "t"}, strings.TrimSuffix(unit, "i")) + 1
+		n, ok = math.Ldexp(n, 10*power), ok && power > 0
+	}
+	s.MaxPinned = int64(n)
+	return ok && n >= 16<<10 && n <= 1<<60
+}
+
+func (s *Settings) setWorkers(value string) bool {
+	n, err := strconv.Atoi(value)
+	s.Workers = n
+	return err == nil && n >= 1 && n <= 1024
+}
+
+var timeUnits = map[string]time.Duration{
+	"ns": time.Nanosecond, "us": time.Microsecond, "µs": time.Microsecond, "μs": time.Microsecond,
+	"usec": time.Microsecond, "ms": time.Millisecond, "msec": time.Millisecond, "s": time.Second, "sec": time.Second,
+}
+
+func isOff(value string) bool {
+	return slices.Contains([]string{"0", "off", "none", "no", "false"}, value)
+}
+
+func (s *Settings) setSpin(value string) bool {
+	if isOff(value) {
+		s.Spin = 0
+		return true
+	}
+	n, unit, ok := number(value)
+	n *= float64(timeUnits[unit])
+	s.Spin = time.Duration(n)
+	return ok && timeUnits[unit] != 0 && n <= float64(time.Second)
+}
+
+func (s *Settings) setTOS(value string) bool {
+	base := 10 // so that a leading zero isn't octal
+	if digits, hex := strings.CutPrefix(value, "0x"); hex {
+		value, base = digits, 16
+	}
+	n, err := strconv.ParseUint(value, base, 8)
+	s.TOS, s.HasTOS = uint8(n), true
+	return err == nil
+}
+
+func (s *Settings) setLog(value string) bool {
+	if value == "warning" {
+		value = "warn"
+	}
+	s.HasLog = !isOff(value) && value != "silent"
+	return !s.HasLog || s.Log.UnmarshalText([]byte(value)) == nil
+}

@@ -1,0 +1,10 @@
+package spin
+
+import _ "unsafe" // for go:linkname
+
+// yield runs the other goroutines that are queued on this processor, if any.
+// Unlike runtime.Gosched it takes no global lock and wakes no thread. The
+// runtime keeps the name for outside use: see go.dev/issue/67401.
+//
+//go:linkname yield runtime.goyield
+func yield()

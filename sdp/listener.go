@@ -1,0 +1,270 @@
+package sdp
+
+import (
+	"errors"
+	"net"
+	"os"
+	"runtime"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+	"weak"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+	"github.com/sdpnet/sdpnet/sdp/internal/shm"
+	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+)
+
+// errorLife is how long an Accept error stays on offer before we check that its
+// cause has not passed.
+const errorLife = 20 * time.Millisecond
+
+// A Listener accepts connections on every transport at one address. Its methods
+// behave as those of [net.TCPListener] do.
+type Listener struct {
+	l       *listener
+	cleanup runtime.Cleanup
+}
+
+// listener is apart from Listener so that its goroutines don't keep that alive.
+type listener struct {
+	scope
+	network string
+	addr    *net.TCPAddr
+	options options
+	missing [Rsocket + 1]error
+
+	tcp    *net.TCPListener
+	shm    *shm.Listener
+	rdmaLn *fabric.Listener
+
+	gate     *stream.Gate
+	tcpConns tcpConns
+	// Each transport offers one arrival at a time, so Accept takes them in turn.
+	arrivals chan arrival
+	closed   atomic.Bool
+	done     chan struct{}
+
+	deadline deadline
+	timedOut chan struct{} // closed while the deadline has passed; under its lock
+}
+
+// An arrival is a TCP connection, a stream or an error.
+type arrival struct {
+	tcp       *net.TCPConn
+	stream    stream.Stream
+	transport Transport
+	err       error
+}
+
+func (a arrival) reset() {
+	if a.tcp != nil {
+		_ = a.tcp.SetLinger(0)
+		_ = a.tcp.Close()
+	} else if a.stream != nil {
+		a.stream.Abort()
+	}
+}
+
+func (l *Listener) ok() bool { return l != nil && l.l != nil }
+
+// Accept implements [net.Listener]. The connection is a [*Conn], or over TCP a
+// [*net.TCPConn].
+func (l *Listener) Accept() (net.Conn, error) {
+	if !l.ok() {
+		return nil, syscall.EINVAL
+	}
+	defer runtime.KeepAlive(l)
+	a := l.l.next()
+	if a.err != nil {
+		return nil, &net.OpError{Op: "accept", Net: l.l.network, Addr: l.l.addr, Err: a.err}
+	}
+	l.l.counters.accepted[a.transport].Add(1)
+	if a.tcp != nil {
+		return a.tcp, nil
+	}
+	return l.l.newConn(a.stream, a.transport, l.l.network, l.l.options, l.l.gate), nil
+}
+
+func (l *listener) next() arrival {
+	for {
+		l.deadline.mu.Lock()
+		timedOut := l.timedOut
+		l.deadline.mu.Unlock()
+		switch {
+		case l.closed.Load():
+			return arrival{err: net.ErrClosed}
+		case isDone(timedOut):
+			return arrival{err: os.ErrDeadlineExceeded}
+		}
+		select {
+		case a := <-l.arrivals:
+			return a
+		case <-timedOut:
+		case <-l.done:
+		}
+	}
+}
+
+func isDone(c chan struct{}) bool {
+	select {
+	case <-c:
+		return true
+	default:
+		return false
+	}
+}
+
+func (l *listener) onDeadline(passed bool) {
+	switch was := isDone(l.timedOut); {
+	case passed && !was:
+		close(l.timedOut)
+	case was && !passed:
+		l.timedOut = make(chan struct{})
+	}
+}
+
+// pump offers one transport's arrivals to Accept until the transport closes.
+func (l *listener) pump(accept func() arrival) {
+	for {
+		a := accept()
+		var stale <-chan time.Time
+		switch {
+		case errors.Is(a.err, net.ErrClosed):
+			return
+		case outOfDescriptors(a.err):
+			a.err = descriptorError("accept4", a.err)
+			fallthrough
+		case a.err != nil:
+			stale = time.After(errorLife)
+		}
+		select {
+		case l.arrivals <- a:
+		case <-stale:
+		case <-l.done:
+			a.reset()
+			return
+		}
+	}
+}
+
+func (l *listener) acceptTCP() arrival {
+	for {
+		c, err := l.tcp.AcceptTCP()
+		if op := (*net.OpError)(nil); errors.As(err, &op) {
+			return arrival{err: op.Err}
+		}
+		a := arrival{tcp: c, transport: TCP, err: err}
+		if err != nil {
+			return a
+		}
+		if l.allowed.has(TCP) && l.gate.Enter() {
+			if l.gate != nil {
+				l.tcpConns.add(c)
+			}
+			return a
+		}
+		a.reset()
+	}
+}
+
+func (l *listener) acceptShm() arrival {
+	for {
+		s, err := l.shm.Accept()
+		if err != nil || l.gate.Enter() {
+			return arrival{stream: s, transport: SharedMemory, err: err}
+		}
+		s.Abort()
+	}
+}
+
+func (l *listener) acceptFabric() arrival {
+	s, err := l.rdmaLn.Accept()
+	return arrival{stream: s, transport: fabricTransport(s), err: err}
+}
+
+// Close implements [net.Listener]. Connections that Accept has returned stay open.
+func (l *Listener) Close() error {
+	if !l.ok() {
+		return syscall.EINVAL
+	}
+	l.cleanup.Stop()
+	if !l.l.close() {
+		return &net.OpError{Op: "close", Net: l.l.network, Addr: l.l.addr, Err: net.ErrClosed}
+	}
+	return nil
+}
+
+func (l *listener) close() (first bool) {
+	if l.closed.Swap(true) {
+		return false
+	}
+	// TCP goes first, or a dial that raced with us would land on it.
+	_ = l.tcp.Close()
+	if l.rdmaLn != nil {
+		_ = l.rdmaLn.Close()
+	}
+	if l.shm != nil {
+		_ = l.shm.Close()
+	}
+	l.deadline.set(time.Time{})
+	close(l.done)
+	return true
+}
+
+// Addr returns a [*net.TCPAddr], which the caller must not change.
+func (l *Listener) Addr() net.Addr {
+	if !l.ok() {
+		return nil
+	}
+	return l.l.addr
+}
+
+// SetDeadline sets when Accept starts to fail. The zero time means never.
+func (l *Listener) SetDeadline(t time.Time) error {
+	if !l.ok() {
+		return syscall.EINVAL
+	}
+	if l.l.closed.Load() {
+		return &net.OpError{Op: "set", Net: l.l.network, Addr: l.l.addr, Err: net.ErrClosed}
+	}
+	l.l.deadline.set(t)
+	return nil
+}
+
+// TransportErr returns nil if Listen started transport t, and otherwise why not.
+func (l *Listener) TransportErr(t Transport) error {
+	if !l.ok() || !t.valid() {
+		return syscall.EINVAL
+	}
+	return l.l.missing[t]
+}
+
+// tcpConns are the TCP connections that count against a limit. They are package
+// net's, so we have to look in order to learn that one has closed.
+type tcpConns struct {
+	mu   sync.Mutex
+	open []weak.Pointer[net.TCPConn]
+}
+
+func (t *tcpConns) add(c *net.TCPConn) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.open = append(t.open, weak.Make(c))
+}
+
+func (t *tcpConns) sweep(gate *stream.Gate) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.open = slices.DeleteFunc(t.open, func(p weak.Pointer[net.TCPConn]) bool {
+		if c := p.Value(); c != nil {
+			if raw, err := c.SyscallConn(); err == nil && raw.Control(func(uintptr) {}) == nil {
+				return false
+			}
+		}
+		gate.Leave()
+		return true
+	})
+}

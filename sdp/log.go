@@ -1,0 +1,83 @@
+package sdp
+
+import (
+	"context"
+	"io"
+	"log/slog"
+	"net/netip"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/settings"
+)
+
+// logBurst is how many records of a level go out in a second.
+const logBurst = 10
+
+// A logger reports fallbacks and faults as SDP_LOG asks.
+type logger struct {
+	env atomic.Pointer[settings.Settings]
+	out io.Writer // nil means standard error
+
+	mu     sync.Mutex
+	quotas map[slog.Level]quota // apart, so that chatter can't crowd out a fault
+}
+
+type quota struct {
+	since            time.Time
+	used, suppressed int
+}
+
+func (l *logger) enabled(level slog.Level) bool {
+	env := l.env.Load()
+	return env != nil && env.HasLog && level >= env.Log
+}
+
+// admit reports whether a record may go out, and how many before it did not.
+func (l *logger) admit(level slog.Level) (ok bool, suppressed int) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.quotas == nil {
+		l.quotas = map[slog.Level]quota{}
+	}
+	q := l.quotas[level]
+	if time.Since(q.since) >= time.Second {
+		q.since, q.used = time.Now(), 0
+	}
+	if ok = q.used < logBurst; ok {
+		q.used++
+		suppressed, q.suppressed = q.suppressed, 0
+	} else {
+		q.suppressed++
+	}
+	l.quotas[level] = q
+	return ok, suppressed
+}
+
+func (l *logger) log(level slog.Level, message string, attrs ...slog.Attr) {
+	if !l.enabled(level) {
+		return
+	}
+	ok, suppressed := l.admit(level)
+	if !ok {
+		return
+	}
+	if suppressed > 0 {
+		attrs = append(attrs, slog.Int("suppressed", suppressed))
+	}
+	out := l.out
+	if out == nil {
+		out = os.Stderr
+	}
+	slog.New(slog.NewTextHandler(out, &slog.HandlerOptions{Level: level})).LogAttrs(context.Background(), level, message, attrs...)
+}
+
+func (l *logger) fault(remote netip.AddrPort, err error) {
+	if remote.IsValid() {
+		l.log(slog.LevelWarn, "sdp: connection failed", slog.String("peer", remote.String()), slog.Any("error", err))
+	} else {
+		l.log(slog.LevelError, "sdp: RDMA fault", slog.Any("error", err))
+	}
+}

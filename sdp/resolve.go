@@ -1,0 +1,128 @@
+package sdp
+
+import (
+	"context"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+)
+
+// This file goes through a name's addresses as package net does.
+
+const (
+	defaultFallbackDelay = 300 * time.Millisecond
+	minAttempt           = 2 * time.Second
+)
+
+// suits reports whether a is of the network's family, and the local address's.
+func (d *dialing) suits(a netip.Addr) bool {
+	if from := d.local.Addr(); from.IsValid() && !from.IsUnspecified() && !a.IsUnspecified() && from.Is4() != a.Is4() {
+		return false
+	}
+	return d.network == "tcp" || a.Is4() == (d.network == "tcp4")
+}
+
+func (d *dialing) resolve(ctx context.Context, address string) ([]netip.AddrPort, error) {
+	host, service, err := net.SplitHostPort(address)
+	if err != nil {
+		return nil, err
+	}
+	port, err := d.plain.Resolver.LookupPort(ctx, d.network, service)
+	if err != nil {
+		return nil, err
+	}
+	var ips []netip.Addr
+	switch ip, notLiteral := netip.ParseAddr(host); {
+	case host == "" && d.network == "tcp6":
+		ips = []netip.Addr{netip.IPv6Unspecified()}
+	case host == "":
+		ips = []netip.Addr{netip.IPv4Unspecified()}
+	case ip == netip.IPv6Unspecified():
+		ips = []netip.Addr{ip, netip.IPv4Unspecified()} // the host may have no ::1
+	case notLiteral == nil:
+		ips = []netip.Addr{ip}
+	default:
+		if ips, err = d.plain.Resolver.LookupNetIP(ctx, "ip"+d.network[len("tcp"):], host); err != nil {
+			return nil, err
+		}
+	}
+	var addrs []netip.AddrPort
+	for _, ip := range ips {
+		if d.suits(ip.Unmap()) {
+			addrs = append(addrs, netip.AddrPortFrom(ip.Unmap(), uint16(port)))
+		}
+	}
+	if len(addrs) == 0 {
+		return nil, &net.AddrError{Err: "no suitable address found", Addr: host}
+	}
+	return addrs, nil
+}
+
+// dialFamilies races the first address's family against the other, which starts
+// late (RFC 6555).
+func (d *dialing) dialFamilies(ctx context.Context, addrs []netip.AddrPort) (net.Conn, error) {
+	is4 := addrs[0].Addr().Is4()
+	first := slices.DeleteFunc(slices.Clone(addrs), func(a netip.AddrPort) bool { return a.Addr().Is4() != is4 })
+	second := slices.DeleteFunc(slices.Clone(addrs), func(a netip.AddrPort) bool { return a.Addr().Is4() == is4 })
+	delay := d.plain.FallbackDelay
+	if len(second) == 0 || delay < 0 {
+		return d.dialInTurn(ctx, addrs)
+	}
+	if delay == 0 {
+		delay = defaultFallbackDelay
+	}
+
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	firstCtx, secondWon := context.WithCancel(ctx)
+	defer secondWon()
+	firstFailed, spare := make(chan struct{}), make(chan net.Conn, 1)
+	go func() {
+		defer close(spare)
+		select {
+		case <-ctx.Done():
+			return
+		case <-firstFailed:
+		case <-time.After(delay):
+		}
+		if c, err := d.dialInTurn(ctx, second); err == nil {
+			spare <- c
+			secondWon()
+		}
+	}()
+
+	c, err := d.dialInTurn(firstCtx, first)
+	if err != nil {
+		close(firstFailed)
+		if other := <-spare; other != nil {
+			return other, nil
+		}
+		return nil, err
+	}
+	cancel()
+	if other := <-spare; other != nil {
+		_ = other.Close()
+	}
+	return c, nil
+}
+
+// dialInTurn gives each address a share of the time, and returns the first error.
+func (d *dialing) dialInTurn(ctx context.Context, addrs []netip.AddrPort) (net.Conn, error) {
+	var firstErr error
+	for i, a := range addrs {
+		attempt, cancel := ctx, context.CancelFunc(func() {})
+		if deadline, ok := ctx.Deadline(); ok && i < len(addrs)-1 {
+			attempt, cancel = context.WithTimeout(ctx, max(time.Until(deadline)/time.Duration(len(addrs)-i), minAttempt))
+		}
+		c, err := d.dialAddr(attempt, a, a.String())
+		cancel()
+		if err == nil || ctx.Err() != nil {
+			return c, err
+		}
+		if firstErr == nil {
+			firstErr = err
+		}
+	}
+	return nil, firstErr
+}

@@ -1,0 +1,126 @@
+package sdp
+
+import (
+	"maps"
+	"sync"
+	"sync/atomic"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/settings"
+)
+
+// ConnStats counts what has happened on a connection.
+type ConnStats struct {
+	BytesRead    uint64
+	BytesWritten uint64
+	// CreditStalls counts the times that writing had to wait for the peer.
+	CreditStalls uint64
+	// MemoryStalls counts the times that buffers could not grow for want of
+	// registered memory.
+	MemoryStalls uint64
+}
+
+// TransportStats counts the connections of one transport. TCP connections
+// belong to package net, so for them only Dialed and Accepted are known.
+type TransportStats struct {
+	Dialed, Accepted uint64
+	Open             uint64
+	ConnStats        // summed over open and closed connections
+}
+
+// Stats is a snapshot of the process's counters.
+type Stats struct {
+	Transports map[Transport]TransportStats
+	// Fallbacks counts the dials that got TCP although a faster transport was
+	// allowed, by reason. docs/configuration.md lists the reasons.
+	Fallbacks map[string]uint64
+	// PinnedBytes is the registered memory in use, of PinnedBudget.
+	PinnedBytes, PinnedBudget int64
+	// Workers has, for each RDMA device in use, the connections of each worker.
+	Workers map[string][]int
+}
+
+// ReadStats returns the process's counters. It holds up no Read or Write.
+func ReadStats() Stats { return process.stats() }
+
+// Stats returns the connection's counters, even after Close.
+func (c *Conn) Stats() ConnStats {
+	if !c.ok() {
+		return ConnStats{}
+	}
+	return c.c.stats()
+}
+
+func (c *conn) stats() ConnStats {
+	s := ConnStats{BytesRead: c.in.bytes.Load(), BytesWritten: c.out.bytes.Load()}
+	s.CreditStalls, s.MemoryStalls = c.stream.Stalls()
+	return s
+}
+
+func (s *ConnStats) add(more ConnStats) {
+	s.BytesRead += more.BytesRead
+	s.BytesWritten += more.BytesWritten
+	s.CreditStalls += more.CreditStalls
+	s.MemoryStalls += more.MemoryStalls
+}
+
+// counters sums over connections on demand, so that they share nothing while
+// they carry bytes.
+type counters struct {
+	dialed, accepted [Rsocket + 1]atomic.Uint64
+
+	mu        sync.Mutex
+	live      map[*conn]struct{}
+	past      [Rsocket + 1]ConnStats
+	fallbacks map[string]uint64
+}
+
+func (k *counters) open(c *conn) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.live == nil {
+		k.live = map[*conn]struct{}{}
+	}
+	k.live[c] = struct{}{}
+}
+
+func (k *counters) close(c *conn) {
+	final := c.stats()
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	delete(k.live, c)
+	k.past[c.transport].add(final)
+}
+
+func (k *counters) fellBack(reason string) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.fallbacks == nil {
+		k.fallbacks = map[string]uint64{}
+	}
+	k.fallbacks[reason]++
+}
+
+func (s *stack) stats() Stats {
+	k := &s.counters
+	stats := Stats{Transports: map[Transport]TransportStats{}, Fallbacks: map[string]uint64{}, Workers: map[string][]int{}}
+	k.mu.Lock()
+	live, past := maps.Clone(k.live), k.past
+	maps.Copy(stats.Fallbacks, k.fallbacks)
+	k.mu.Unlock()
+
+	var open [len(past)]uint64
+	for c := range live {
+		open[c.transport]++
+		past[c.transport].add(c.stats())
+	}
+	for t := TCP; t.valid(); t++ {
+		stats.Transports[t] = TransportStats{k.dialed[t].Load(), k.accepted[t].Load(), open[t], past[t]}
+	}
+	if f := s.fabric.Load(); f != nil {
+		stats.PinnedBytes, stats.PinnedBudget = f.Pinned()
+		stats.Workers = f.Workers()
+	} else if env, err := settings.Read(); err == nil {
+		stats.PinnedBudget = pinnedBudget(env)
+	}
+	return stats
+}

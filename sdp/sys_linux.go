@@ -1,0 +1,64 @@
+package sdp
+
+import (
+	"io"
+	"os"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+func lockedMemoryLimit() uint64 {
+	var limit unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil {
+		return 8 << 20
+	}
+	return limit.Cur
+}
+
+// setBacklog changes the backlog of a socket that is listening already.
+func setBacklog(raw syscall.RawConn, backlog int) (err error) {
+	if closed := raw.Control(func(fd uintptr) { err = unix.Listen(int(fd), backlog) }); closed != nil {
+		return closed
+	}
+	return os.NewSyscallError("listen", err)
+}
+
+// A socketIO moves what a socket has, or has room for, without waiting.
+type socketIO struct {
+	raw     syscall.RawConn
+	attempt func(fd uintptr) bool
+	p       []byte
+	n       int
+	err     error
+}
+
+func newSocketIO(raw syscall.RawConn, name string, call func(int, []byte) (int, error)) *socketIO {
+	s := &socketIO{raw: raw}
+	s.attempt = func(fd uintptr) bool {
+		n, err := call(int(fd), s.p)
+		if err == unix.EAGAIN || err == unix.EINTR { //nolint:errorlint // a bare errno
+			err = nil
+		}
+		s.n, s.err = max(n, 0), os.NewSyscallError(name, err)
+		return true
+	}
+	return s
+}
+
+// Read and Write leave the socket's deadline or closing for a blocking call to report.
+func (s *socketIO) Read(p []byte) (int, error) {
+	s.p, s.n, s.err = p, 0, nil
+	_ = s.raw.Read(s.attempt)
+	return s.n, s.err
+}
+
+func (s *socketIO) Write(p []byte) (int, error) {
+	s.p, s.n, s.err = p, 0, nil
+	_ = s.raw.Write(s.attempt)
+	return s.n, s.err
+}
+
+func socketReader(raw syscall.RawConn) io.Reader { return newSocketIO(raw, "read", unix.Read) }
+
+func socketWriter(raw syscall.RawConn) io.Writer { return newSocketIO(raw, "write", unix.Write) }

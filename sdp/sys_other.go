@@ -1,0 +1,18 @@
+//go:build !linux
+
+package sdp
+
+import (
+	"io"
+	"syscall"
+)
+
+// Off Linux every connection is TCP, with the system's own backlog.
+
+func lockedMemoryLimit() uint64 { return 0 }
+
+func setBacklog(syscall.RawConn, int) error { return nil }
+
+func socketReader(syscall.RawConn) io.Reader { return nil }
+
+func socketWriter(syscall.RawConn) io.Writer { return nil }
