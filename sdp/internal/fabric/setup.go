@@ -46,15 +46,15 @@ func (l *Link) open(ctx context.Context, factory Factory) (verbs.ConnParams, err
 	if err != nil {
 		return verbs.ConnParams{}, err
 	}
-	protocol := factory(l)
 	l.Lock()
-	l.dev, l.protocol = dev, protocol
+	l.dev = dev
+	l.protocol = factory(l)
 	l.local, l.remote = unmap(l.id.LocalAddr()), unmap(l.id.RemoteAddr())
 	l.Unlock()
 	if err := dev.enlist(l); err != nil {
 		return verbs.ConnParams{}, err
 	}
-	return protocol.Open(ctx)
+	return l.protocol.Open(ctx)
 }
 
 func (f *Fabric) slowly(ctx context.Context, do func() error) error {

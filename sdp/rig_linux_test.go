@@ -1,0 +1,180 @@
+package sdp
+
+import (
+	"context"
+	"io"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"os"
+	"runtime"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+	"github.com/sdpnet/sdpnet/sdp/internal/fakecard"
+)
+
+// patience bounds the wait for something that must happen.
+const patience = time.Minute
+
+// Fake cards sit on loopback addresses, so that real TCP works beside them.
+var (
+	fakeNet    = netip.MustParsePrefix("127.77.0.0/16")
+	serverAddr = netip.MustParseAddr("127.77.0.1")
+	clientAddr = netip.MustParseAddr("127.77.0.2")
+)
+
+// A node is one process.
+type node struct {
+	*stack
+	card *fakecard.Host // nil with a real device, or none
+}
+
+// A rig is a server and a client, and the transport that they must get.
+type rig struct {
+	server, client node
+	network        *fakecard.Network
+	host           string
+	want           Transport
+	allowed        []Transport
+}
+
+// fake says how the nodes of a fake rig are made.
+type fake struct {
+	card   fakecard.Options
+	budget int64 // 0 means plenty
+	tweak  func(*fabric.Config)
+}
+
+var ordinary = fakecard.Options{Inline: 236}
+
+func (f fake) node(t testing.TB, network *fakecard.Network, addr netip.Addr) node {
+	n := node{stack: &stack{}, card: network.AddHost(f.card, addr)}
+	config := fabric.Config{MaxPinned: 1 << 30, FakeNet: fakeNet, Fault: n.log.fault}
+	if f.budget > 0 {
+		config.MaxPinned = f.budget
+	}
+	if f.tweak != nil {
+		f.tweak(&config)
+	}
+	n.fabric.Store(fabric.New(n.card, config))
+	t.Cleanup(func() {
+		n.hosts.Forget()
+		assert.EventuallyWithT(t, func(c *assert.CollectT) {
+			assert.Zero(c, n.card.Live())
+			assert.Zero(c, n.stats().PinnedBytes)
+		}, patience, 10*time.Millisecond, "resources were left on the card")
+		assert.Empty(t, n.card.Violations())
+	})
+	return n
+}
+
+// rig returns two nodes on fake cards that use only transport want.
+func (f fake) rig(t testing.TB, want Transport) *rig {
+	network := fakecard.NewNetwork()
+	return &rig{
+		server: f.node(t, network, serverAddr), client: f.node(t, network, clientAddr),
+		network: network, host: serverAddr.String(), want: want, allowed: []Transport{want},
+	}
+}
+
+// localRig has both ends in this process, on its loopback address.
+func localRig(want Transport) *rig {
+	n := node{stack: &process}
+	return &rig{server: n, client: n, host: "127.0.0.1", want: want, allowed: []Transport{want}}
+}
+
+// deviceRig has both ends in this process, on the real device whose address is
+// in the named variable.
+func deviceRig(t testing.TB, want Transport, variable string) *rig {
+	r := localRig(want)
+	if r.host = os.Getenv(variable); r.host == "" {
+		t.Skipf("%s does not give the address of an RDMA device", variable)
+	}
+	return r
+}
+
+func emulated() bool { return os.Getenv("SDP_TEST_GUEST") != "" }
+
+func (r *rig) listenConfig() *ListenConfig {
+	return &ListenConfig{Transports: r.allowed, stack: r.server.stack}
+}
+
+func (r *rig) dialer() *Dialer { return &Dialer{Transports: r.allowed, stack: r.client.stack} }
+
+func (r *rig) listen(t testing.TB) *Listener { return r.listenWith(t, r.listenConfig()) }
+
+func (r *rig) listenWith(t testing.TB, lc *ListenConfig) *Listener {
+	t.Helper()
+	ln, err := lc.Listen(context.Background(), "tcp", net.JoinHostPort(r.host, "0"))
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = ln.Close() })
+	return ln.(*Listener)
+}
+
+// own closes c when the test ends, and checks that it has the transport.
+func own(t testing.TB, c net.Conn, err error, want Transport) net.Conn {
+	t.Helper()
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = c.Close() })
+	require.Equal(t, want.String(), TransportOf(c).String())
+	require.NoError(t, c.SetDeadline(time.Now().Add(patience)))
+	return c
+}
+
+// connect makes a connection to ln, which must have the given transport.
+func (r *rig) connect(t testing.TB, ln net.Listener, want Transport) (client, server net.Conn) {
+	t.Helper()
+	c, err := r.dialer().Dial("tcp", ln.Addr().String())
+	client = own(t, c, err, want)
+	c, err = ln.Accept()
+	server = own(t, c, err, want)
+	require.Equal(t, client.LocalAddr().String(), server.RemoteAddr().String(), "Accept gave some other connection")
+	return client, server
+}
+
+func (r *rig) pair(t testing.TB) (client, server *Conn) {
+	t.Helper()
+	c, s := r.connect(t, r.listen(t), r.want)
+	return c.(*Conn), s.(*Conn)
+}
+
+// eachRig runs a test on shared memory, the fake card and any real device.
+func eachRig(t *testing.T, test func(t *testing.T, r *rig)) {
+	t.Run("shm", func(t *testing.T) { test(t, localRig(SharedMemory)) })
+	t.Run("fake", func(t *testing.T) { test(t, fake{card: ordinary}.rig(t, RDMA)) })
+	t.Run("device", func(t *testing.T) { test(t, deviceRig(t, RDMA, "SDP_TEST_ADDR")) })
+}
+
+// pattern returns n bytes that depend only on the seed.
+func pattern(seed byte, n int) []byte {
+	b := make([]byte, n)
+	_, _ = rand.NewChaCha8([32]byte{seed}).Read(b)
+	return b
+}
+
+// transfer sends n bytes in one Write, and checks what arrives.
+func transfer(t testing.TB, from, to net.Conn, n int) {
+	t.Helper()
+	sent, got, wrote := pattern(byte(n), n), make([]byte, n), make(chan error, 1)
+	go func() {
+		_, err := from.Write(sent)
+		wrote <- err
+	}()
+	_, err := io.ReadFull(to, got)
+	require.NoError(t, err)
+	require.NoError(t, <-wrote)
+	require.True(t, string(sent) == string(got), "the bytes differ") //nolint:testifylint // too long to print
+}
+
+func eventually(t testing.TB, what string, holds func() bool) {
+	t.Helper()
+	for start := time.Now(); !holds(); time.Sleep(2 * time.Millisecond) {
+		require.Less(t, time.Since(start), patience, "waited in vain for %s", what)
+		runtime.Gosched()
+	}
+}
