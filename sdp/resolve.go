@@ -39,7 +39,7 @@ func (d *dialing) resolve(ctx context.Context, address string) ([]netip.AddrPort
 	case host == "":
 		ips = []netip.Addr{netip.IPv4Unspecified()}
 	case ip == netip.IPv6Unspecified():
-		ips = []netip.Addr{ip, netip.IPv4Unspecified()} // the host may have no ::1
+		ips = []netip.Addr{netip.IPv6Loopback(), netip.IPv4Unspecified()} // the host may have no IPv6
 	case notLiteral == nil:
 		ips = []netip.Addr{ip}
 	default:

@@ -58,10 +58,10 @@ func eventError(event card.Event) error {
 		return syscall.ECONNRESET
 	case verbs.Rejected:
 		reason, ours := proto.ParseReject(event.PrivateData)
-		switch {
-		case event.Status == rejectTimeout:
+		switch event.Status {
+		case rejectTimeout:
 			return syscall.ECONNABORTED
-		case event.Status == rejectBadGID:
+		case rejectBadGID:
 			return fmt.Errorf("%w: the peer has no RDMA device for that address", errno)
 		}
 		return &RejectError{Reason: reason, Foreign: !ours && event.Status != rejectNoListener, status: event.Status}
@@ -97,9 +97,12 @@ func completionError(status verbs.Status) error {
 }
 
 // postError wraps the failure of a verb, whose errno would mislead by itself.
-func postError(err error) error {
-	if errors.Is(err, syscall.EPROTO) {
+func (l *Link) postError(err error) error {
+	switch {
+	case errors.Is(err, syscall.EPROTO):
 		return err
+	case errors.Is(err, syscall.EIO), errors.Is(err, syscall.ENODEV):
+		return removedError(l.dev.name) // ahead of the event that says so
 	}
 	return fmt.Errorf("%w: %s", syscall.ECONNABORTED, err.Error())
 }

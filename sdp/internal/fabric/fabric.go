@@ -161,3 +161,21 @@ func (f *Fabric) Workers() map[string][]int {
 	}
 	return loads
 }
+
+// Freeze takes every lock that the whole fabric or a device shares, until thaw is
+// called. Tests use it to show that the data path needs none of them.
+func (f *Fabric) Freeze() (thaw func()) {
+	f.devicesMu.Lock()
+	locks := []*sync.Mutex{&f.mu, &f.memory.mu}
+	for _, d := range f.devices {
+		locks = append(locks, &d.mu)
+	}
+	for _, mu := range locks {
+		mu.Lock()
+	}
+	return func() {
+		for _, mu := range append(locks, &f.devicesMu) {
+			mu.Unlock()
+		}
+	}
+}

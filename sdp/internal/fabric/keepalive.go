@@ -57,7 +57,7 @@ func (l *Link) onKeepAlive() {
 	case !k.unanswered && since >= k.idle:
 		k.probed, k.unanswered, since = time.Now(), true, 0
 		if err := l.protocol.Probe(); err != nil {
-			l.Fail(postError(err))
+			l.Check(err)
 			return
 		}
 	}

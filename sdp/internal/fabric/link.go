@@ -140,7 +140,7 @@ func (l *Link) drain() (failure error) {
 	for {
 		n, err := l.cq.Poll(l.burst[:])
 		if err != nil {
-			return postError(err)
+			return l.postError(err)
 		}
 		for i := range l.burst[:n] {
 			c := &l.burst[i]
@@ -168,7 +168,7 @@ func (l *Link) Advance() {
 		return
 	}
 	if err := l.protocol.Advance(); err != nil {
-		l.Fail(postError(err))
+		l.Check(err)
 		return
 	}
 	if l.onLive != nil {
@@ -199,7 +199,7 @@ func (l *Link) arm() {
 		return
 	}
 	if err := l.cq.Arm(); err != nil {
-		l.Fail(postError(err))
+		l.Check(err)
 		return
 	}
 	l.armed = true

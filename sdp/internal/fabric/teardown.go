@@ -123,6 +123,6 @@ func (l *Link) teardown() {
 // Check fails the link if a post did.
 func (l *Link) Check(err error) {
 	if err != nil {
-		l.Fail(postError(err))
+		l.Fail(l.postError(err))
 	}
 }

@@ -282,7 +282,7 @@ func (w *world) checkRest() error {
 		switch {
 		case peer.got != e.written:
 			return fmt.Errorf("end %d: only %d of %d bytes arrived", i, peer.got, e.written)
-		case e.m.ending && !(e.m.Delivered() && peer.m.PeerEnded()):
+		case e.m.ending && (!e.m.Delivered() || !peer.m.PeerEnded()):
 			return fmt.Errorf("end %d: the end of the stream was not delivered", i)
 		case !e.m.ending && peer.read == peer.got && e.m.Room() == 0:
 			return fmt.Errorf("end %d: deadlock, with no room although all is read", i)

@@ -201,7 +201,7 @@ func (m *Machine) checkGrant(h *Header) error {
 		return violation("credit count %d takes back what was granted", h.Bufs)
 	case h.Sizes>>(2*uint(unseen))&sizeMask(m.credit()) != m.sizes:
 		return violation("posted receives have changed size")
-	case ahead(h.Window, m.window) < 0 || uint32(h.Window-m.offset) > MaxWindow:
+	case ahead(h.Window, m.window) < 0 || h.Window-m.offset > MaxWindow:
 		return violation("the window moves from %d to %d", m.window, h.Window)
 	}
 	return nil

@@ -13,7 +13,7 @@ import (
 // do, and otherwise late, to keep the call off the path of a reply.
 const (
 	earlyRepost = 3
-	lateRepost  = 6
+	lateRepost  = 4
 )
 
 // An inbox holds unread bytes in three places, oldest first: front, backlog

@@ -153,6 +153,9 @@ func isOff(value string) bool {
 }
 
 func (s *Settings) setSpin(value string) bool {
+	if value == "adaptive" {
+		return true
+	}
 	if isOff(value) {
 		s.Spin = 0
 		return true

@@ -1,0 +1,210 @@
+package sdp
+
+import (
+	"io"
+	"net"
+	"net/netip"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/card"
+	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+	"github.com/sdpnet/sdpnet/sdp/internal/fakecard"
+	"github.com/sdpnet/sdpnet/sdp/internal/proto"
+	"github.com/sdpnet/sdpnet/verbs"
+)
+
+// A scripted peer drives a fake card by hand, and so can say anything.
+type scripted struct {
+	t       *testing.T
+	manager card.Manager
+	qp      card.QP
+}
+
+var scriptedAddr = netip.MustParseAddr("127.77.1.1")
+
+func must[T any](t *testing.T) func(T, error) T {
+	return func(v T, err error) T {
+		t.Helper()
+		require.NoError(t, err)
+		return v
+	}
+}
+
+func newScripted(t *testing.T, r *rig) *scripted {
+	host := r.network.AddHost(fakecard.Options{Inline: 4096, Unchecked: true}, scriptedAddr)
+	t.Cleanup(host.Kill)
+	return &scripted{t: t, manager: must[card.Manager](t)(host.Open())}
+}
+
+func (p *scripted) next() card.Event { return must[card.Event](p.t)(p.manager.Next()) }
+
+func (p *scripted) makeQP(id card.ID) {
+	t := p.t
+	pd := must[card.PD](t)(id.Device().NewPD())
+	cq := must[card.CQ](t)(must[card.Channel](t)(id.Device().NewChannel()).NewCQ(128, 0, 1))
+	p.qp = must[card.QP](t)(id.CreateQP(pd, cq, verbs.QPConfig{SendDepth: 64, RecvDepth: 64}))
+	mem := make([]byte, 512)
+	mr := must[card.MR](t)(pd.Register(mem, verbs.LocalAccess))
+	for range 12 {
+		require.NoError(t, p.qp.PostRecv([]verbs.RecvRequest{{Data: mem, LKey: mr.LKey()}}))
+	}
+}
+
+// dial sends a hello, and returns the answer.
+func (p *scripted) dial(ln net.Listener, hello []byte) card.Event {
+	id := must[card.ID](p.t)(p.manager.NewID())
+	require.NoError(p.t, id.ResolveAddr(netip.AddrPort{}, addrPort(ln.Addr().(*net.TCPAddr)), time.Second))
+	p.next()
+	require.NoError(p.t, id.ResolveRoute(time.Second))
+	p.next()
+	p.makeQP(id)
+	require.NoError(p.t, id.Connect(verbs.ConnParams{PrivateData: hello, Retry: 6}))
+	return p.next()
+}
+
+func (p *scripted) send(h proto.Header, payload []byte) {
+	message := append(make([]byte, proto.HeaderLen), payload...)
+	h.Put(message)
+	require.NoError(p.t, p.qp.PostSend([]verbs.SendRequest{{Data: message, Inline: true}}))
+}
+
+func goodHello(kind proto.Kind) proto.Hello {
+	return proto.Hello{Header: proto.Header{Kind: kind, Bufs: 12, Window: 1 << 20}, Newest: 1, Oldest: 1}
+}
+
+func dataHeader(seq uint32, payload int) proto.Header {
+	return proto.Header{Kind: proto.KindData, Bufs: 12, Len: uint32(proto.HeaderLen + payload), Seq: seq, Window: 1 << 20}
+}
+
+func TestALyingPeerEndsOnlyItsOwnConnection(t *testing.T) {
+	for want, lie := range map[string]func(h *proto.Header) (payload []byte){
+		"length 99":         func(h *proto.Header) []byte { h.Len = 99; return nil },
+		"sequence number 7": func(h *proto.Header) []byte { h.Seq = 7; return nil },
+		"credit count 900":  func(h *proto.Header) []byte { h.Bufs = 900; return nil },
+		"takes back":        func(h *proto.Header) []byte { h.Bufs = 2; return nil },
+		"acknowledgement":   func(h *proto.Header) []byte { h.Ack = 50; return nil },
+		"message id":        func(h *proto.Header) []byte { h.Kind = 0x42; return nil },
+		"too long":          func(h *proto.Header) []byte { h.Len += 1000; return make([]byte, 1000) },
+	} {
+		t.Run(want, func(t *testing.T) {
+			r := fake{card: ordinary}.rig(t, RDMA)
+			ln := r.listen(t)
+			goodClient, goodServer := r.connect(t, ln, RDMA)
+
+			p := newScripted(t, r)
+			require.Equal(t, verbs.Established, p.dial(ln, goodHello(proto.KindHello).Bytes()).Type)
+			p.send(dataHeader(1, 4), []byte("true"))
+			h := dataHeader(2, 0)
+			payload := lie(&h)
+			p.send(h, payload)
+
+			s, err := ln.Accept()
+			got, err := io.ReadAll(own(t, s, err, RDMA))
+			assert.Equal(t, "true", string(got))
+			require.ErrorIs(t, err, syscall.EPROTO)
+			require.ErrorContains(t, err, want)
+
+			transfer(t, goodClient, goodServer, 100<<10)
+			r.connect(t, ln, RDMA)
+		})
+	}
+}
+
+func TestHellosThatAreTurnedDown(t *testing.T) {
+	r := fake{card: ordinary}.rig(t, RDMA)
+	ln := r.listen(t)
+	p := newScripted(t, r)
+	future, probe, stingy := goodHello(proto.KindHello), goodHello(proto.KindHello), goodHello(proto.KindHello)
+	future.Oldest, future.Newest, probe.Probe, stingy.Bufs = 2, 3, true, 1
+	for _, c := range []struct {
+		hello []byte
+		want  proto.Reason
+	}{
+		{nil, proto.BadHello}, {[]byte("GET / HTTP/1.1"), proto.BadHello}, {stingy.Bytes(), proto.BadHello},
+		{future.Bytes(), proto.BadVersion}, {probe.Bytes(), proto.ProbeAnswered},
+	} {
+		answer := p.dial(ln, c.hello)
+		require.Equal(t, verbs.Rejected, answer.Type)
+		reason, _ := proto.ParseReject(answer.PrivateData)
+		assert.Equal(t, c.want, reason)
+	}
+	r.connect(t, ln, RDMA)
+}
+
+func TestANewerDiallerIsServed(t *testing.T) {
+	r := fake{card: ordinary}.rig(t, RDMA)
+	ln := r.listen(t)
+	p := newScripted(t, r)
+	hello := goodHello(proto.KindHello)
+	hello.Newest, hello.Features = 7, 0xffffffff
+	reply, err := proto.ParseHello(p.dial(ln, hello.Bytes()).PrivateData, proto.KindHelloAck)
+	require.NoError(t, err)
+	assert.Equal(t, [3]int{1, 1, 0}, [3]int{int(reply.Oldest), int(reply.Newest), int(reply.Features)})
+
+	h := dataHeader(1, 2)
+	h.Flags = 0x40
+	p.send(h, []byte("hi"))
+	s, err := ln.Accept()
+	got := make([]byte, 2)
+	_, err = io.ReadFull(own(t, s, err, RDMA), got)
+	require.NoError(t, err)
+	assert.Equal(t, "hi", string(got))
+}
+
+func TestAListenerThatWeCannotUnderstandMeansTCP(t *testing.T) {
+	future := goodHello(proto.KindHelloAck)
+	future.Oldest, future.Newest = 2, 2
+	for name, answer := range map[string]func(id card.ID) error{
+		"too new":        func(id card.ID) error { return id.Reject(proto.BadVersion.Bytes()) },
+		"unknown reason": func(id card.ID) error { return id.Reject(proto.Reason(200).Bytes()) },
+		"wrong version":  func(id card.ID) error { return id.Accept(verbs.ConnParams{PrivateData: future.Bytes()}) },
+		"rubbish":        func(id card.ID) error { return id.Accept(verbs.ConnParams{PrivateData: pattern(1, 100)}) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := fake{card: ordinary}.twoHosts(t)
+			ln, err := net.Listen("tcp", scriptedAddr.String()+":0")
+			require.NoError(t, err)
+			defer ln.Close()
+			p := newScripted(t, r)
+			id := must[card.ID](t)(p.manager.NewID())
+			require.NoError(t, id.Bind(addrPort(ln.Addr().(*net.TCPAddr)), false))
+			require.NoError(t, id.Listen(1))
+			answered := make(chan error, 1)
+			go func() {
+				request := p.next()
+				p.makeQP(request.ID)
+				answered <- answer(request.ID)
+			}()
+			r.connect(t, ln, TCP)
+			require.NoError(t, <-answered)
+			assert.NotContains(t, r.client.stats().Fallbacks, "no-answer")
+		})
+	}
+}
+
+func TestStalledHandshakesAreBoundedAndTimeOut(t *testing.T) {
+	timeout := func(c *fabric.Config) { c.HandshakeTimeout = time.Second }
+	r := fake{card: ordinary, tweak: timeout}.rig(t, RDMA)
+	lc := r.listenConfig()
+	lc.Backlog = 4
+	ln := r.listenWith(t, lc)
+	p := newScripted(t, r)
+	for range 3 {
+		require.Equal(t, verbs.Established, p.dial(ln, goodHello(proto.KindHello).Bytes()).Type)
+	}
+	r.connect(t, ln, RDMA)
+	for range 200 {
+		p.dial(ln, goodHello(proto.KindHello).Bytes())
+		require.LessOrEqual(t, r.server.pinned(), int64(2*baseSlab))
+		if r.server.card.Live().QPs < 5 {
+			break // the first ones have timed out already
+		}
+	}
+	r.connect(t, ln, RDMA) // which waits for a place, as a TCP dial would
+	eventually(t, "the handshakes to time out", func() bool { return r.server.card.Live().QPs == 2 })
+}

@@ -1,0 +1,154 @@
+package sdp
+
+import (
+	"io"
+	"net"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/fakecard"
+)
+
+// echo sends back what c reads, in messages of size bytes, until the test ends.
+func echo(t testing.TB, c net.Conn, size int) {
+	var wg sync.WaitGroup
+	wg.Go(func() {
+		for b := make([]byte, size); ; {
+			if _, err := io.ReadFull(c, b); err != nil {
+				return
+			}
+			if _, err := c.Write(b); err != nil {
+				return
+			}
+		}
+	})
+	t.Cleanup(func() {
+		_ = c.Close()
+		wg.Wait()
+	})
+}
+
+func roundTrip(t testing.TB, c net.Conn, b []byte) {
+	if _, err := c.Write(b); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := io.ReadFull(c, b); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func TestSteadyTrafficAllocatesNothing(t *testing.T) {
+	for _, spin := range []string{"auto", "0"} {
+		t.Setenv("SDP_SPIN", spin)
+		eachRig(t, func(t *testing.T, r *rig) {
+			for _, size := range []int{64, 64 << 10} {
+				c, s := r.pair(t)
+				echo(t, s, size)
+				b := make([]byte, size)
+				step := func() {
+					if err := c.SetDeadline(time.Now().Add(patience)); err != nil {
+						t.Fatal(err)
+					}
+					roundTrip(t, c, b)
+				}
+				for range 100 {
+					step()
+				}
+				assert.Zero(t, testing.AllocsPerRun(200, step), "%d bytes, SDP_SPIN=%s", size, spin)
+			}
+		})
+	}
+}
+
+func total(c fakecard.Calls) int { return c.PostSend + c.PostRecv + c.Poll + c.Arm }
+
+func TestASmallWriteIsOneCallIntoTheCard(t *testing.T) {
+	r := fake{card: ordinary}.rig(t, RDMA)
+	c, s := r.pair(t)
+	b := make([]byte, 64)
+	const rounds = 1000
+	start, single := r.client.card.Calls(), 0
+	for range rounds {
+		before := r.client.card.Calls()
+		_, err := c.Write(b)
+		require.NoError(t, err)
+		after := r.client.card.Calls()
+		require.Equal(t, before.Inline+1, after.Inline, "the write was not posted at once, and inline")
+		if total(after) == total(before)+1 {
+			single++
+		}
+		_, err = io.ReadFull(s, b)
+		require.NoError(t, err)
+		_, err = s.Write(b)
+		require.NoError(t, err)
+		_, err = io.ReadFull(c, b)
+		require.NoError(t, err)
+	}
+	end := r.client.card.Calls()
+	assert.Greater(t, single, rounds*9/10, "the rest are a worker's calls, which are counted too")
+	assert.Less(t, end.Sent-start.Sent, rounds*11/10, "credits should ride on the replies")
+	assert.Less(t, end.Signalled-start.Signalled, rounds/4)
+	assert.Less(t, end.PostRecv-start.PostRecv, rounds/2)
+}
+
+func TestWritesThatOutrunTheFabricAreJoined(t *testing.T) {
+	r := fake{card: ordinary}.rig(t, RDMA)
+	c, s := r.pair(t)
+	eventually(t, "large receives", func() bool {
+		transfer(t, c, s, 4<<20)
+		return r.server.pinned() > 1<<20
+	})
+	r.server.card.Stop()
+	before, data := r.client.card.Calls(), pattern(5, 1000*64)
+	for i := 0; i < len(data); i += 64 {
+		_, err := c.Write(data[i : i+64])
+		require.NoError(t, err)
+	}
+	assert.Less(t, total(r.client.card.Calls())-total(before), 100)
+
+	r.server.card.Continue() // and the writer does nothing more
+	got := make([]byte, len(data))
+	_, err := io.ReadFull(s, got)
+	require.NoError(t, err)
+	require.Equal(t, data, got)
+}
+
+func TestConnectionsShareNoLockOnTheDataPath(t *testing.T) {
+	eachRig(t, func(t *testing.T, r *rig) {
+		c, s := r.pair(t)
+		echo(t, s, 64)
+		b := make([]byte, 64)
+		r.client.counters.mu.Lock()
+		defer r.client.counters.mu.Unlock()
+		r.client.log.mu.Lock()
+		defer r.client.log.mu.Unlock()
+		if f := r.client.fabric.Load(); f != nil {
+			defer f.Freeze()()
+		}
+		for range 1000 {
+			roundTrip(t, c, b)
+		}
+	})
+}
+
+// BenchmarkFakeCardOwnCPU times a 64-byte Write and its Read. The figure errs on
+// the high side, since it includes the fake card's own work.
+func BenchmarkFakeCardOwnCPU(b *testing.B) {
+	r := fake{card: fakecard.Options{Inline: 236, Unchecked: true}}.rig(b, RDMA)
+	c, s := r.pair(b)
+	buf := make([]byte, 64)
+	for b.Loop() {
+		if _, err := c.Write(buf); err != nil {
+			b.Fatal(err)
+		}
+		if _, err := s.Read(buf); err != nil {
+			b.Fatal(err)
+		}
+		c, s = s, c
+	}
+	b.ReportMetric(float64(b.Elapsed().Nanoseconds())/float64(b.N), "own-ns/op")
+}

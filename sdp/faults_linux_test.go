@@ -1,0 +1,156 @@
+package sdp
+
+import (
+	"context"
+	"io"
+	"net"
+	"os"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/fakecard"
+)
+
+// eachCard runs a test on fake cards that deliver at once and later.
+func eachCard(t *testing.T, test func(t *testing.T, r *rig)) {
+	for name, card := range map[string]fakecard.Options{
+		"prompt":   ordinary,
+		"deferred": {Deferred: true, WithholdFlush: true},
+	} {
+		t.Run(name, func(t *testing.T) { test(t, fake{card: card}.rig(t, RDMA)) })
+	}
+}
+
+func TestCloseNeedsNothingFromAStoppedPeer(t *testing.T) {
+	eachCard(t, func(t *testing.T, r *rig) {
+		c, s := r.pair(t)
+		r.server.card.Stop()
+		data := pattern(3, 64<<10)
+		for i := range 1024 {
+			_, err := c.Write(data[i : i+1])
+			require.NoError(t, err, "a resting connection has room for 1 KiB")
+		}
+		require.NoError(t, c.SetWriteDeadline(time.Now().Add(50*time.Millisecond)))
+		n, err := c.Write(data[1024:])
+		require.ErrorIs(t, err, os.ErrDeadlineExceeded)
+		require.NoError(t, c.Close())
+		r.client.card.Kill()
+
+		r.server.card.Continue()
+		got, err := io.ReadAll(s)
+		require.NoError(t, err)
+		require.Equal(t, data[:1024+n], got)
+	})
+}
+
+// streamUntil has c write to s, breaks something, and returns both ends' errors.
+func streamUntil(t *testing.T, c, s net.Conn, fault func()) (readErr, writeErr error) {
+	data, wrote := pattern(4, 1<<20), make(chan error, 1)
+	go func() {
+		for {
+			if _, err := c.Write(data); err != nil {
+				wrote <- err
+				return
+			}
+		}
+	}()
+	got := make([]byte, len(data))
+	for i := 0; readErr == nil; i++ {
+		if i == 2 {
+			fault()
+		}
+		n := 0
+		for k := 0; n < len(got) && readErr == nil; n += k {
+			k, readErr = s.Read(got[n:])
+		}
+		require.Equal(t, data[:n], got[:n])
+	}
+	return readErr, <-wrote
+}
+
+func TestAKilledPeerIsAResetNeverAnEnd(t *testing.T) {
+	eachCard(t, func(t *testing.T, r *rig) {
+		c, s := r.pair(t)
+		readErr, _ := streamUntil(t, c, s, r.client.card.Kill)
+		require.ErrorIs(t, readErr, syscall.ECONNRESET)
+		_, err := s.Read(make([]byte, 1))
+		require.ErrorIs(t, err, syscall.ECONNRESET)
+		_, err = s.Write([]byte{1})
+		require.ErrorIs(t, err, syscall.EPIPE)
+	})
+}
+
+func TestACutLinkFailsBusyAndIdleConnections(t *testing.T) {
+	t.Parallel()
+	r := fake{card: ordinary}.rig(t, RDMA)
+	c, s := r.pair(t)
+	quiet, _ := r.pair(t)
+	patient, other := r.pair(t)
+	for _, conn := range []*Conn{s, quiet} {
+		require.NoError(t, conn.SetKeepAliveConfig(net.KeepAliveConfig{Enable: true, Idle: time.Second}))
+	}
+	require.NoError(t, patient.SetKeepAlivePeriod(time.Second))
+	require.NoError(t, patient.SetKeepAlive(false))
+
+	readErr, writeErr := streamUntil(t, c, s, r.server.card.Cut)
+	require.ErrorIs(t, readErr, syscall.ETIMEDOUT)
+	require.ErrorIs(t, writeErr, syscall.ETIMEDOUT)
+	_, err := quiet.Read(make([]byte, 1))
+	require.ErrorIs(t, err, syscall.ETIMEDOUT)
+
+	r.server.card.Mend()
+	transfer(t, patient, other, 1000)
+}
+
+func TestKeepAliveGivesUpAfterItsProbes(t *testing.T) {
+	t.Parallel()
+	r := fake{card: ordinary}.rig(t, RDMA)
+	r.client.card.SetTiming(fakecard.Timing{Send: time.Hour})
+	c, _ := r.pair(t)
+	require.NoError(t, c.SetKeepAliveConfig(net.KeepAliveConfig{Enable: true, Idle: time.Second, Interval: time.Second, Count: 1}))
+
+	// A stopped process is not a dead host.
+	r.server.card.Stop()
+	defer r.server.card.Continue()
+	sent := r.client.card.Calls().Sent
+	eventually(t, "two probes", func() bool { return r.client.card.Calls().Sent >= sent+2 })
+
+	r.server.card.Cut()
+	defer r.server.card.Mend()
+	_, err := c.Read(make([]byte, 1))
+	require.ErrorIs(t, err, syscall.ETIMEDOUT)
+	require.ErrorContains(t, err, "keepalive")
+}
+
+func TestARemovedDeviceIsLetGoAndUsedAgain(t *testing.T) {
+	eachCard(t, func(t *testing.T, r *rig) {
+		bound := r.listen(t)
+		wildcard, err := r.listenConfig().Listen(context.Background(), "tcp4", ":0")
+		require.NoError(t, err)
+		defer wildcard.Close()
+		c, s := r.connect(t, bound, RDMA)
+
+		readErr, writeErr := streamUntil(t, c, s, func() { r.server.card.RemoveDevice("fake0") })
+		require.ErrorContains(t, readErr, "fake0 was removed")
+		require.Error(t, writeErr)
+		eventually(t, "only the wildcard listener to be left", func() bool {
+			return assert.ObjectsAreEqual(fakecard.Resources{IDs: 1, Managers: 1}, r.server.card.Live())
+		})
+
+		r.server.card.RestoreDevice("fake0")
+		for _, ln := range []net.Listener{bound, wildcard} {
+			address := &net.TCPAddr{IP: serverAddr.AsSlice(), Port: ln.Addr().(*net.TCPAddr).Port}
+			eventually(t, "the listener to be back", func() bool {
+				c, err = r.dialer().Dial("tcp", address.String())
+				return err == nil
+			})
+			own(t, c, err, RDMA)
+			s, err = ln.Accept()
+			transfer(t, c, own(t, s, err, RDMA), 1<<20)
+		}
+	})
+}

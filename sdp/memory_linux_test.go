@@ -1,0 +1,145 @@
+package sdp
+
+import (
+	"io"
+	"net"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+)
+
+// baseSlab is the memory of up to eight idle connections.
+const baseSlab = 64 << 10
+
+func tickEvery(d time.Duration) func(*fabric.Config) {
+	return func(c *fabric.Config) { c.MemoryTick = d }
+}
+
+func (n node) pinned() int64 { return n.card.Live().Pinned }
+
+func TestPinnedMemoryFollowsTraffic(t *testing.T) {
+	r := fake{card: ordinary, budget: 6 << 20, tweak: tickEvery(100 * time.Millisecond)}.rig(t, RDMA)
+	c, s := r.pair(t)
+	for range 100 {
+		transfer(t, c, s, 64)
+		transfer(t, s, c, 400)
+	}
+	require.EqualValues(t, baseSlab, r.server.pinned(), "small messages need no growth")
+
+	for range 2 {
+		eventually(t, "a window of 1 MiB", func() bool {
+			transfer(t, c, s, 4<<20)
+			return r.server.pinned() >= baseSlab+18*64<<10
+		})
+		eventually(t, "memory to come back", func() bool {
+			transfer(t, c, s, 1) // a trickle must not keep it
+			return r.server.pinned() == baseSlab && r.client.pinned() == baseSlab
+		})
+	}
+	transfer(t, c, s, 4<<20)
+	eventually(t, "an idle connection to shrink", func() bool { return r.server.pinned()+r.client.pinned() == 2*baseSlab })
+	assert.EqualValues(t, baseSlab, r.server.stats().PinnedBytes)
+}
+
+// fill writes until the peer has taken want bytes and takes no more.
+func fill(t *testing.T, c net.Conn, data []byte, want int) {
+	t.Helper()
+	_, err := c.Write(data[:want])
+	require.NoError(t, err)
+	require.NoError(t, c.SetWriteDeadline(time.Now().Add(50*time.Millisecond)))
+	n, err := c.Write(data[want:])
+	require.Error(t, err)
+	require.Zero(t, n)
+}
+
+func TestAStalledReaderPinsNothingExtra(t *testing.T) {
+	r := fake{card: ordinary}.rig(t, RDMA)
+	c, s := r.pair(t)
+	data := pattern(1, 2<<20)
+	fill(t, c, data, 256<<10)
+	assert.EqualValues(t, baseSlab, r.server.pinned())
+	assert.Positive(t, c.Stats().CreditStalls)
+
+	require.NoError(t, s.SetReadBuffer(1<<20))
+	require.NoError(t, c.SetWriteDeadline(time.Time{}))
+	fill(t, c, data[256<<10:], 768<<10)
+	assert.EqualValues(t, baseSlab, r.server.pinned())
+
+	require.NoError(t, c.Close())
+	got, err := io.ReadAll(s)
+	require.NoError(t, err)
+	require.Equal(t, data[:1<<20], got)
+}
+
+func TestNewConnectionsCallMemoryBack(t *testing.T) {
+	const budget = 3 << 20
+	r := fake{card: ordinary, budget: budget, tweak: tickEvery(time.Hour)}.twoHosts(t)
+	ln := r.listen(t)
+	c, s := r.connect(t, ln, RDMA)
+	transfer(t, c, s, 8<<20)
+	transfer(t, s, c, 8<<20)
+	require.Greater(t, r.server.pinned(), int64(1<<20))
+
+	var last net.Conn
+	for range budget/(8<<10) - 1 {
+		last, _ = r.connect(t, ln, RDMA)
+	}
+	r.connect(t, ln, TCP)
+	assert.Equal(t, map[string]uint64{"no-memory": 1}, r.client.stats().Fallbacks)
+	transfer(t, c, s, 1<<20) // slower, but it works
+
+	d := r.dialer()
+	d.Transports = []Transport{RDMA}
+	_, err := d.Dial("tcp", ln.Addr().String())
+	require.ErrorIs(t, err, syscall.ENOMEM)
+	require.ErrorContains(t, err, "SDP_MAX_PINNED")
+
+	require.NoError(t, last.Close())
+	eventually(t, "room for a connection", func() bool {
+		c, err := d.Dial("tcp", ln.Addr().String())
+		return err == nil && TransportOf(own(t, c, err, RDMA)) == RDMA
+	})
+}
+
+func TestBusyConnectionsShareALockedMemoryLimit(t *testing.T) {
+	card := ordinary
+	card.MaxPinned, card.Deferred = 512<<10, true // far less than the budget
+	r := fake{card: card, tweak: tickEvery(20 * time.Millisecond)}.rig(t, RDMA)
+	ln := r.listen(t)
+	var wg sync.WaitGroup
+	for range 12 {
+		c, s := r.connect(t, ln, RDMA)
+		wg.Go(func() { transfer(t, c, s, 2<<20) })
+		wg.Go(func() { transfer(t, s, c, 2<<20) })
+	}
+	wg.Wait()
+	assert.Positive(t, r.server.stats().Transports[RDMA].MemoryStalls)
+}
+
+// The reader holds bounce buffers, but the peer needs them back in order to send
+// the credits that the other direction runs on.
+func TestASlowReaderDoesNotHoldUpTheOtherDirection(t *testing.T) {
+	eachRig(t, func(t *testing.T, r *rig) {
+		c, s := r.pair(t)
+		_, err := c.Write(pattern(2, 100<<10))
+		require.NoError(t, err)
+		var wg sync.WaitGroup
+		wg.Go(func() {
+			for b := make([]byte, 1); ; time.Sleep(time.Millisecond) {
+				if _, err := s.Read(b); err != nil {
+					return
+				}
+			}
+		})
+		transfer(t, s, c, 4<<20)
+		assert.Less(t, s.Stats().BytesRead, uint64(100<<10))
+		require.NoError(t, s.Close())
+		wg.Wait()
+	})
+}
