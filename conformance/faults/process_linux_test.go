@@ -1,0 +1,136 @@
+package faults
+
+import (
+	"bytes"
+	"encoding/binary"
+	"net/rpc"
+	"os"
+	"os/exec"
+	"sync"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/sdp"
+)
+
+const none = None(false)
+
+// A process is the test's handle on a Peer.
+type process struct {
+	t      *testing.T
+	cmd    *exec.Cmd
+	client *rpc.Client
+	ledger *os.File
+	wait   func() error
+}
+
+func spawn(t *testing.T, env ...string) *process {
+	t.Helper()
+	fd, err := unix.MemfdCreate("ledger", unix.MFD_CLOEXEC)
+	require.NoError(t, err)
+	p := &process{t: t, cmd: self(t, peerRole), ledger: os.NewFile(uintptr(fd), "ledger")}
+	var stderr bytes.Buffer
+	p.cmd.Env, p.cmd.Stderr, p.cmd.ExtraFiles = append(p.cmd.Env, env...), &stderr, []*os.File{p.ledger}
+	stdin, err := p.cmd.StdinPipe()
+	require.NoError(t, err)
+	stdout, err := p.cmd.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, p.cmd.Start())
+	p.client, p.wait = rpc.NewClient(pipes{stdout, stdin}), sync.OnceValue(p.cmd.Wait)
+
+	t.Cleanup(func() {
+		p.client.Close() // which ends a peer that we no longer have the privilege to kill
+		_ = p.cmd.Process.Kill()
+		_ = background(t, p.wait)()
+		p.ledger.Close()
+		assert.NotRegexp(t, "DATA RACE|panic|fatal error|SIG[A-Z]+:", stderr.String(), "the peer")
+		if t.Failed() && stderr.Len() > 0 {
+			t.Logf("the peer said: %s", &stderr)
+		}
+	})
+	return p
+}
+
+// start begins a call of one of Peer's methods.
+func start[A, R any](p *process, method string, argument A, result *R) (wait func() error) {
+	return background(p.t, func() error { return p.client.Call("Peer."+method, argument, result) })
+}
+
+func ask[R, A any](p *process, method string, argument A) (result R) {
+	p.t.Helper()
+	require.NoError(p.t, start(p, method, argument, &result)(), "the peer's %s", method)
+	return result
+}
+
+func tell[A any](p *process, method string, argument A) {
+	p.t.Helper()
+	ask[None](p, method, argument)
+}
+
+// listen returns the endpoint that reaches the peer's new listener.
+func (p *process) listen(e Endpoint) Endpoint {
+	p.t.Helper()
+	e.Address = ask[string](p, "Listen", e)
+	return e
+}
+
+func (p *process) echo(e Endpoint) Endpoint {
+	p.t.Helper()
+	e = p.listen(e)
+	tell(p, "Echo", none)
+	return e
+}
+
+// connect returns a connection that the peer has accepted.
+func (p *process) connect(tr sdp.Transport) *flow {
+	p.t.Helper()
+	c := dial(p.t, p.listen(local(tr)))
+	tell(p, "Accept", none)
+	return newFlow(c)
+}
+
+func (p *process) usage() Usage {
+	p.t.Helper()
+	return ask[Usage](p, "Usage", none)
+}
+
+// flooded returns how many bytes the peer's Flood is known to have written.
+func (p *process) flooded() int64 {
+	var count [8]byte
+	_, err := p.ledger.ReadAt(count[:], 0)
+	require.NoError(p.t, err)
+	return int64(binary.NativeEndian.Uint64(count[:]))
+}
+
+// kill, exit and stop return once the peer is gone or has stopped.
+func (p *process) kill() {
+	p.t.Helper()
+	require.NoError(p.t, p.cmd.Process.Kill())
+	require.EqualError(p.t, background(p.t, p.wait)(), "signal: killed")
+}
+
+func (p *process) exit(f Farewell) {
+	p.t.Helper()
+	err := start(p, "Exit", f, new(None))()
+	require.NotErrorAs(p.t, err, new(rpc.ServerError))
+	require.NoError(p.t, background(p.t, p.wait)())
+}
+
+func (p *process) stop() {
+	p.t.Helper()
+	require.NoError(p.t, p.cmd.Process.Signal(syscall.SIGSTOP))
+	eventually(p.t, func() error {
+		var info unix.Siginfo
+		err := unix.Waitid(unix.P_PID, p.cmd.Process.Pid, &info, unix.WSTOPPED|unix.WNOHANG, nil)
+		return unless(err == nil && info.Signo != 0, "the peer has not stopped (%v)", err)
+	})
+}
+
+func (p *process) resume() {
+	p.t.Helper()
+	require.NoError(p.t, p.cmd.Process.Signal(syscall.SIGCONT))
+}
