@@ -53,8 +53,6 @@ linters:
     errorlint:
       # Readers return io.EOF bare, and system calls a bare Errno: == is right for both.
       comparison: false
-      # "%w: %v" is how to name a cause without making it part of the API.
-      errorf-multi: false
     gocritic:
       disabled-checks: [ifElseChain, singleCaseSwitch]
     revive:
