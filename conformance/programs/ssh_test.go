@@ -75,13 +75,15 @@ func TestSSH(t *testing.T) {
 		}
 		config.AddHostKey(hostKey)
 		ln := n.listen()
+		defer ln.Close() // ends Accept if the dial fails
 		n.background(func() { serveSSH(t, ln, config) })
 
 		c, err := n.dial(n.ctx, "tcp", ln.Addr().String())
 		require.NoError(t, err)
 		defer c.Close()
+		// No low RekeyThreshold: package ssh can deadlock, on TCP too, when a
+		// channel closes during a change of keys.
 		conn, channels, requests, err := ssh.NewClientConn(c, ln.Addr().String(), &ssh.ClientConfig{
-			Config:          ssh.Config{RekeyThreshold: uint64(bulk() / 2)}, // so keys change under traffic
 			User:            "test",
 			Auth:            []ssh.AuthMethod{ssh.PublicKeys(userKey)},
 			HostKeyCallback: ssh.FixedHostKey(hostKey.PublicKey()),
