@@ -1,0 +1,154 @@
+package main
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/sdpnet/sdpnet/sdp"
+)
+
+type listenReport struct {
+	Address    string      `json:"address"`
+	Transports []listening `json:"transports"`
+}
+
+type listening struct {
+	Transport sdp.Transport `json:"transport"`
+	OK        bool          `json:"ok"`
+	Error     string        `json:"error,omitempty"`
+}
+
+func (r listenReport) printText(out *output) {
+	out.printf("Listening on %s\n", r.Address)
+	var rows [][]string
+	for _, l := range r.Transports {
+		state := "ready"
+		if !l.OK {
+			state = "missing: " + l.Error
+		}
+		rows = append(rows, []string{l.Transport.String(), state})
+	}
+	out.table(rows)
+}
+
+func listenAndServe(ctx context.Context, out *output, address string, transports []sdp.Transport) error {
+	config := sdp.ListenConfig{Transports: transports, MaxConns: maxClients, Backlog: maxClients}
+	ln, err := config.Listen(ctx, "tcp", address)
+	if err != nil {
+		return err
+	}
+	defer ln.Close()
+
+	r := listenReport{Address: ln.Addr().String()}
+	for _, t := range allTransports {
+		err := ln.(*sdp.Listener).TransportErr(t)
+		if err != nil && slices.Contains(transports, t) {
+			return fmt.Errorf("can't listen on %v: %w", t, err)
+		}
+		r.Transports = append(r.Transports, listening{t, err == nil, explain(err)})
+	}
+	if err := out.finish(r, true); err != nil || out.err != nil {
+		return errReported
+	}
+	return serve(ctx, ln, log.New(out.stderr, "", log.Ltime))
+}
+
+// serve answers clients until ctx ends.
+func serve(ctx context.Context, ln net.Listener, logger *log.Logger) error {
+	var clients sync.WaitGroup
+	defer clients.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	context.AfterFunc(ctx, func() { _ = ln.Close() })
+
+	for {
+		c, err := ln.Accept()
+		switch {
+		case err == nil:
+		case ctx.Err() != nil:
+			return nil
+		case errors.Is(err, syscall.EMFILE), errors.Is(err, syscall.ENFILE):
+			logger.Println(err)
+			time.Sleep(100 * time.Millisecond)
+			continue
+		default:
+			return err
+		}
+		clients.Go(func() {
+			defer c.Close()
+			defer context.AfterFunc(ctx, func() { _ = c.Close() })()
+			result, err := answer(c)
+			if err != nil {
+				result = explain(err)
+			}
+			logger.Println(sdp.TransportOf(c), c.RemoteAddr(), result)
+		})
+	}
+}
+
+// answer serves one request, within its time and the grace, and says what it did.
+func answer(c net.Conn) (string, error) {
+	var raw [requestLen]byte
+	if err := c.SetDeadline(time.Now().Add(grace)); err != nil {
+		return "", err
+	}
+	if _, err := io.ReadFull(c, raw[:]); err == io.EOF {
+		return "sent nothing", nil
+	} else if err != nil {
+		return "", fmt.Errorf("reading the request: %w", err)
+	}
+	req, err := parseRequest(raw)
+	if err != nil {
+		_, _ = c.Write(append([]byte(benchMagic), refused)) // a courtesy
+		return "", fmt.Errorf("refused: %w", err)
+	}
+	if err := c.SetDeadline(time.Now().Add(req.duration + grace)); err != nil {
+		return "", err
+	}
+	if _, err := c.Write(append([]byte(benchMagic), accepted)); err != nil {
+		return "", err
+	}
+	if req.mode == modeEcho {
+		return echo(c, make([]byte, req.size))
+	}
+	return sink(c, make([]byte, max(req.size, 64<<10)))
+}
+
+func echo(c net.Conn, message []byte) (string, error) {
+	for n := 0; ; n++ {
+		_, err := io.ReadFull(c, message)
+		if err == io.EOF {
+			return fmt.Sprintf("echoed %d messages", n), nil
+		}
+		if err == nil {
+			_, err = c.Write(message)
+		}
+		if err != nil {
+			return "", err
+		}
+	}
+}
+
+// sink uses Read, as a program would. io.Copy could discard the bytes unseen.
+func sink(c net.Conn, buffer []byte) (string, error) {
+	var total uint64
+	for {
+		n, err := c.Read(buffer)
+		if total += uint64(n); err == io.EOF {
+			_, err = c.Write(binary.BigEndian.AppendUint64(nil, total))
+			return "received " + formatSize(total), err
+		}
+		if err != nil {
+			return "", err
+		}
+	}
+}

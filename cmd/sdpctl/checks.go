@@ -1,0 +1,240 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/sdpnet/sdpnet/sdp"
+	"github.com/sdpnet/sdpnet/verbs"
+)
+
+const (
+	nodes = "/dev/infiniband"
+
+	noLimit = math.MaxUint64
+	// Below leastMemory one busy connection can't grow its buffers, and below
+	// ampleMemory a few dozen compete for them.
+	leastMemory = 512 << 10
+	ampleMemory = 32 << 20
+)
+
+var raiseMemlock = []string{
+	"sudo prlimit --memlock=unlimited --pid $$  # this shell",
+	"# systemd: LimitMEMLOCK=infinity; docker: --ulimit memlock=-1",
+}
+
+// cause returns an error of package verbs without its advice, which a check
+// gives as commands.
+func cause(err error) string {
+	text, _, _ := strings.Cut(explain(err), ": run `")
+	return text
+}
+
+func checkSettings() check {
+	if err := settingsErr(); err != nil {
+		name, _, _ := strings.Cut(err.Error(), "=")
+		return fail(err.Error(), "unset "+name)
+	}
+	if !allows("SDP_TRANSPORTS", "rdma", "all") {
+		return fail(fmt.Sprintf("SDP_TRANSPORTS=%q rules rdma out", os.Getenv("SDP_TRANSPORTS")), "unset SDP_TRANSPORTS")
+	}
+	return pass("the SDP_ variables allow rdma")
+}
+
+func checkBuild() check {
+	platform := runtime.GOOS + "/" + runtime.GOARCH
+	switch {
+	case runtime.GOOS != "linux":
+		return fail("built for " + platform + ", and RDMA needs Linux")
+	case errors.Is(verbs.Load(), verbs.ErrNotBuilt):
+		return fail("built without cgo",
+			"sudo apt install gcc libc6-dev  # or: sudo dnf install gcc",
+			"CGO_ENABLED=1 go install ./cmd/sdpctl  # and build your own program so too")
+	}
+	return pass(platform + " with cgo")
+}
+
+func checkLibraries() check {
+	switch err := verbs.Load(); {
+	case errors.Is(err, verbs.ErrNoLibrary):
+		return fail(cause(err), "sudo apt install libibverbs1 librdmacm1 ibverbs-providers  # or: sudo dnf install libibverbs librdmacm")
+	case err != nil:
+		return fail(explain(err))
+	}
+	return pass("libibverbs and librdmacm are loaded")
+}
+
+func (d *doctor) checkDevices() check {
+	devices, err := verbs.Devices()
+	if len(devices) == 0 && !errors.Is(err, verbs.ErrNoDevice) {
+		return fail(explain(err))
+	}
+	if len(devices) == 0 {
+		return fail("no RDMA device: load the card's driver or, with no card, add Soft-RoCE",
+			"sudo modprobe rdma_rxe", "sudo rdma link add rxe0 type rxe netdev "+likelyInterface())
+	}
+	var names []string
+	for _, device := range devices {
+		if names = append(names, device.Name); allows("SDP_DEVICE", device.Name) {
+			d.devices = append(d.devices, device)
+		}
+	}
+	if len(d.devices) == 0 {
+		return fail(fmt.Sprintf("SDP_DEVICE=%q names none of this host's devices", os.Getenv("SDP_DEVICE")),
+			"export SDP_DEVICE="+strings.Join(names, ","))
+	}
+	return sift(&d.devices, checkDevice)
+}
+
+func checkDevice(device verbs.DeviceInfo) check {
+	switch {
+	case errors.Is(device.Err, verbs.ErrNoDevice):
+		return fail(cause(device.Err), "sudo modprobe -a ib_uverbs rdma_ucm")
+	case device.OnCard != "":
+		return warn(onCard(device.Name, device.OnCard), "sudo rdma link delete "+device.Name)
+	case device.Software:
+		return pass(fmt.Sprintf("%s (%s, software)", device.Name, device.Driver))
+	}
+	return pass(fmt.Sprintf("%s (%s)", device.Name, device.Driver))
+}
+
+// likelyInterface guesses the interface that Soft-RoCE should go on.
+func likelyInterface() string {
+	interfaces, _ := net.Interfaces()
+	for _, ifi := range interfaces {
+		if addrs, _ := ifi.Addrs(); len(addrs) > 0 && ifi.Flags&(net.FlagUp|net.FlagLoopback) == net.FlagUp {
+			return ifi.Name
+		}
+	}
+	return "INTERFACE"
+}
+
+func (d *doctor) checkPermissions() check {
+	// The connection manager has a node of its own.
+	manager, managerErr := verbs.Open()
+	if managerErr == nil {
+		_ = manager.Close()
+	}
+	return sift(&d.devices, func(device verbs.DeviceInfo) check {
+		for _, err := range []error{device.Err, managerErr} {
+			if errors.Is(err, verbs.ErrPermission) {
+				return fail(cause(err), mendNodes(), "# docker: --device "+nodes)
+			}
+		}
+		return pass("the nodes in " + nodes + " can be opened")
+	})
+}
+
+func mendNodes() string {
+	for _, pattern := range []string{"rdma_cm", "uverbs*"} {
+		if found, _ := filepath.Glob(filepath.Join(nodes, pattern)); len(found) == 0 {
+			return "sudo modprobe -a ib_uverbs rdma_ucm"
+		}
+	}
+	return fmt.Sprintf("sudo chmod a+rw %s/rdma_cm %[1]s/uverbs*", nodes)
+}
+
+func (d *doctor) checkProviders() check {
+	return sift(&d.devices, func(device verbs.DeviceInfo) check {
+		switch err := device.Err; {
+		case errors.Is(err, verbs.ErrNoProvider):
+			return fail(cause(err), "sudo apt install ibverbs-providers  # or: sudo dnf install libibverbs", "# then restart your program")
+		case err != nil && !errors.Is(err, syscall.ENOMEM): // which is for the later checks to name
+			return fail(explain(err), "sudo dmesg | tail  # the driver may say more")
+		}
+		return pass(device.Name + " has its provider library")
+	})
+}
+
+type devicePort struct {
+	device string
+	verbs.PortInfo
+}
+
+func (p devicePort) String() string { return fmt.Sprintf("%s/%d", p.device, p.Number) }
+
+// address returns the one to test the port with, if it has any.
+func (p devicePort) address() (netip.Addr, bool) {
+	i := slices.IndexFunc(p.Addrs, netip.Addr.IsGlobalUnicast)
+	if i < 0 {
+		return netip.Addr{}, false
+	}
+	return p.Addrs[i], true
+}
+
+func (d *doctor) checkPorts() check {
+	for _, device := range d.devices {
+		for _, p := range device.Ports {
+			d.ports = append(d.ports, devicePort{device.Name, p})
+		}
+	}
+	if len(d.ports) == 0 {
+		return fail("no device has a port", "rdma link show")
+	}
+	return sift(&d.ports, checkPort)
+}
+
+func checkPort(p devicePort) check {
+	detail := fmt.Sprintf("%v is %s", p, p.State)
+	switch {
+	case p.State == "active":
+		return pass(detail)
+	case p.LinkLayer == "InfiniBand" && p.State != "down":
+		return fail(detail+", and waits for a subnet manager", "sudo systemctl start opensm  # on one host of the fabric")
+	case p.LinkLayer == "InfiniBand" || p.Interface == "":
+		return fail(detail, "rdma link show "+p.String()+"  # and check the cable and the switch")
+	}
+	return fail(detail, "sudo ip link set "+p.Interface+" up  # if it is up, check the cable and the switch")
+}
+
+func (d *doctor) checkAddresses() check { return sift(&d.ports, checkPortAddress) }
+
+func checkPortAddress(p devicePort) check {
+	switch addr, ok := p.address(); {
+	case ok:
+		return pass(fmt.Sprintf("%v has %v on %s", p, addr, p.Interface))
+	case interfaceIsHere(p.Interface):
+		return fail(fmt.Sprintf("%v has no IP address on %s", p, p.Interface), "sudo ip address add ADDRESS/PREFIX dev "+p.Interface)
+	case p.LinkLayer == "InfiniBand":
+		return fail(p.String()+" has no IP-over-InfiniBand interface in this network namespace", "sudo modprobe ib_ipoib", "# docker: --network host")
+	}
+	return fail(p.String()+" has no interface in this network namespace", "# docker: --network host; Kubernetes: hostNetwork, or a macvlan or SR-IOV interface")
+}
+
+func interfaceIsHere(name string) bool {
+	_, err := net.InterfaceByName(name)
+	return err == nil
+}
+
+func pinnedBudget() uint64 { return uint64(sdp.ReadStats().PinnedBudget) }
+
+// checkMemlock judges the locked-memory limit, and the budget that package sdp has in it.
+func checkMemlock(limit, budget uint64) check {
+	detail := "no locked-memory limit"
+	if limit != noLimit {
+		detail = "the locked-memory limit is " + formatSize(limit)
+	}
+	if budget > 0 {
+		detail += ", and the budget for buffers is " + formatSize(budget)
+	}
+	switch {
+	case budget > limit:
+		return warn(detail+", which only a process with CAP_IPC_LOCK can have", raiseMemlock...)
+	case limit < leastMemory:
+		return fail(detail+": too little", raiseMemlock...)
+	case budget > 0 && budget < leastMemory/2:
+		return fail(detail+": too little", "unset SDP_MAX_PINNED")
+	case limit < ampleMemory:
+		return warn(detail+": little for many busy connections", raiseMemlock...)
+	}
+	return pass(detail)
+}

@@ -1,0 +1,148 @@
+package main
+
+import (
+	"flag"
+	"slices"
+	"strings"
+
+	"github.com/sdpnet/sdpnet/verbs"
+)
+
+const doctorHelp = `Usage: sdpctl doctor [FLAG]...
+
+Checks all that RDMA needs on this host, then connects to itself through each
+port. A failure comes with the commands that mend it; doctor changes nothing.
+Run it as your program runs: the same user, limits, container and SDP_ variables.
+
+Exit status: 0 if RDMA works, even with warnings; 1 if not.
+`
+
+type status string
+
+const (
+	statusOK   status = "ok"
+	statusWarn status = "warn"
+	statusFail status = "fail"
+	statusSkip status = "skip" // an earlier failure left nothing to check
+)
+
+type check struct {
+	Name   string   `json:"name"`
+	Status status   `json:"status"`
+	Detail string   `json:"detail"`
+	Fix    []string `json:"fix,omitempty"`
+}
+
+type doctorReport struct {
+	OK     bool    `json:"ok"`
+	Checks []check `json:"checks"`
+}
+
+// A doctor narrows the host's devices and ports down to those that work.
+type doctor struct {
+	devices []verbs.DeviceInfo
+	ports   []devicePort
+}
+
+func defineDoctor(*flag.FlagSet) action {
+	return func(out *output, args []string) error {
+		if err := noArguments(args); err != nil {
+			return err
+		}
+		r := diagnose()
+		return out.finish(r, r.OK)
+	}
+}
+
+func diagnose() doctorReport {
+	var d doctor
+	var r doctorReport
+	// A step runs if those that it needs went well, so that one visit finds every
+	// cause that can be found, and blames nothing for another's fault.
+	step := func(name string, examine func() check, needs ...string) {
+		c := check{Status: statusSkip}
+		if !slices.ContainsFunc(r.Checks, func(c check) bool { return !c.passed() && slices.Contains(needs, c.Name) }) {
+			c = examine()
+		}
+		c.Name = name
+		r.Checks = append(r.Checks, c)
+	}
+	step("settings", checkSettings)
+	step("build", checkBuild)
+	step("libraries", checkLibraries, "build")
+	step("device", d.checkDevices, "build")
+	step("permissions", d.checkPermissions, "libraries", "device")
+	step("provider", d.checkProviders, "permissions")
+	step("port", d.checkPorts, "provider")
+	step("address", d.checkAddresses, "port")
+	step("memlock", func() check { return checkMemlock(lockedMemoryLimit(), pinnedBudget()) }, "build")
+	step("connection", d.checkConnections, "settings", "address", "memlock")
+	r.OK = r.Checks[len(r.Checks)-1].passed()
+	return r
+}
+
+func (c check) passed() bool { return c.Status == statusOK || c.Status == statusWarn }
+
+func pass(detail string) check { return check{Status: statusOK, Detail: detail} }
+
+func fail(detail string, fix ...string) check {
+	return check{Status: statusFail, Detail: detail, Fix: fix}
+}
+
+func warn(detail string, fix ...string) check {
+	return check{Status: statusWarn, Detail: detail, Fix: fix}
+}
+
+// sift keeps the items that pass a test, and sums the results up. One bad item
+// among good ones is only a warning.
+func sift[T any](items *[]T, test func(T) check) check {
+	sum := check{Status: statusOK}
+	var kept []T
+	var details []string
+	for _, item := range *items {
+		c := test(item)
+		if c.passed() {
+			kept = append(kept, item)
+		}
+		if c.Status != statusOK {
+			sum.Status = statusWarn
+		}
+		details = appendNew(details, c.Detail)
+		sum.Fix = appendNew(sum.Fix, c.Fix...)
+	}
+	if *items = kept; len(kept) == 0 {
+		sum.Status = statusFail
+	}
+	sum.Detail = strings.Join(details, "; ")
+	return sum
+}
+
+func appendNew(list []string, more ...string) []string {
+	for _, s := range more {
+		if !slices.Contains(list, s) {
+			list = append(list, s)
+		}
+	}
+	return list
+}
+
+func (r doctorReport) printText(out *output) {
+	var rows [][]string
+	var failed []string
+	for _, c := range r.Checks {
+		label := string(c.Status)
+		if c.Status == statusFail {
+			label, failed = "FAIL", append(failed, c.Name)
+		}
+		rows = append(rows, []string{label, c.Name, c.Detail})
+		for _, fix := range c.Fix {
+			rows = append(rows, []string{"", "", "  " + fix})
+		}
+	}
+	out.table(rows)
+	if r.OK {
+		out.printf("\nRDMA works.\n")
+	} else {
+		out.printf("\nRDMA does not work. Mend: %s.\n", strings.Join(failed, ", "))
+	}
+}

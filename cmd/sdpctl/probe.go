@@ -1,0 +1,96 @@
+package main
+
+import (
+	"flag"
+	"net"
+	"time"
+
+	"github.com/sdpnet/sdpnet/sdp"
+)
+
+const probeHelp = `Usage: sdpctl probe HOST:PORT [FLAG]...
+
+Connects over each transport in turn, and shows how long that took or why it
+failed. Then it dials as a program would, under SDP_TRANSPORTS, and shows which
+transport that got. The server sees connections that close with nothing sent.
+
+  sdpctl probe 192.0.2.1:8080 --expect rdma
+
+Exit status: 0 if that last dial connects, over the transport of --expect if
+given; 1 if not.
+`
+
+type probeReport struct {
+	OK         bool          `json:"ok"`
+	Address    string        `json:"address"`
+	Transports []attempt     `json:"transports"`
+	Dial       attempt       `json:"dial"`
+	Expect     sdp.Transport `json:"expect,omitempty"`
+}
+
+type attempt struct {
+	Transport sdp.Transport `json:"transport,omitempty"`
+	OK        bool          `json:"ok"`
+	Time      time.Duration `json:"time_ns"`
+	Error     string        `json:"error,omitempty"`
+}
+
+func defineProbe(flags *flag.FlagSet) action {
+	var r probeReport
+	timeout := timeoutFlag(flags)
+	flags.Func("expect", "fail unless Dial gets this `TRANSPORT`: shm, rdma, rsocket or tcp", func(name string) error {
+		return r.Expect.UnmarshalText([]byte(name))
+	})
+	return func(out *output, args []string) (err error) {
+		if r.Address, err = peerArgument(args); err != nil {
+			return err
+		}
+		if err := settingsErr(); err != nil {
+			return err
+		}
+		for _, t := range allTransports {
+			a := try(r.Address, *timeout, t)
+			a.Transport = t
+			r.Transports = append(r.Transports, a)
+		}
+		r.Dial = try(r.Address, *timeout)
+		r.OK = r.Dial.OK && (r.Expect == 0 || r.Expect == r.Dial.Transport)
+		return out.finish(r, r.OK)
+	}
+}
+
+func dial(address string, timeout time.Duration, transports ...sdp.Transport) (net.Conn, error) {
+	dialer := sdp.Dialer{Timeout: timeout, Transports: transports}
+	return dialer.Dial("tcp", address)
+}
+
+func try(address string, timeout time.Duration, transports ...sdp.Transport) attempt {
+	start := time.Now()
+	c, err := dial(address, timeout, transports...)
+	a := attempt{OK: err == nil, Time: time.Since(start), Error: explain(err)}
+	if a.OK {
+		a.Transport = sdp.TransportOf(c)
+		_ = c.Close() // nothing was written
+	}
+	return a
+}
+
+func (r probeReport) printText(out *output) {
+	rows := [][]string{{"TRANSPORT", "TIME", "RESULT"}}
+	for _, a := range r.Transports {
+		result := "connected"
+		if !a.OK {
+			result = "failed: " + a.Error
+		}
+		rows = append(rows, []string{a.Transport.String(), formatTime(a.Time), result})
+	}
+	out.table(rows)
+	switch {
+	case !r.Dial.OK:
+		out.printf("\nDial fails: %s\n", r.Dial.Error)
+	case !r.OK:
+		out.printf("\nDial uses %v, not %v.\n", r.Dial.Transport, r.Expect)
+	default:
+		out.printf("\nDial uses %v.\n", r.Dial.Transport)
+	}
+}
