@@ -1,0 +1,13 @@
+// Package twohosts tests package sdp between two hosts: real programs' traffic,
+// the choice of transport, and faults of the link, the peer and its device. It
+// exports nothing.
+//
+// The tests boot two Soft-RoCE guests with conformance/guest/run, and need tshark
+// and curl besides. They run on Linux, and only when asked:
+//
+//	SDP_TEST_PAIR=1 go test -v ./conformance/twohosts
+//
+// The tests themselves stay outside the guests. Copies of the test binary run
+// inside, and take their orders through a shared folder, which still works when
+// the wire between the guests is cut.
+package twohosts
