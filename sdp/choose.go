@@ -13,6 +13,7 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
 	"github.com/sdpnet/sdpnet/sdp/internal/proto"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma"
+	"github.com/sdpnet/sdpnet/sdp/internal/rsocket"
 	"github.com/sdpnet/sdpnet/sdp/internal/shm"
 	"github.com/sdpnet/sdpnet/sdp/internal/stream"
 )
@@ -158,12 +159,15 @@ func (d *dialing) dialProtocols(ctx context.Context, f *fabric.Fabric, route fab
 	if !d.allowed.has(RDMA) {
 		t = Rsocket
 	}
+	var foreign error
 	for pause := 10 * time.Millisecond; ; {
 		s, err := protocols[t](ctx, f, route)
 		switch reject := rejection(err); {
+		case foreign != nil && errors.Is(err, rsocket.ErrIWARP):
+			err = foreign // the refusal is the news
 		case reject == nil:
 		case reject.Foreign && t == RDMA && d.allowed.has(Rsocket):
-			t = Rsocket
+			t, foreign = Rsocket, err
 			continue
 		case reject.Reason == proto.BacklogFull && !d.allowed.has(TCP):
 			// A full backlog makes a TCP dial wait, not fail.

@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+	"github.com/sdpnet/sdpnet/sdp/internal/fakecard"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
@@ -50,17 +51,19 @@ func TestOneAcceptServesEveryTransport(t *testing.T) {
 }
 
 func TestAPlainServerThatSpeaksFirst(t *testing.T) {
-	r := fake{card: ordinary}.twoHosts(t)
-	ln, err := net.Listen("tcp", r.host+":0")
-	require.NoError(t, err)
-	defer ln.Close()
-	c, s := r.connect(t, ln, TCP)
-	transfer(t, s, c, 20)
-	require.NoError(t, c.Close())
-	rest, err := io.ReadAll(s)
-	require.NoError(t, err)
-	assert.Empty(t, rest)
-	assert.Equal(t, map[string]uint64{"no-listener": 1}, r.client.stats().Fallbacks)
+	for _, card := range []fakecard.Options{ordinary, {IWARP: true}} {
+		r := fake{card: card}.twoHosts(t)
+		ln, err := net.Listen("tcp", r.host+":0")
+		require.NoError(t, err)
+		defer ln.Close()
+		c, s := r.connect(t, ln, TCP)
+		transfer(t, s, c, 20)
+		require.NoError(t, c.Close())
+		rest, err := io.ReadAll(s)
+		require.NoError(t, err)
+		assert.Empty(t, rest)
+		assert.Equal(t, map[string]uint64{"no-listener": 1}, r.client.stats().Fallbacks)
+	}
 }
 
 func TestASilentHostIsRememberedAndProbed(t *testing.T) {

@@ -6,7 +6,9 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"net/netip"
 	"runtime"
+	"strings"
 	"syscall"
 	"time"
 
@@ -62,7 +64,7 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 	if err != nil {
 		return nil, &net.OpError{Op: "listen", Net: network, Err: err}
 	}
-	_, service, _ := net.SplitHostPort(address)
+	host, service, _ := net.SplitHostPort(address)
 	anyPort := service == "" || service == "0"
 
 	for attempt := 1; ; attempt++ {
@@ -71,6 +73,10 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 			return nil, err
 		}
 		l := lc.newListener(sc, network, tcp.(*net.TCPListener))
+		if _, zone, ok := strings.Cut(host, "%"); ok {
+			// A Multipath TCP socket doesn't report its zone.
+			l.bound = netip.AddrPortFrom(l.bound.Addr().WithZone(zone), l.bound.Port())
+		}
 		err = l.open(lc.Backlog)
 		// Each transport has its own ports, and TCP chose without asking the others.
 		if anyPort && l.portTaken() && attempt < portAttempts {
@@ -94,6 +100,7 @@ func (lc *ListenConfig) newListener(sc scope, network string, tcp *net.TCPListen
 		options:  newOptions(lc.KeepAlive, lc.KeepAliveConfig),
 		arrivals: make(chan arrival), done: make(chan struct{}), timedOut: make(chan struct{}),
 	}
+	l.bound = addrPort(l.addr)
 	l.gate = stream.NewGate(lc.MaxConns, func() { l.tcpConns.sweep(l.gate) })
 	l.deadline.changed = l.onDeadline
 	return l
@@ -111,7 +118,7 @@ func (l *listener) open(backlog int) error {
 		}
 	}
 	if l.allowed.has(SharedMemory) {
-		ln, err := shm.Listen(addrPort(l.addr), l.network == "tcp6", backlog)
+		ln, err := shm.Listen(l.bound, l.network == "tcp6", backlog)
 		if l.missing[SharedMemory] = err; err == nil {
 			l.shm = ln
 		}
@@ -146,7 +153,7 @@ func (l *listener) openFabric(backlog int) (err error) {
 		backlog = defaultBacklog
 	}
 	config := fabric.ListenConfig{
-		Addr: addrPort(l.addr), V6Only: l.network == "tcp6", Devices: l.devices,
+		Addr: l.bound, V6Only: l.network == "tcp6", Devices: l.devices,
 		Backlog: backlog, Gate: l.gate, Greet: l.allowed.greet,
 	}
 	l.rdmaLn, err = l.rdma().Listen(config)

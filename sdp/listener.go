@@ -3,6 +3,7 @@ package sdp
 import (
 	"errors"
 	"net"
+	"net/netip"
 	"os"
 	"runtime"
 	"slices"
@@ -33,6 +34,7 @@ type listener struct {
 	scope
 	network string
 	addr    *net.TCPAddr
+	bound   netip.AddrPort // addr, as the transports take it
 	options options
 	missing [Rsocket + 1]error
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"io"
 	"net"
+	"slices"
 	"strconv"
 	"syscall"
 	"testing"
@@ -15,6 +16,7 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
 	"github.com/sdpnet/sdpnet/sdp/internal/fakecard"
 	"github.com/sdpnet/sdpnet/sdp/internal/settings"
+	"github.com/sdpnet/sdpnet/verbs"
 )
 
 var threeTransports = []Transport{TCP, SharedMemory, RDMA}
@@ -164,4 +166,29 @@ func TestEachInlineLimit(t *testing.T) {
 		}
 		assert.Equal(t, inline >= 32, r.client.card.Calls().Inline > 0)
 	}
+}
+
+func TestALinkLocalAddressKeepsItsZone(t *testing.T) {
+	r := deviceRig(t, RDMA, "SDP_TEST_ADDR")
+	devices, err := verbs.Devices()
+	require.NoError(t, err)
+	iface, err := net.InterfaceByName(devices[0].Ports[0].Interface)
+	require.NoError(t, err)
+	addrs, err := iface.Addrs()
+	require.NoError(t, err)
+	i := slices.IndexFunc(addrs, func(a net.Addr) bool { return a.(*net.IPNet).IP.IsLinkLocalUnicast() })
+	require.GreaterOrEqual(t, i, 0, "%s has no link-local address", iface.Name)
+	r.host, r.allowed = addrs[i].(*net.IPNet).IP.String()+"%"+iface.Name, nil
+
+	var ln net.Listener
+	eventually(t, "the address to pass duplicate detection", func() bool {
+		ln, err = Listen("tcp", net.JoinHostPort(r.host, "0"))
+		return err == nil
+	})
+	defer ln.Close()
+	for _, transport := range threeTransports {
+		require.NoError(t, ln.(*Listener).TransportErr(transport))
+	}
+	c, err := Dial("tcp", net.JoinHostPort(r.host, strconv.Itoa(ln.Addr().(*net.TCPAddr).Port)))
+	own(t, c, err, SharedMemory)
 }
