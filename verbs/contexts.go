@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"sync"
 	"syscall"
 	"time"
@@ -114,8 +115,14 @@ func (d *Device) gone() bool {
 		return true
 	}
 	entry, err := os.Stat(d.info.sysPath)
+	if errors.Is(err, fs.ErrNotExist) {
+		// The class outlives its devices. Without it we have only lost sight of
+		// sysfs, as after a chroot, and severing a live device is for good.
+		_, err = os.Stat(filepath.Dir(d.info.sysPath))
+		return err == nil
+	}
 	if err != nil {
-		return errors.Is(err, fs.ErrNotExist)
+		return false
 	}
 	return d.sysEntry != nil && !os.SameFile(entry, d.sysEntry)
 }
