@@ -46,7 +46,7 @@ func Load() error {
 		return nil
 	}
 	if err := sysLoad(); err != nil {
-		return orShortage(fmt.Errorf("%w (%v): run `apt install libibverbs1 librdmacm1 ibverbs-providers` or `dnf install libibverbs librdmacm`", ErrNoLibrary, err))
+		return orShortage(fmt.Errorf("%w (%s): run `apt install libibverbs1 librdmacm1 ibverbs-providers` or `dnf install libibverbs librdmacm`", ErrNoLibrary, err.Error()))
 	}
 	libraries.loaded = true
 	return nil
@@ -62,7 +62,7 @@ func (h host) deviceNames() ([]string, error) {
 	case isShortage(err):
 		return nil, shortage(err)
 	case err != nil && !errors.Is(err, fs.ErrNotExist):
-		return nil, fmt.Errorf("%w: %v", ErrPermission, err)
+		return nil, fmt.Errorf("%w: %s", ErrPermission, err.Error())
 	case len(entries) == 0:
 		return nil, fmt.Errorf("%w: load the card's driver, or add Soft-RoCE with `modprobe rdma_rxe && rdma link add rxe0 type rxe netdev INTERFACE`", ErrNoDevice)
 	}
@@ -84,7 +84,7 @@ func (h host) survey(names []string, visit func(i int, device handle, err error)
 		if driven, free, common = sysDevices(); common == nil {
 			defer free()
 		} else {
-			common = orShortage(fmt.Errorf("%w (%v): run `modprobe ib_uverbs`", ErrNoDevice, common))
+			common = orShortage(fmt.Errorf("%w (%s): run `modprobe ib_uverbs`", ErrNoDevice, common.Error()))
 		}
 	}
 	var first error
@@ -129,9 +129,9 @@ func (h host) checkNode(name string) error {
 	case errors.Is(err, fs.ErrNotExist):
 		return fmt.Errorf("%w: %s is missing: run `modprobe -a ib_uverbs rdma_ucm`, or give the container `--device %s`", ErrPermission, path, h.nodes)
 	case errors.Is(err, fs.ErrPermission):
-		return fmt.Errorf("%w (%v): run `chmod a+rw %s/*`, or give the container `--device %[3]s`", ErrPermission, err, h.nodes)
+		return fmt.Errorf("%w (%s): run `chmod a+rw %s/*`, or give the container `--device %[3]s`", ErrPermission, err.Error(), h.nodes)
 	}
-	return fmt.Errorf("%w: %v", ErrNoDevice, err)
+	return fmt.Errorf("%w: %s", ErrNoDevice, err.Error())
 }
 
 // openManager makes an event channel on a host that has a usable device.
@@ -158,7 +158,7 @@ func (h host) openManager() (manager handle, fd int, err error) {
 	if isShortage(err) {
 		return 0, 0, shortage(err)
 	}
-	return 0, 0, orShortage(fmt.Errorf("%w: open the connection manager: %v", ErrNoDevice, err))
+	return 0, 0, orShortage(fmt.Errorf("%w: open the connection manager: %s", ErrNoDevice, err.Error()))
 }
 
 // spareDescriptors fails if fewer than n more files can be opened. It goes round
