@@ -161,7 +161,7 @@ func TestAddresses(t *testing.T) {
 }
 
 func TestSizes(t *testing.T) {
-	for text, want := range map[string]sizeFlag{"1": 1, "64B": 64, "4k": 4096, " 64 KiB": 64 << 10, "1MB": 1 << 20} {
+	for text, want := range map[string]sizeFlag{"1": 1, "64B": 64, "4k": 4096, "64 KiB": 64 << 10, "1MB": 1 << 20} {
 		var got sizeFlag
 		require.NoError(t, got.Set(text))
 		assert.Equal(t, want, got)
