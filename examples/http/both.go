@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -64,20 +65,35 @@ func visit(t sdp.Transport, url string) (result, error) {
 	return results[len(results)/2], nil
 }
 
-// rdmaAddress finds this host's address on an RDMA port, since RDMA can't reach loopback.
+// rdmaAddress finds this host's address on an RDMA port that SDP_DEVICE allows,
+// since RDMA can't reach loopback.
 func rdmaAddress() (string, error) {
 	devices, err := verbs.Devices()
 	if err != nil {
 		return "", err
 	}
+	why := errors.New("no active RDMA port has an IP address")
 	for _, device := range devices {
 		for _, port := range device.Ports {
 			for _, addr := range port.Addrs {
-				if device.Err == nil && port.State == "active" && addr.IsGlobalUnicast() {
+				if device.Err != nil || port.State != "active" || !addr.IsGlobalUnicast() {
+					continue
+				}
+				if why = tryRDMA(addr.String()); why == nil {
 					return addr.String(), nil
 				}
 			}
 		}
 	}
-	return "", errors.New("no active RDMA port has an IP address")
+	return "", why
+}
+
+// tryRDMA leaves it to package sdp to say whether RDMA may listen at an address.
+func tryRDMA(host string) error {
+	config := sdp.ListenConfig{Transports: []sdp.Transport{sdp.RDMA}}
+	ln, err := config.Listen(context.Background(), "tcp", net.JoinHostPort(host, "0"))
+	if err != nil {
+		return err
+	}
+	return ln.Close()
 }

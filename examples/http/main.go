@@ -4,7 +4,7 @@
 //	http -listen :8080                             the server alone
 //	http -get 'http://HOST:8080/bytes?n=1000000'   the client alone
 //
-// SDP_TRANSPORTS limits the transports, as it does for any program.
+// SDP_TRANSPORTS and SDP_DEVICE limit the choice, as they do for any program.
 package main
 
 import (

@@ -76,6 +76,30 @@ func TestTransportsFollowTheEnvironment(t *testing.T) {
 	assert.Contains(t, out, "SDP_TRANSPORTS")
 }
 
+func TestAddressFollowsTheDevice(t *testing.T) {
+	if os.Getenv("SDP_TEST_GUEST") != "1" {
+		t.Skip("adds an RDMA device, which only a guest permits")
+	}
+	sh := func(script string) {
+		out, err := exec.Command("sh", "-ec", script).CombinedOutput()
+		require.NoError(t, err, "%s", out)
+	}
+	sh(`ip link add second type dummy; ip address add 198.51.100.1/24 dev second; ip link set second up
+		rdma link add rxe1 type rxe netdev second`)
+	defer sh("rdma link delete rxe1; ip link delete second")
+
+	for _, device := range []string{"rxe0", "rxe1"} {
+		t.Setenv("SDP_DEVICE", device)
+		out, status := run(t, "")
+		assert.Zero(t, status, out)
+		assert.Regexp(t, worked("rdma"), out)
+	}
+	t.Setenv("SDP_DEVICE", "absent0")
+	out, status := run(t, "")
+	assert.Zero(t, status, out)
+	assert.Regexp(t, missing("rdma")+".*absent0", out)
+}
+
 func TestClientAndServer(t *testing.T) {
 	ln, err := sdp.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
