@@ -101,9 +101,10 @@ func TestClientsStallInHandshake(t *testing.T) {
 			stalled = stallShm(t, e, n)
 		}
 		require.NoError(t, visit(t, e))
-		during := p.end().collected()
+		during := p.usage()
 		require.True(t, during.Links > 1 || during.Descriptors > before.Descriptors+n/2,
 			"Accept waited until the stalled clients were gone: %v", during)
+		during.Heap = p.end().collected().Heap
 		require.LessOrEqual(t, during.Heap+during.Pinned, before.Heap+n*stalledSize)
 		t.Logf("with %d clients stalled the listener has %v", n, during)
 

@@ -125,7 +125,8 @@ func TestPortIsFreeAfterKill(t *testing.T) {
 
 		ln, _ := listen(t, e)
 		f := newFlow(dial(t, e))
-		go echo(accept(t, ln, e))
+		far := accept(t, ln, e)
+		go echo(far)
 		require.NoError(t, f.exchange(lastWords))
 	})
 }

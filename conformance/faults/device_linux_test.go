@@ -161,7 +161,7 @@ func TestRDMAAddresses(t *testing.T) {
 		{"tcp4", "four.test", []string{"four.test"}, []string{"six.test"}},
 		{"tcp6", "six.test", []string{"six.test"}, []string{"four.test"}},
 	} {
-		t.Run(test.network+"_"+test.host, func(t *testing.T) {
+		t.Run("on_"+test.network+"_"+test.host, func(t *testing.T) {
 			e := local(sdp.RDMA).at(test.host)
 			e.Network = test.network
 			ln, e := listen(t, e)

@@ -81,6 +81,11 @@ func TestDialWithoutDescriptors(t *testing.T) {
 				spare := 0
 				for ; ; spare++ {
 					err := visit(t, e)
+					if err != nil && use == "first_use" && sdp.ReadStats().Fallbacks["no-answer"] > 0 {
+						// The request went out, and a first use can't be acquainted.
+						h.release(len(h.fds))
+						err = await(func() error { return visit(t, e) })
+					}
 					if err == nil {
 						break
 					}
@@ -89,8 +94,8 @@ func TestDialWithoutDescriptors(t *testing.T) {
 					h.release(1)
 				}
 				require.Positive(t, spare, "Dial never failed")
-				if tr != sdp.TCP {
-					require.Empty(t, sdp.ReadStats().Fallbacks)
+				for reason := range sdp.ReadStats().Fallbacks {
+					require.Equal(t, "no-answer", reason)
 				}
 				t.Logf("Dial needs %d free descriptors", spare)
 			})
@@ -135,14 +140,14 @@ func TestLockedMemoryRunsOut(t *testing.T) {
 	for _, short := range []string{"dialler", "listener"} {
 		t.Run(short, func(t *testing.T) {
 			needRDMA(t)
-			if !isolate(t) {
+			if !isolate(t, unprivileged) {
 				return
 			}
 			p := spawn(t)
 			if short == "dialler" {
-				require.NoError(t, dropPrivilege(limit))
+				require.NoError(t, limitLockedMemory(limit))
 			} else {
-				tell(p, "DropPrivilege", uint64(limit))
+				tell(p, "LimitLockedMemory", uint64(limit))
 			}
 			e := p.echo(local(sdp.RDMA, sdp.TCP))
 			acquaint(t, e)
@@ -186,7 +191,7 @@ func TestLockedMemoryRunsOut(t *testing.T) {
 
 func TestManyConnectionsInLittleLockedMemory(t *testing.T) {
 	needGuest(t)
-	if !isolate(t) {
+	if !isolate(t, unprivileged) {
 		return
 	}
 	const (
@@ -195,8 +200,8 @@ func TestManyConnectionsInLittleLockedMemory(t *testing.T) {
 		idlePinned  = 16 << 10
 	)
 	p := spawn(t)
-	tell(p, "DropPrivilege", uint64(limit))
-	require.NoError(t, dropPrivilege(limit))
+	tell(p, "LimitLockedMemory", uint64(limit))
+	require.NoError(t, limitLockedMemory(limit))
 	e := p.echo(local(sdp.RDMA, sdp.Rsocket, sdp.TCP))
 	acquaint(t, e)
 

@@ -3,10 +3,12 @@ package faults
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"runtime"
 	"runtime/debug"
@@ -108,7 +110,7 @@ func self(t *testing.T, role string, args ...string) *exec.Cmd {
 
 // isolate runs the calling test again in a fresh process, where it can measure
 // or damage the process freely. It returns true in that process alone.
-func isolate(t *testing.T) bool {
+func isolate(t *testing.T, options ...func(*testing.T, *exec.Cmd)) bool {
 	t.Helper()
 	if os.Getenv(roleVariable) == isolatedRole {
 		return true
@@ -119,7 +121,11 @@ func isolate(t *testing.T) bool {
 		// It times out first, so that the stacks shown are its own.
 		args = append(args, fmt.Sprint("-test.timeout=", time.Until(deadline)/10*9))
 	}
-	out, err := self(t, isolatedRole, args...).CombinedOutput()
+	cmd := self(t, isolatedRole, args...)
+	for _, option := range options {
+		option(t, cmd)
+	}
+	out, err := cmd.CombinedOutput()
 	require.NoError(t, err, "%s", out)
 	require.Contains(t, string(out), "--- PASS: "+t.Name()+" ")
 	for line := range strings.Lines(string(out)) {
@@ -128,6 +134,24 @@ func isolate(t *testing.T) bool {
 		}
 	}
 	return false
+}
+
+// unprivileged has cmd start as an ordinary user, whom the locked-memory limit
+// binds. A process can't make the change itself: its threads would get separate
+// credentials, and the kernel takes RDMA commands only under those of the opener.
+func unprivileged(t *testing.T, cmd *exec.Cmd) {
+	const nobody = 65534
+	if os.Geteuid() != 0 {
+		return
+	}
+	// Go builds the binary in a private folder.
+	binary, err := os.ReadFile(cmd.Path)
+	require.NoError(t, err)
+	folder := t.TempDir()
+	cmd.Path = filepath.Join(folder, filepath.Base(cmd.Path))
+	require.NoError(t, errors.Join(os.WriteFile(cmd.Path, binary, 0o755),
+		os.Chmod(cmd.Path, 0o755), os.Chmod(folder, 0o755), os.Chmod(filepath.Dir(folder), 0o755)))
+	cmd.SysProcAttr.Credential = &syscall.Credential{Uid: nobody, Gid: nobody}
 }
 
 // await polls check until it returns nil, or returns its last error.

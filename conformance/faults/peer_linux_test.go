@@ -159,7 +159,7 @@ func (p *Peer) CloseTogether(rounds int, _ *None) error {
 	return nil
 }
 
-func (p *Peer) DropPrivilege(lockedMemory uint64, _ *None) error { return dropPrivilege(lockedMemory) }
+func (p *Peer) LimitLockedMemory(bytes uint64, _ *None) error { return limitLockedMemory(bytes) }
 
 func (p *Peer) SpareThreads(None, *None) error {
 	spareThreads()

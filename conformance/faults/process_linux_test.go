@@ -43,7 +43,7 @@ func spawn(t *testing.T, env ...string) *process {
 	p.client, p.wait = rpc.NewClient(pipes{stdout, stdin}), sync.OnceValue(p.cmd.Wait)
 
 	t.Cleanup(func() {
-		p.client.Close() // which ends a peer that we no longer have the privilege to kill
+		p.client.Close()
 		_ = p.cmd.Process.Kill()
 		_ = background(t, p.wait)()
 		p.ledger.Close()

@@ -32,7 +32,7 @@ var (
 
 	table = sync.OnceValue(func() []byte {
 		b := make([]byte, period)
-		rand.NewChaCha8([32]byte{}).Read(b)
+		_, _ = rand.NewChaCha8([32]byte{}).Read(b) // it never fails
 		return append(b, b[:chunk]...)
 	})
 )

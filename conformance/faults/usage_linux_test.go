@@ -10,7 +10,6 @@ import (
 	"strconv"
 	"strings"
 	"sync"
-	"syscall"
 	"testing"
 	"time"
 
@@ -163,16 +162,8 @@ func spareThreads() {
 	done.Wait()
 }
 
-// dropPrivilege makes this an ordinary user's process, with a limit that binds.
-func dropPrivilege(lockedMemory uint64) error {
-	const nobody = 65534
-	err := unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: lockedMemory, Max: lockedMemory})
-	if os.Geteuid() != 0 {
-		return err
-	}
-	// A change of user would leave /proc/self to root.
-	return errors.Join(err, syscall.Setgroups(nil), syscall.Setgid(nobody), syscall.Setuid(nobody),
-		unix.Prctl(unix.PR_SET_DUMPABLE, 1, 0, 0, 0))
+func limitLockedMemory(bytes uint64) error {
+	return unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: bytes, Max: bytes})
 }
 
 func run(command string) (string, error) {
