@@ -117,13 +117,11 @@ func (d *dialing) dialFast(ctx context.Context, remote netip.AddrPort) (net.Conn
 func (d *dialing) dialFabric(ctx context.Context, remote netip.AddrPort) (stream.Stream, Transport, error) {
 	f, host, start := d.rdma(), remote.Addr(), time.Now()
 	route := fabric.Route{Local: d.fabricSource(host), Remote: remote, Devices: d.devices}
-	probeRoute := route
-	probeRoute.Local = netip.AddrPortFrom(route.Local.Addr(), 0)
 	if d.allowed.has(TCP) {
 		if a := d.absence.Load(); a != nil && start.Sub(a.found) < time.Second {
 			return nil, 0, a.err
 		}
-		if d.hosts.Skip(host) {
+		if d.hosts.Skip(remote) {
 			return nil, 0, fabric.ErrSilent
 		}
 		route.Patience = func() time.Duration { return d.hosts.Patience(host) }
@@ -136,7 +134,10 @@ func (d *dialing) dialFabric(ctx context.Context, remote netip.AddrPort) (stream
 	case errors.Is(err, fabric.ErrUnavailable) && !outOfDescriptors(err):
 		d.absence.Store(&absence{err, time.Now()})
 	case errors.Is(err, fabric.ErrSilent) && !errors.Is(err, context.Canceled) && d.allowed.has(TCP):
-		d.hosts.Silent(host, start, func(ctx context.Context) error { return rdma.Probe(ctx, f, probeRoute) })
+		from, devices := netip.AddrPortFrom(route.Local.Addr(), 0), d.devices
+		d.hosts.Silent(remote, start, func(ctx context.Context, port uint16) error {
+			return rdma.Probe(ctx, f, fabric.Route{Local: from, Remote: netip.AddrPortFrom(host, port), Devices: devices})
+		})
 	}
 	return s, t, err
 }

@@ -52,6 +52,7 @@ func TestOneAcceptServesEveryTransport(t *testing.T) {
 
 func TestAPlainServerThatSpeaksFirst(t *testing.T) {
 	for _, card := range []fakecard.Options{ordinary, {IWARP: true}} {
+		t.Setenv("SDP_DEVICE", "fake0")
 		r := fake{card: card}.twoHosts(t)
 		ln, err := net.Listen("tcp", r.host+":0")
 		require.NoError(t, err)
@@ -73,7 +74,7 @@ func TestASilentHostIsRememberedAndProbed(t *testing.T) {
 	start := time.Now()
 	r.connect(t, ln, TCP)
 	assert.GreaterOrEqual(t, time.Since(start), 500*time.Millisecond)
-	require.True(t, r.client.hosts.Skip(serverAddr))
+	require.True(t, r.client.hosts.Skip(ln.l.bound))
 
 	// A dial that asked the card would now fail.
 	r.client.card.FailOpen(syscall.EMFILE)
@@ -82,7 +83,7 @@ func TestASilentHostIsRememberedAndProbed(t *testing.T) {
 	assert.Equal(t, map[string]uint64{"no-answer": 2}, r.client.stats().Fallbacks)
 
 	r.server.card.Continue()
-	eventually(t, "a probe to get through", func() bool { return !r.client.hosts.Skip(serverAddr) })
+	eventually(t, "a probe to get through", func() bool { return !r.client.hosts.Skip(ln.l.bound) })
 	requireNoArrival(t, ln)
 	r.connect(t, ln, RDMA)
 }
@@ -106,6 +107,16 @@ func TestAShortDeadlineKeepsTimeForTCP(t *testing.T) {
 	d.Timeout = 2 * time.Second
 	c, err := d.Dial("tcp", ln.Addr().String())
 	own(t, c, err, TCP)
+}
+
+func TestIWARPIsUsedOnlyWhenAskedFor(t *testing.T) {
+	r := fake{card: fakecard.Options{IWARP: true}}.twoHosts(t)
+	ln := r.listen(t)
+	r.connect(t, ln, TCP)
+	assert.Equal(t, map[string]uint64{"wrong-device": 1}, r.client.stats().Fallbacks)
+	assert.Zero(t, r.client.card.LastDial())
+	t.Setenv("SDP_DEVICE", "fake0")
+	r.connect(t, ln, RDMA)
 }
 
 func TestRDMAAloneReportsTheRealError(t *testing.T) {

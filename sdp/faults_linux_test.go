@@ -94,7 +94,9 @@ func TestACutLinkFailsBusyAndIdleConnections(t *testing.T) {
 		require.NoError(t, conn.SetKeepAliveConfig(net.KeepAliveConfig{Enable: true, Idle: time.Second}))
 	}
 	require.NoError(t, patient.SetKeepAlivePeriod(time.Second))
-	require.NoError(t, patient.SetKeepAlive(false))
+	for _, conn := range []*Conn{c, patient, other} {
+		require.NoError(t, conn.SetKeepAlive(false))
+	}
 
 	readErr, writeErr := streamUntil(t, c, s, r.server.card.Cut)
 	require.ErrorIs(t, readErr, syscall.ETIMEDOUT)
@@ -104,6 +106,19 @@ func TestACutLinkFailsBusyAndIdleConnections(t *testing.T) {
 
 	r.server.card.Mend()
 	transfer(t, patient, other, 1000)
+}
+
+func TestABlockedWriterLearnsOfACutLinkWithoutKeepAlive(t *testing.T) {
+	t.Parallel()
+	r := fake{card: ordinary}.rig(t, RDMA)
+	c, _ := r.pair(t)
+	require.NoError(t, c.SetKeepAlive(false))
+	fill(t, c, make([]byte, 1<<20), 256<<10)
+	r.server.card.Cut()
+	defer r.server.card.Mend()
+	require.NoError(t, c.SetWriteDeadline(time.Now().Add(patience)))
+	_, err := c.Write([]byte{1})
+	require.ErrorIs(t, err, syscall.ETIMEDOUT)
 }
 
 func TestKeepAliveGivesUpAfterItsProbes(t *testing.T) {

@@ -108,23 +108,28 @@ func (lc *ListenConfig) newListener(sc scope, network string, tcp *net.TCPListen
 
 // open starts the transports beside TCP, and fails if that leaves none allowed.
 func (l *listener) open(backlog int) error {
-	if backlog > 0 {
-		raw, err := l.tcp.SyscallConn()
-		if err == nil {
-			err = setBacklog(raw, backlog)
-		}
-		if err != nil {
-			return err
-		}
+	raw, err := l.tcp.SyscallConn()
+	if err == nil && backlog > 0 {
+		err = setBacklog(raw, backlog)
 	}
-	if l.allowed.has(SharedMemory) {
-		ln, err := shm.Listen(l.bound, l.network == "tcp6", backlog)
+	if err != nil {
+		return err
+	}
+	// Control may have narrowed the socket, and no transport may be wider.
+	v6only, device := socketScope(raw)
+	v6only = v6only || l.network == "tcp6"
+	if device != "" {
+		err := fmt.Errorf("only TCP can be bound to interface %s; listen on its address instead", device)
+		l.missing[SharedMemory], l.missing[RDMA], l.missing[Rsocket] = err, err, err
+	}
+	if l.allowed.has(SharedMemory) && device == "" {
+		ln, err := shm.Listen(l.bound, v6only, backlog)
 		if l.missing[SharedMemory] = err; err == nil {
 			l.shm = ln
 		}
 	}
-	if l.allowed.hasFabric() {
-		err := l.openFabric(backlog)
+	if l.allowed.hasFabric() && device == "" {
+		err := l.openFabric(v6only, backlog)
 		l.missing[RDMA], l.missing[Rsocket] = err, err
 	}
 
@@ -148,12 +153,12 @@ func (l *listener) open(backlog int) error {
 	return errors.Join(causes...)
 }
 
-func (l *listener) openFabric(backlog int) (err error) {
+func (l *listener) openFabric(v6only bool, backlog int) (err error) {
 	if backlog == 0 {
 		backlog = defaultBacklog
 	}
 	config := fabric.ListenConfig{
-		Addr: l.bound, V6Only: l.network == "tcp6", Devices: l.devices,
+		Addr: l.bound, V6Only: v6only, Devices: l.devices,
 		Backlog: backlog, Gate: l.gate, Greet: l.allowed.greet,
 	}
 	l.rdmaLn, err = l.rdma().Listen(config)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"io"
 	"net"
+	"net/netip"
 	"slices"
 	"strconv"
 	"syscall"
@@ -191,4 +192,27 @@ func TestALinkLocalAddressKeepsItsZone(t *testing.T) {
 	}
 	c, err := Dial("tcp", net.JoinHostPort(r.host, strconv.Itoa(ln.Addr().(*net.TCPAddr).Port)))
 	own(t, c, err, SharedMemory)
+}
+
+func TestWhatControlForbidsNoTransportAllows(t *testing.T) {
+	r := fake{card: ordinary}.rig(t, RDMA)
+	r.host = "::"
+	listen := func(set func(fd int) error) *Listener {
+		return r.listenWith(t, &ListenConfig{stack: r.server.stack, Control: func(_, _ string, raw syscall.RawConn) (err error) {
+			require.NoError(t, raw.Control(func(fd uintptr) { err = set(int(fd)) }))
+			return err
+		}})
+	}
+	ln := listen(func(fd int) error { return syscall.SetsockoptInt(fd, syscall.IPPROTO_IPV6, syscall.IPV6_V6ONLY, 1) })
+	for _, transport := range threeTransports {
+		r.allowed = []Transport{transport}
+		_, err := r.dialer().Dial("tcp", netip.AddrPortFrom(serverAddr, ln.l.bound.Port()).String())
+		require.ErrorIs(t, err, syscall.ECONNREFUSED, transport)
+	}
+
+	ln = listen(func(fd int) error { return syscall.BindToDevice(fd, "lo") })
+	require.NoError(t, ln.TransportErr(TCP))
+	for _, transport := range []Transport{SharedMemory, RDMA, Rsocket} {
+		require.ErrorContains(t, ln.TransportErr(transport), "only TCP can be bound to interface lo")
+	}
 }

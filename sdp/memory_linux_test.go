@@ -143,3 +143,27 @@ func TestASlowReaderDoesNotHoldUpTheOtherDirection(t *testing.T) {
 		wg.Wait()
 	})
 }
+
+func TestOnlyOneDialWaitsForAStoppedPeersMemory(t *testing.T) {
+	f := fake{card: ordinary, budget: 1 << 20, tweak: tickEvery(time.Hour)}
+	r := f.rig(t, RDMA)
+	c, s := r.pair(t)
+	transfer(t, s, c, 4<<20)
+	r.server.card.Stop()
+	defer r.server.card.Continue()
+
+	third := *r
+	third.server, third.host = fake{card: ordinary}.node(t, r.network, scriptedAddr), scriptedAddr.String()
+	ln, d := third.listen(t), r.dialer()
+	for {
+		c, err := d.Dial("tcp", ln.Addr().String())
+		if err != nil {
+			require.ErrorIs(t, err, syscall.ENOMEM)
+			break
+		}
+		own(t, c, err, RDMA)
+	}
+	d.Timeout = time.Second // less than a recall may take
+	_, err := d.Dial("tcp", ln.Addr().String())
+	require.ErrorIs(t, err, syscall.ENOMEM)
+}

@@ -11,6 +11,8 @@ import (
 
 func lockedMemoryLimit() uint64 { return 0 }
 
+func socketScope(syscall.RawConn) (v6only bool, device string) { return false, "" }
+
 func setBacklog(syscall.RawConn, int) error { return nil }
 
 func socketReader(syscall.RawConn) io.Reader { return nil }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/verbs"
 )
 
 const resolveTimeout = 5 * time.Second
@@ -17,8 +18,8 @@ const resolveTimeout = 5 * time.Second
 type Route struct {
 	Local, Remote netip.AddrPort // Local may be zero
 	Devices       []string       // those allowed; none means all
-	// Patience, if set, returns how long to wait for each answer from the
-	// network. It is asked again when that time is up, in case it has grown.
+	// Patience is set if the dial can fall back to TCP. It returns how long to wait
+	// for each answer from the network, and is asked again when that time is up, in case it has grown.
 	Patience func() time.Duration
 }
 
@@ -75,6 +76,11 @@ func (l *Link) connect(ctx context.Context, route Route, factory Factory) error 
 	if err := checkDevice(l.id.Device(), route.Devices); err != nil {
 		return err
 	}
+	iwarp := l.id.Device().IWARP()
+	if iwarp && route.Patience != nil && len(route.Devices) == 0 {
+		return fmt.Errorf("%w: %s is iWARP, whose requests a plain TCP server would take for a client's bytes; "+
+			"name it in SDP_DEVICE to use it", ErrWrongDevice, l.id.Device().Name())
+	}
 	_ = l.id.SetAckTimeout(ackTimeout) // old kernels and iWARP keep their own
 	if err := l.id.ResolveRoute(resolveTimeout); err != nil {
 		return routeError(err)
@@ -86,17 +92,35 @@ func (l *Link) connect(ctx context.Context, route Route, factory Factory) error 
 	if err != nil {
 		return err
 	}
-	// This orders what Open wrote before what the answer's handler reads.
+	// The lock also orders what Open wrote before what the answer's handler reads.
 	l.Lock()
-	err = l.err
+	if err = l.err; err == nil && iwarp {
+		l.Hold()
+		go l.connectAside(params)
+	}
 	l.Unlock()
+	if err == nil && !iwarp {
+		err = l.f.slowly(ctx, func() error { return l.id.Connect(params) })
+	}
 	if err != nil {
 		return err
 	}
-	if err := l.f.slowly(ctx, func() error { return l.id.Connect(params) }); err != nil {
-		return err
-	}
 	return l.await(ctx, route)
+}
+
+// connectAside is for software iWARP, which blocks for a whole TCP connect and
+// can't be cancelled. The dial and other connections must not wait for that.
+func (l *Link) connectAside(params verbs.ConnParams) {
+	err := l.id.Connect(params)
+	l.Lock()
+	defer l.Unlock()
+	defer l.Drop()
+	if errors.Is(err, syscall.ECONNREFUSED) {
+		err = &RejectError{status: -int(syscall.ECONNREFUSED)}
+	}
+	if err != nil {
+		l.Fail(err)
+	}
 }
 
 // await waits for the answer to the step just taken.

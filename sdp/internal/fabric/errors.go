@@ -18,6 +18,9 @@ var (
 	ErrLoopback    = errors.New("RDMA can't use a loopback address; use the address of the RDMA interface")
 )
 
+// errFlushed is all that is known when a queue pair stops for a reason not given.
+var errFlushed error = syscall.ECONNRESET
+
 // InfiniBand's reasons for a reject.
 const (
 	rejectTimeout    = 4
@@ -85,7 +88,7 @@ func routeError(err error) error {
 func completionError(status verbs.Status) error {
 	switch status {
 	case verbs.Flushed:
-		return syscall.ECONNRESET
+		return errFlushed
 	case verbs.RetryExceeded:
 		return syscall.ETIMEDOUT
 	case verbs.LocalLength:

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"syscall"
 	"time"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/stream"
 )
 
 // keepalive finds a dead host, which an idle queue pair never would. The
@@ -13,11 +15,41 @@ type keepalive struct {
 	timer       *time.Timer
 	probed      time.Time
 	unanswered  bool // nothing has completed since the probe
+
+	persist    *time.Timer
+	persisting bool
 }
 
-func (k *keepalive) stop() {
-	if k.timer != nil {
-		k.timer.Stop()
+// persistInterval is the time between probes while a write is blocked. With
+// nothing in flight, that is how it learns of a cut link, as in TCP.
+const persistInterval = 2 * time.Second
+
+func stop(timers ...*time.Timer) {
+	for _, t := range timers {
+		if t != nil {
+			t.Stop()
+		}
+	}
+}
+
+func (l *Link) persist() {
+	switch k := &l.keepalive; {
+	case k.persisting:
+	case k.persist == nil:
+		k.persisting, k.persist = true, time.AfterFunc(persistInterval, l.onPersist)
+	default:
+		k.persisting = true
+		k.persist.Reset(persistInterval)
+	}
+}
+
+func (l *Link) onPersist() {
+	l.Lock()
+	defer l.Unlock()
+	l.keepalive.persisting = false
+	if l.err == nil && l.waiting[stream.Out] {
+		l.persist()
+		l.Check(l.protocol.Probe())
 	}
 }
 
@@ -31,7 +63,7 @@ func (l *Link) SetKeepAlive(idle, limit time.Duration) {
 	k.idle, k.limit, k.probed, k.unanswered = idle, limit, time.Now(), false
 	switch {
 	case idle == 0:
-		k.stop()
+		stop(k.timer)
 	case k.timer == nil:
 		k.timer = time.AfterFunc(idle, l.onKeepAlive)
 	default:

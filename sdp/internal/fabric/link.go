@@ -135,7 +135,7 @@ func (l *Link) Poll() {
 	l.Advance()
 }
 
-// drain empties the completion queue and returns the first failure in it.
+// drain empties the completion queue and returns the failure in it.
 func (l *Link) drain() (failure error) {
 	for {
 		n, err := l.cq.Poll(l.burst[:])
@@ -146,7 +146,8 @@ func (l *Link) drain() (failure error) {
 			c := &l.burst[i]
 			switch {
 			case c.Status != verbs.Success:
-				if failure == nil {
+				// Flushes follow from a failure, but may be queued ahead of it.
+				if failure == nil || failure == errFlushed && !l.deaf {
 					failure = completionError(c.Status)
 				}
 			case !l.deaf:
@@ -226,6 +227,9 @@ func (l *Link) Wait(s stream.Side) {
 		return
 	}
 	l.waiting[s] = true
+	if s == stream.Out {
+		l.persist()
+	}
 	l.arm()
 	l.Unlock()
 

@@ -194,7 +194,8 @@ func (ln *Listener) accept(l *Link, factory Factory) {
 	l.timer = time.AfterFunc(ln.f.config.HandshakeTimeout, func() {
 		l.Lock()
 		defer l.Unlock()
-		if l.onLive != nil {
+		// It may be our own process that was stopped.
+		if l.Poll(); l.onLive != nil {
 			l.Fail(fmt.Errorf("%w: the dialler never finished its handshake", syscall.ETIMEDOUT))
 		}
 	})

@@ -55,6 +55,7 @@ type memory struct {
 	growth    *bufpool.Budget
 	shares    [shareCount]*bufpool.Budget
 	allowance atomic.Int64
+	stuck     atomic.Int64 // growth that a recall failed to get back
 	dying     atomic.Int64 // links whose memory is about to come back
 
 	mu       sync.Mutex
@@ -118,6 +119,7 @@ func (m *memory) tick() {
 	m.mu.Unlock()
 	m.shrink(false)
 	m.trim()
+	m.recallable() // notes whatever has come back after all
 }
 
 func (m *memory) shrink(recall bool) {
@@ -145,6 +147,16 @@ func (m *memory) trim() {
 	}
 }
 
+// recallable reports whether a recall is worth waiting for. Receives that are
+// posted towards a stopped peer don't come back, and only one dial need learn that.
+func (m *memory) recallable() bool {
+	used := m.growth.Used()
+	if used < m.stuck.Load() {
+		m.stuck.Store(used)
+	}
+	return used > m.stuck.Load()
+}
+
 func outOfMemory(err error) bool {
 	return slices.ContainsFunc([]error{bufpool.ErrBudget, syscall.ENOMEM}, func(e error) bool { return errors.Is(err, e) })
 }
@@ -158,15 +170,16 @@ func (l *Link) Reclaim(ctx context.Context, take func() error) error {
 	for start, pause := time.Now(), time.Millisecond; outOfMemory(err); pause = min(2*pause, 32*time.Millisecond) {
 		coming := m.dying.Load() > 0
 		m.trim()
-		coming = coming || m.growth.Used() > 0
+		coming = coming || m.recallable()
 		if err = take(); !outOfMemory(err) {
 			break
 		}
 		if !coming || time.Since(start) > recallWait {
+			m.stuck.Store(m.growth.Used())
 			return fmt.Errorf("%w (%w): %d of %d KiB are in use; raise the locked-memory limit (ulimit -l) or SDP_MAX_PINNED: %w",
 				ErrNoMemory, syscall.ENOMEM, m.all.Used()>>10, m.all.Limit()>>10, err)
 		}
-		if !recalled && m.growth.Used() > 0 {
+		if !recalled && m.recallable() {
 			recalled = true
 			m.shrink(true)
 		}

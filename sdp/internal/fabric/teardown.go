@@ -32,7 +32,7 @@ func (l *Link) Fail(err error) {
 		// Manager events overtake completions. Once the queue pair is in the
 		// error state, all that it took is in the queue.
 		deaf := l.deaf
-		if cause := l.drain(); l.deaf && !deaf {
+		if cause := l.drain(); !deaf && (l.deaf || cause != nil && err == errFlushed) {
 			l.err = cause
 		}
 		if l.onLive != nil {
@@ -45,10 +45,7 @@ func (l *Link) Fail(err error) {
 	if l.onLive != nil {
 		l.endHandshake(false)
 	}
-	if l.timer != nil {
-		l.timer.Stop()
-	}
-	l.keepalive.stop()
+	stop(l.timer, l.keepalive.timer, l.keepalive.persist)
 	close(l.down)
 	nudge(l.wake[0])
 	nudge(l.wake[1])

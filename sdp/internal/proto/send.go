@@ -89,11 +89,13 @@ func (m *Machine) Push() { m.pressed, m.sealed = false, m.held > 0 }
 // Lend keeps n bytes of Room for a later Accept. No bytes may be held.
 func (m *Machine) Lend(n int) { m.lent = n }
 
-// End queues the end of the stream, KindDisConn or KindAbort, once. With
+// End queues the end of the stream, KindDisConn or KindAbort. With
 // confirm, only the peer's acknowledgement shows that it was delivered.
 func (m *Machine) End(kind Kind, confirm bool) {
-	if !m.ending {
-		m.ending, m.endKind, m.confirm, m.lent = true, kind, confirm, 0
+	// A reset may follow the end of the stream, if there happens to be room.
+	again := m.endSent && m.endKind == KindDisConn && kind == KindAbort && m.credit() > 0 && m.freeSlots() > 0
+	if !m.ending || again {
+		m.ending, m.endSent, m.endKind, m.confirm, m.lent = true, false, kind, confirm, 0
 	}
 }
 

@@ -202,3 +202,14 @@ func TestReceivesFollowTraffic(t *testing.T) {
 	calm(t, w)
 	require.Zero(t, m.postedSizes, "an idle reader kept large receives")
 }
+
+func TestAResetCanFollowTheEnd(t *testing.T) {
+	w := restingWorld(t)
+	for _, kind := range []Kind{KindDisConn, KindAbort} {
+		w.ends[0].m.End(kind, false)
+		require.NoError(t, w.pump(0))
+		require.NoError(t, w.settle())
+	}
+	assert.True(t, w.ends[1].m.PeerEnded())
+	assert.True(t, w.ends[1].m.PeerAborted())
+}

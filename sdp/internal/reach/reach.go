@@ -23,8 +23,8 @@ const (
 	maxProbes = 16 // at once
 )
 
-// A Probe returns nil if the host answers.
-type Probe func(ctx context.Context) error
+// A Probe returns nil if the host answers a request to the port.
+type Probe func(ctx context.Context, port uint16) error
 
 // A Table is a bounded memory of hosts. The zero value is empty.
 type Table struct {
@@ -37,18 +37,19 @@ type Table struct {
 type host struct {
 	answered time.Time
 	wanted   time.Time   // when a dial last passed it over
+	port     uint16      // that dial's; it may be one stopped program that is silent
 	timer    *time.Timer // for the next probe, if it is silent
 }
 
 // Skip reports whether the host is known to be silent.
-func (t *Table) Skip(addr netip.Addr) bool {
+func (t *Table) Skip(to netip.AddrPort) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	h := t.hosts[addr]
+	h := t.hosts[to.Addr()]
 	if h == nil || h.timer == nil {
 		return false
 	}
-	h.wanted = time.Now()
+	h.wanted, h.port = time.Now(), to.Port()
 	return true
 }
 
@@ -69,22 +70,26 @@ func (t *Table) Answered(addr netip.Addr) {
 	t.put(addr, &host{answered: time.Now()})
 }
 
-// Silent records that a dial which began at start had no answer. Unless another
-// has had one since, the host is skipped until a probe gets through.
-func (t *Table) Silent(addr netip.Addr, start time.Time, probe Probe) {
+// Silent records that a dial which began at start had no answer. The host is then
+// skipped until a probe gets through, unless it has answered another dial since,
+// or had answered lately and was not given its time.
+func (t *Table) Silent(to netip.AddrPort, start time.Time, probe Probe) {
+	addr := to.Addr()
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if old := t.hosts[addr]; old != nil && (old.timer != nil || old.answered.After(start)) {
+	if old := t.hosts[addr]; old != nil && (old.timer != nil || old.answered.After(start) ||
+		time.Since(old.answered) < lately && time.Since(start) < knownPatience) {
 		return
 	}
-	h, interval := &host{wanted: time.Now()}, firstInterval
+	h, interval := &host{wanted: time.Now(), port: to.Port()}, firstInterval
 	h.timer = time.AfterFunc(0, func() {
-		if !t.startProbe(addr, h) {
+		port, ok := t.startProbe(addr, h)
+		if !ok {
 			return
 		}
 		ctx, cancel := context.WithTimeout(context.Background(), probeTimeout)
 		defer cancel()
-		err := probe(ctx)
+		err := probe(ctx, port)
 
 		t.mu.Lock()
 		defer t.mu.Unlock()
@@ -100,7 +105,7 @@ func (t *Table) Silent(addr netip.Addr, start time.Time, probe Probe) {
 	t.put(addr, h)
 }
 
-func (t *Table) startProbe(addr netip.Addr, h *host) bool {
+func (t *Table) startProbe(addr netip.Addr, h *host) (port uint16, ok bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	switch {
@@ -111,9 +116,9 @@ func (t *Table) startProbe(addr netip.Addr, h *host) bool {
 		h.timer.Reset(probeTimeout)
 	default:
 		t.probing++
-		return true
+		return h.port, true
 	}
-	return false
+	return 0, false
 }
 
 // Forget empties the table, which ends its probing.

@@ -19,6 +19,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 var (
 	peer      = netip.MustParseAddr("192.0.2.7")
+	service   = netip.AddrPortFrom(peer, 80)
 	errSilent = errors.New("silent")
 )
 
@@ -29,7 +30,7 @@ func TestProbesBackOffUntilTheHostAnswers(t *testing.T) {
 		var at []int
 		start := time.Now()
 		assert.Equal(t, 500*time.Millisecond, table.Patience(peer))
-		table.Silent(peer, start, func(context.Context) error {
+		table.Silent(service, start, func(context.Context, uint16) error {
 			mu.Lock()
 			defer mu.Unlock()
 			if at = append(at, int(time.Since(start).Seconds())); len(at) < 9 {
@@ -38,9 +39,9 @@ func TestProbesBackOffUntilTheHostAnswers(t *testing.T) {
 			return nil
 		})
 		time.Sleep(180 * time.Second)
-		assert.True(t, table.Skip(peer))
+		assert.True(t, table.Skip(service))
 		time.Sleep(10 * time.Second)
-		assert.False(t, table.Skip(peer))
+		assert.False(t, table.Skip(service))
 		assert.Equal(t, 5*time.Second, table.Patience(peer))
 		time.Sleep(time.Hour)
 		assert.Equal(t, 500*time.Millisecond, table.Patience(peer))
@@ -56,8 +57,39 @@ func TestAHostThatAnsweredMeanwhileIsNotDemoted(t *testing.T) {
 		start := time.Now()
 		time.Sleep(time.Second)
 		table.Answered(peer)
-		table.Silent(peer, start, func(context.Context) error { return errSilent })
-		assert.False(t, table.Skip(peer))
+		table.Silent(service, start, func(context.Context, uint16) error { return errSilent })
+		assert.False(t, table.Skip(service))
+	})
+}
+
+func TestAHostThatAnsweredLatelyGetsItsWholeTime(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var table Table
+		defer table.Forget()
+		table.Answered(peer)
+		for _, waited := range []time.Duration{20 * time.Millisecond, knownPatience} {
+			start := time.Now()
+			time.Sleep(waited)
+			table.Silent(service, start, func(context.Context, uint16) error { return errSilent })
+			assert.Equal(t, waited == knownPatience, table.Skip(service))
+		}
+	})
+}
+
+func TestOneStoppedProgramDoesNotKeepItsHostSilent(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var table Table
+		table.Silent(service, time.Now(), func(_ context.Context, port uint16) error {
+			if port == service.Port() {
+				return errSilent
+			}
+			return nil
+		})
+		synctest.Wait()
+		healthy := netip.AddrPortFrom(peer, 443)
+		require.True(t, table.Skip(healthy))
+		time.Sleep(2 * firstInterval)
+		assert.False(t, table.Skip(healthy))
 	})
 }
 
@@ -71,7 +103,7 @@ func TestTheTableIsBoundedAndForgets(t *testing.T) {
 			return len(table.hosts)
 		}
 		for addr, i := peer, 0; i < maxHosts+100; addr, i = addr.Next(), i+1 {
-			table.Silent(addr, time.Now(), func(ctx context.Context) error {
+			table.Silent(netip.AddrPortFrom(addr, 80), time.Now(), func(ctx context.Context, _ uint16) error {
 				if n := running.Add(1); n > most.Load() {
 					most.Store(n)
 				}
