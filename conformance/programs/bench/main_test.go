@@ -1,0 +1,88 @@
+package main
+
+import (
+	"io"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
+)
+
+func TestMain(m *testing.M) {
+	if isChild() {
+		main()
+		return
+	}
+	goleak.VerifyTestMain(m)
+}
+
+// bench runs the command for one short round, unless args say otherwise.
+func bench(t *testing.T, args ...string) (string, error) {
+	if runtime.GOOS != "linux" {
+		t.Skip("the benchmarks need Linux")
+	}
+	t.Setenv("GORACE", "atexit_sleep_ms=0")
+	var out strings.Builder
+	err := run(t.Context(), append([]string{"-rounds", "1", "-time", "5ms"}, args...), &out, io.Discard)
+	return out.String(), err
+}
+
+func TestEveryWorkloadRuns(t *testing.T) {
+	t.Setenv("PATH", t.TempDir()) // no UCX
+	dir := t.TempDir()
+	out, err := bench(t, "-only", `^shm-|^dial-|^sweep-shm-.*-(1|4194304)$`, "-write", dir, "-cpuprofile", filepath.Join(dir, "cpu"))
+	require.NoError(t, err)
+	assert.Regexp(t, `Targets met: \d+ of 13\.`, out)
+	assert.Regexp(t, `UCX +\| missing`, out)
+	assert.NotContains(t, out, "Not measured")
+
+	page, err := os.ReadFile(filepath.Join(dir, pageName))
+	require.NoError(t, err)
+	assert.Contains(t, string(page), strings.TrimSpace(out))
+	for _, name := range []string{chartName, "cpu.shm-rtt.client.1.pprof", "cpu.shm-rtt.server.1.pprof"} {
+		content, err := os.ReadFile(filepath.Join(dir, name))
+		require.NoError(t, err)
+		assert.NotEmpty(t, content, name)
+	}
+}
+
+func TestWrongTransportFails(t *testing.T) {
+	t.Setenv("SDP_TRANSPORTS", "tcp")
+	dir := t.TempDir()
+	out, err := bench(t, "-only", "^shm-rtt$", "-peers=false", "-write", dir)
+	assert.ErrorContains(t, err, "over tcp, not shm")
+	assert.Contains(t, out, "Not measured: shm-rtt")
+	assert.NotContains(t, out, "unix")
+	assert.NoFileExists(t, filepath.Join(dir, pageName))
+}
+
+func TestBadArguments(t *testing.T) {
+	for args, want := range map[string]string{
+		"-only (":           "missing closing )",
+		"-only nothing":     "matches no row",
+		"-rounds 0":         "at least 1",
+		"-time 0":           "at least 1ms",
+		"-rdma 127.0.0.1":   "on an RDMA interface",
+		"-write no/such/it": "-write: stat",
+		"shm-rtt":           "unexpected argument",
+	} {
+		_, err := bench(t, strings.Fields(args)...)
+		assert.ErrorContains(t, err, want, args)
+	}
+}
+
+func TestRowNamesAreUnique(t *testing.T) {
+	seen := map[string]bool{}
+	for _, r := range allRows() {
+		for _, p := range r.programs(settings{Peers: true}) {
+			key := r.name + " " + p.name
+			assert.False(t, seen[key], key)
+			seen[key] = true
+		}
+	}
+}

@@ -1,0 +1,82 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+
+	"github.com/sdpnet/sdpnet/sdp"
+)
+
+// A path is what carries a workload's bytes. Ours have their transports' names.
+type path string
+
+const (
+	viaShm     path = "shm"
+	viaRDMA    path = "rdma"
+	viaRsocket path = "rsocket"
+	viaTCP     path = "tcp"
+	viaUnix    path = "unix"
+	viaRing    path = "bare ring"
+)
+
+// transports leaves shared memory to the default settings. The others have to
+// be asked for, or two processes on one host would get shared memory too.
+func (p path) transports() []sdp.Transport {
+	switch p {
+	case viaRDMA:
+		return []sdp.Transport{sdp.RDMA}
+	case viaRsocket:
+		return []sdp.Transport{sdp.Rsocket}
+	}
+	return nil
+}
+
+// listen opens the process's nth listener.
+func (p path) listen(host netip.Addr, n int) (ln net.Listener, err error) {
+	address := netip.AddrPortFrom(host, 0).String()
+	switch p {
+	case viaTCP:
+		ln, err = net.Listen("tcp", address)
+	case viaUnix:
+		ln, err = net.Listen("unix", fmt.Sprintf("@sdpnet-bench-%d-%d", os.Getpid(), n))
+	default:
+		config := sdp.ListenConfig{Transports: p.transports()}
+		ln, err = config.Listen(context.Background(), "tcp", address)
+	}
+	return checkedListener{ln, p}, err
+}
+
+func (p path) dial(address string) (net.Conn, error) {
+	switch p {
+	case viaTCP, viaUnix:
+		return p.check(net.Dial(string(p), address))
+	}
+	dialer := sdp.Dialer{Transports: p.transports()}
+	return p.check(dialer.Dial("tcp", address))
+}
+
+// check passes on a connection only if it took this path.
+func (p path) check(c net.Conn, err error) (net.Conn, error) {
+	if err != nil {
+		return nil, err
+	}
+	got := path(sdp.TransportOf(c).String())
+	if _, ok := c.(*net.UnixConn); ok {
+		got = viaUnix
+	}
+	if got != p {
+		c.Close()
+		return nil, fmt.Errorf("the connection is over %s, not %s", got, p)
+	}
+	return c, nil
+}
+
+type checkedListener struct {
+	net.Listener
+	via path
+}
+
+func (l checkedListener) Accept() (net.Conn, error) { return l.via.check(l.Listener.Accept()) }

@@ -1,0 +1,125 @@
+package main
+
+import (
+	"fmt"
+	"slices"
+)
+
+// A row is one workload, with the programs that run it.
+type row struct {
+	name, title string
+	metric      metric
+	size        int
+	fabric      bool // it needs an RDMA device
+	sweep       bool
+
+	ours   program
+	rivals []program // the target is a ratio to the best of these
+	others []program
+	target float64 // a ratio; nanoseconds if there is no rival; 0 for none
+}
+
+// programs returns those that are to run, ours first.
+func (r row) programs(s settings) []program {
+	all := slices.Concat([]program{r.ours}, r.rivals)
+	if s.Peers {
+		all = append(all, r.others...)
+	}
+	return all
+}
+
+const (
+	kib = 1 << 10
+	mib = 1 << 20
+
+	// streamRead is the reader's buffer in one-way runs, whatever the size of the writes.
+	streamRead = 64 * kib
+)
+
+var (
+	smallTrips  = workload{Kind: roundTrips, Size: 64, Conns: 1}
+	largeWrites = workload{Kind: oneWay, Size: 64 * kib, Conns: 1, Read: streamRead}
+	smallWrites = workload{Kind: oneWay, Size: 64, Conns: 1, Read: streamRead}
+	connecting  = workload{Kind: connects, Size: 64, Conns: 1}
+)
+
+func allRows() []row {
+	return slices.Concat(
+		hostRows(),
+		sweep(viaShm, 1, 4, 16, 64, 256, kib, 4*kib, 16*kib, 64*kib, 256*kib, mib, 4*mib),
+		fabricRows(),
+		sweep(viaRDMA, 1, 64, 4*kib, 256*kib, 4*mib),
+	)
+}
+
+func hostRows() []row {
+	againstLimit := func(name, title string, m metric, w workload, target float64) row {
+		return row{
+			name: name, title: title, metric: m, size: w.Size, target: target, ours: w.over(viaShm),
+			rivals: []program{w.over(viaRing)}, others: []program{ucx(w), w.over(viaUnix), w.over(viaTCP)},
+		}
+	}
+	againstTCP := func(name, title string, m metric, w workload, target float64) row {
+		return row{
+			name: name, title: title, metric: m, size: w.Size, target: target, ours: w.over(viaShm),
+			rivals: []program{w.over(viaTCP)}, others: []program{w.over(viaUnix)},
+		}
+	}
+	sdpDial, netDial := plainDials()
+	return []row{
+		againstLimit("shm-rtt", "64 B round trips", perSecond, smallTrips, 0.6),
+		againstLimit("shm-stream", "64 KiB writes, one way", bytesPerSecond, largeWrites, 0.8),
+		againstLimit("shm-small", "64 B writes, one way", perSecond, smallWrites, 0.6),
+		againstTCP("shm-conns", "64 B round trips on 64 connections", perSecond, workload{Kind: roundTrips, Size: 64, Conns: 64}, 5),
+		againstTCP("shm-http1", "net/http keep-alive, 1 KiB body, 1 client", perSecond, workload{Kind: httpGets, Size: kib, Conns: 1}, 1.5),
+		againstTCP("shm-http32", "net/http keep-alive, 1 KiB body, 32 clients", perSecond, workload{Kind: httpGets, Size: kib, Conns: 32}, 1.3),
+		againstTCP("shm-connect", "connect, one round trip, close", perSecond, connecting, 0.7),
+		againstTCP("shm-paced", "one round trip a millisecond", perCPUSecond, workload{Kind: pacedTrips, Size: 64, Conns: 1}, 0.8),
+		againstTCP("shm-grpc", "gRPC unary calls, 1 client", perSecond, workload{Kind: grpcCalls, Conns: 1}, 0),
+		{name: "dial-plain", title: "dial a plain TCP server", metric: timeEach, ours: sdpDial, rivals: []program{netDial}, target: 1.2},
+		{name: "fake-card", title: "our own CPU for a 64 B Write and its Read", metric: timeEach, ours: fakeCard(), target: 300},
+	}
+}
+
+func fabricRows() []row {
+	againstRstream := func(via path, name, title string, m metric, w workload, target float64, others ...program) row {
+		w.Read = w.Size // as rstream reads
+		return row{
+			name: string(via) + "-" + name, title: title, metric: m, size: w.Size, fabric: true, target: target,
+			ours: w.over(via), rivals: []program{rstream(w, false), rstream(w, true)}, others: others,
+		}
+	}
+	return []row{
+		againstRstream(viaRDMA, "rtt", "64 B round trips", perSecond, smallTrips, 0.8, perftest(smallTrips)),
+		againstRstream(viaRDMA, "stream", "64 KiB writes, one way", bytesPerSecond, largeWrites, 1, perftest(largeWrites)),
+		againstRstream(viaRDMA, "small", "64 B writes, one way", perSecond, smallWrites, 5),
+		{
+			name: "rdma-connect", title: "connect, one round trip, close", metric: timeEach, fabric: true,
+			ours: connecting.over(viaRDMA), rivals: []program{connecting.over(viaTCP)},
+		},
+		againstRstream(viaRsocket, "rtt", "64 B round trips", perSecond, smallTrips, 0),
+		againstRstream(viaRsocket, "stream", "64 KiB writes, one way", bytesPerSecond, largeWrites, 0),
+	}
+}
+
+// sweep returns two rows for each size. Shared memory must not lose to TCP in any.
+func sweep(via path, sizes ...int) []row {
+	var rows []row
+	add := func(name, title string, m metric, w workload) {
+		r := row{
+			name: fmt.Sprintf("sweep-%s-%s-%d", via, name, w.Size), title: formatSize(w.Size) + title,
+			metric: m, size: w.Size, sweep: true, fabric: via == viaRDMA, ours: w.over(via),
+		}
+		if via == viaShm {
+			r.rivals, r.target = []program{w.over(viaTCP)}, 1
+		}
+		rows = append(rows, r)
+	}
+	for _, size := range sizes {
+		add("rtt", " round trips", timeEach, workload{Kind: roundTrips, Size: size, Conns: 1})
+	}
+	for _, size := range sizes {
+		add("stream", " writes, one way", bytesPerSecond, workload{Kind: oneWay, Size: size, Conns: 1, Read: streamRead})
+	}
+	return rows
+}

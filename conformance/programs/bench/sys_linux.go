@@ -1,0 +1,58 @@
+package main
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+func dieWithParent(cmd *exec.Cmd) {
+	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGTERM}
+}
+
+// cpuTime returns what all the threads of a process have used so far.
+func cpuTime(pid int) (time.Duration, error) {
+	const schedulerClock = 2 // the id is built as clock_getcpuclockid builds it
+	var t unix.Timespec
+	err := unix.ClockGettime(int32(^pid<<3|schedulerClock), &t)
+	return time.Duration(t.Nano()), os.NewSyscallError("clock_gettime", err)
+}
+
+// newMetronome returns a file from which 8 bytes can be read once a period.
+// Go's own timers won't do: an idle process rounds them to whole milliseconds.
+func newMetronome(period time.Duration) (*os.File, error) {
+	fd, err := unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_NONBLOCK|unix.TFD_CLOEXEC)
+	if err != nil {
+		return nil, os.NewSyscallError("timerfd_create", err)
+	}
+	every := unix.NsecToTimespec(period.Nanoseconds())
+	if err := unix.TimerfdSettime(fd, 0, &unix.ItimerSpec{Interval: every, Value: every}, nil); err != nil {
+		unix.Close(fd)
+		return nil, os.NewSyscallError("timerfd_settime", err)
+	}
+	return os.NewFile(uintptr(fd), "metronome"), nil
+}
+
+// createShared makes memory that lasts as long as this process, and returns its name.
+func createShared(size int) (string, error) {
+	fd, err := unix.MemfdCreate("ring", unix.MFD_CLOEXEC)
+	if err != nil {
+		return "", os.NewSyscallError("memfd_create", err)
+	}
+	name := fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), fd)
+	return name, os.NewSyscallError("ftruncate", unix.Ftruncate(fd, int64(size)))
+}
+
+func mapShared(name string, size int) ([]byte, error) {
+	f, err := os.OpenFile(name, os.O_RDWR, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	memory, err := unix.Mmap(int(f.Fd()), 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_POPULATE)
+	return memory, os.NewSyscallError("mmap", err)
+}

@@ -1,0 +1,42 @@
+package main
+
+import "bytes"
+
+// A workload is what a client and a server do, on whichever path.
+type workload struct {
+	Kind  kind
+	Size  int // of a message
+	Conns int // clients at once
+	Read  int // the receiver's buffer in a one-way run
+}
+
+type kind string
+
+const (
+	roundTrips  kind = "round trips"
+	pacedTrips  kind = "paced round trips"
+	oneWay      kind = "one way"
+	connects    kind = "connects"
+	dialsInTurn kind = "dials in turn"
+	httpGets    kind = "http"
+	grpcCalls   kind = "grpc"
+)
+
+// A one-way stream is filler up to its last byte. The sender then waits for the
+// count, so that byte ends a Read, and the receiver need look at no other.
+const (
+	filler   = 0x55
+	lastByte = 0xff
+)
+
+// payload returns bytes on pages of their own, which zeros might not be.
+func payload(size int) []byte { return bytes.Repeat([]byte{filler}, size) }
+
+// listeners is how many ports the server opens. A closed TCP connection keeps
+// its pair of ports for a minute, and with one server port they would run short.
+func (w workload) listeners() int {
+	if w.Kind == connects || w.Kind == dialsInTurn {
+		return 16
+	}
+	return 1
+}
