@@ -43,6 +43,9 @@ func spawn(t *testing.T, env ...string) *process {
 	p.client, p.wait = rpc.NewClient(pipes{stdout, stdin}), sync.OnceValue(p.cmd.Wait)
 
 	t.Cleanup(func() {
+		if t.Failed() && inGuest {
+			t.Log(kernelState())
+		}
 		p.client.Close()
 		_ = p.cmd.Process.Kill()
 		_ = background(t, p.wait)()
@@ -53,6 +56,18 @@ func spawn(t *testing.T, env ...string) *process {
 		}
 	})
 	return p
+}
+
+// kernelState returns the end of the kernel's log, with the stacks of the tasks
+// that it is holding up. They tell a fault of the driver's from one of ours.
+func kernelState() string {
+	_ = os.WriteFile("/proc/sysrq-trigger", []byte("w"), 0) // the log is of use even without them
+	buf := make([]byte, 32<<10)
+	n, err := unix.Klogctl(unix.SYSLOG_ACTION_READ_ALL, buf)
+	if err != nil {
+		return "reading the kernel's log: " + err.Error()
+	}
+	return string(buf[:n])
 }
 
 // start begins a call of one of Peer's methods.
