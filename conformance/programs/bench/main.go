@@ -87,16 +87,14 @@ func run(ctx context.Context, args []string, out, progress io.Writer) error {
 	}
 
 	fmt.Fprint(out, "\n", r.markdown())
-	if err := errors.Join(ctx.Err(), guestErr, r.failures()); err != nil {
-		if o.write != "" {
-			fmt.Fprintf(progress, "Nothing was written to %s, because not every run finished.\n", o.write)
-		}
+	err = errors.Join(ctx.Err(), guestErr, r.failures())
+	switch {
+	case o.write == "":
 		return err
+	case ctx.Err() != nil || !r.hasOurFigures():
+		return errors.Join(err, fmt.Errorf("nothing was written to %s, because some of our figures are lacking", o.write))
 	}
-	if o.write == "" {
-		return nil
-	}
-	return r.write(o.write)
+	return errors.Join(err, r.write(o.write))
 }
 
 func parseFlags(args []string, out io.Writer) (options, error) {

@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 )
 
@@ -34,6 +35,10 @@ func (r report) failures() error {
 		}
 	}
 	return errors.Join(errs...)
+}
+
+func (r report) hasOurFigures() bool {
+	return !slices.ContainsFunc(r.rows, func(row row) bool { return len(r.results[row.name][row.ours.name].Samples) == 0 })
 }
 
 // cell is a series' median, or why it has none.
