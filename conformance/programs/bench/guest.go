@@ -25,7 +25,8 @@ type guestJob struct {
 func moduleRoot(ctx context.Context) (string, error) {
 	out, err := output("go list", command(ctx, "go", "list", "-m", "-f", "{{.Dir}}", "github.com/sdpnet/sdpnet"))
 	if err != nil {
-		return "", fmt.Errorf("finding the source tree (run this in conformance/programs): %v", err)
+		// Not wrapped, or the lack of Go would pass for that of a peer.
+		return "", fmt.Errorf("finding the source tree (run this in conformance/programs): %s", err.Error())
 	}
 	return strings.TrimSpace(out), nil
 }

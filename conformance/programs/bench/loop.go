@@ -36,6 +36,10 @@ type tally struct {
 
 // measureLoops warms the loops up, and then runs them together for d.
 func measureLoops(loops []loop, d time.Duration, serverPID int) (sample, error) {
+	// Under emulation, the first step alone can outlast the warm-up.
+	if _, err := runLoops(loops, 0, 0, 0); err != nil {
+		return sample{}, err
+	}
 	warm, err := runLoops(loops, d/warmUpShare, 0, 0)
 	if err != nil {
 		return sample{}, err
