@@ -16,11 +16,12 @@ import (
 // An Outcome is how a call on a connection ended.
 type Outcome struct {
 	Span
-	Bytes   int64
-	Err     string // empty after success
-	Errno   syscall.Errno
-	EOF     bool
-	Timeout bool
+	Bytes     int64
+	Err       string // empty after success
+	Errno     syscall.Errno
+	EOF       bool
+	Timeout   bool
+	LastWrite time.Time // when a Send began its last Write
 }
 
 func outcome(start time.Time, n int64, err error) Outcome {
@@ -105,7 +106,13 @@ func (a *Agent) Accept(id int, end *End) error {
 // A stream is a connection that carries the pattern each way.
 type stream struct {
 	net.Conn
-	in, out pattern
+	in, out   pattern
+	lastWrite time.Time
+}
+
+func (s *stream) Write(b []byte) (int, error) {
+	s.lastWrite = time.Now()
+	return s.Conn.Write(b)
 }
 
 // An End describes a stream.
@@ -182,6 +189,7 @@ func (a *Agent) Send(order Transfer, reply *Outcome) error {
 		}
 	}
 	*reply = outcome(start, n, err)
+	reply.LastWrite = s.lastWrite
 	return nil
 }
 

@@ -20,15 +20,8 @@ const (
 func (p *pair) testBothOurs(t *testing.T) {
 	l, client := p.a.spawn(t).listenAnywhere(t), p.b.spawn(t)
 	for _, host := range []netip.Addr{a4, a6} {
-		first := client.dial(t, l, DialOrder{Address: l.at(host)})
-		if first.client.Transport != sdp.RDMA.String() { // a starved guest can be that slow
-			first.requireFallback(t, "no-answer")
-			require.GreaterOrEqual(t, first.dial.took(), firstPatience)
-			client.awaitRDMA(t, l, host)
-		}
-		k := client.connect(t, l, host, sdp.RDMA)
-		k.exchange(t, mib)
-		t.Logf("%v: the first dial got %s in %v, and a later one rdma in %v", host, first.client.Transport, first.dial.took(), k.dial.took())
+		client.connectAfresh(t, l, host).exchange(t, mib)
+		t.Logf("the next got rdma in %v", client.connect(t, l, host, sdp.RDMA).dial.took())
 	}
 	l.requireNoStrays(t)
 }

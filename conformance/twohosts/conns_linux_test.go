@@ -89,9 +89,22 @@ func (k link) requireFallback(t *testing.T, reason string) {
 	require.Equal(t, []string{reason}, k.fallbacks)
 }
 
-// awaitRDMA dials with the default settings until it gets rdma. That suits a
-// process's first dial too: a starved guest may take over 500 ms to answer, and
-// then TCP is the right result. Later dials give the host 5 s.
+// connectAfresh is connect on rdma, to a host that may not have answered lately.
+// A starved guest can take over 500 ms to do so. Then, and only then, TCP is the
+// right result, until a probe has got through.
+func (p *process) connectAfresh(t *testing.T, l *listener, host netip.Addr) link {
+	t.Helper()
+	k := p.dial(t, l, DialOrder{Address: l.at(host)})
+	t.Logf("a dial to %v got %s in %v", host, k.client.Transport, k.dial.took())
+	if k.client.Transport == sdp.RDMA.String() {
+		return k
+	}
+	k.requireFallback(t, "no-answer")
+	require.GreaterOrEqual(t, k.dial.took(), firstPatience)
+	return p.awaitRDMA(t, l, host)
+}
+
+// awaitRDMA dials with the default settings until it gets rdma.
 func (p *process) awaitRDMA(t *testing.T, l *listener, host netip.Addr) (k link) {
 	t.Helper()
 	await(t, "a dial gets rdma", func() bool {

@@ -5,7 +5,7 @@
 // The tests boot two Soft-RoCE guests with conformance/guest/run, and need tshark
 // and curl besides. They run on Linux, and only when asked:
 //
-//	SDP_TEST_PAIR=1 go test -v ./conformance/twohosts
+//	SDP_TEST_PAIR=1 go test -v -timeout 30m ./conformance/twohosts
 //
 // The tests themselves stay outside the guests. Copies of the test binary run
 // inside, and take their orders through a shared folder, which still works when

@@ -122,8 +122,9 @@ func (p *pair) testLinkCut(t *testing.T) {
 	requireBetween(t, "Close", closing.client.close(t), 0, closeBound+1500*time.Millisecond)
 
 	wrote := requireFailure(t, writing, syscall.ETIMEDOUT)
-	t.Logf("tc took %v to cut the link", cut.took())
-	requireBetween(t, "a busy Write failed, from the start of that", wrote.End.Sub(cut.Start), 3*time.Second, cut.took()+10*time.Second)
+	// The cut came at some moment while tc ran, which is long in a busy guest.
+	require.Greater(t, wrote.End.Sub(cut.Start), 3*time.Second, "a busy Write failed early")
+	requireBetween(t, "a busy Write failed, from its call", wrote.End.Sub(wrote.LastWrite), 0, 10*time.Second)
 	read := requireFailure(t, reading, syscall.ETIMEDOUT)
 	t.Logf("its reader had %d of %d bytes, and then: %s", read.Bytes, wrote.Bytes, read.Err)
 	require.LessOrEqual(t, read.Bytes, wrote.Bytes)
@@ -139,9 +140,7 @@ func (p *pair) testLinkCut(t *testing.T) {
 	p.lose(t, 0)
 	require.Empty(t, unwatched.server.send(1, stayOpen).wait(t).Err)
 	require.Empty(t, unwatchedRead.wait(t).Err, "with keepalive off, a connection outlasts the cut")
-	k := connect()
-	t.Logf("with the link mended, a dial got rdma in %v", k.dial.took())
-	k.exchange(t, mib)
+	client.connectAfresh(t, l, a4).exchange(t, mib)
 }
 
 func (p *pair) testDeviceRemovedUnderTraffic(t *testing.T) {

@@ -19,7 +19,7 @@ import (
 )
 
 // patience bounds every wait. Only a failing test uses it up.
-const patience = 90 * time.Second
+const patience = 3 * time.Minute
 
 // The addresses that the runner gives the guests.
 var (
@@ -55,7 +55,7 @@ func boot(t *testing.T, options ...string) *pair {
 
 	a := guest{ctx: ctx, share: share, binary: binary, anyStuck: new(atomic.Bool)}
 	p := &pair{a: new(a), b: new(a)}
-	args := slices.Concat(options, []string{"--share", share, "--memory", "1G", "--timeout", "1200", "--pair"})
+	args := slices.Concat(options, []string{"--share", share, "--memory", "1G", "--timeout", "1800", "--pair"})
 	for _, g := range []*guest{p.a, p.b} {
 		var command []string
 		g.process, command = g.prepare(t)

@@ -12,7 +12,11 @@ import (
 	"time"
 )
 
-const mailInterval = 10 * time.Millisecond
+// Looking for mail is dear in a guest, so a quiet mailbox looks less often.
+const (
+	shortestPause = 5 * time.Millisecond
+	longestPause  = 100 * time.Millisecond
+)
 
 // A mailbox is one end of a byte stream through a folder. Each Write is a file
 // that appears whole, so nothing depends on how a guest caches a growing one.
@@ -31,7 +35,7 @@ func newMailbox(ctx context.Context, folder, in, out string) *mailbox {
 }
 
 func (m *mailbox) Read(p []byte) (int, error) {
-	for m.unread.Len() == 0 {
+	for start := time.Now(); m.unread.Len() == 0; {
 		letter, err := os.ReadFile(fmt.Sprint(m.in, m.taken))
 		switch {
 		case err == nil:
@@ -42,7 +46,7 @@ func (m *mailbox) Read(p []byte) (int, error) {
 		case m.ctx.Err() != nil:
 			return 0, io.EOF
 		default:
-			time.Sleep(mailInterval)
+			time.Sleep(min(shortestPause+time.Since(start)/8, longestPause))
 		}
 	}
 	return m.unread.Read(p)
