@@ -14,10 +14,10 @@ import (
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
-// count picks a size for a transport. Emulation is too slow for the larger one,
-// which the host runs.
+// count picks a size for a transport. Emulation and the race detector are too
+// slow for the larger one, which a plain run covers.
 func count(tr sdp.Transport, large, small int) int {
-	if tr == sdp.RDMA || inGuest {
+	if tr == sdp.RDMA || inGuest || reduced() {
 		return small
 	}
 	return large
