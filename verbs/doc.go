@@ -19,8 +19,10 @@
 // go of it, so that the kernel can finish the removal. The Manager and wildcard
 // listeners stay good, and serve the device if it comes back.
 //
-// The kernel refuses a Manager's calls once the process has changed its user or
-// groups, so drop privileges before Open.
+// Once a process has changed its own user or groups, the kernel refuses its RDMA
+// calls from all threads but one, so start the program as the user that it is to
+// run as. [Open] and [Devices] give [ErrPermission] if the user or group id is not
+// the one at exec. Other such changes show only as EACCES from later calls.
 //
 // The package has run on Soft-RoCE only, never on a card or on iWARP.
 package verbs

@@ -78,7 +78,10 @@ func (h host) deviceNames() ([]string, error) {
 // first one's error.
 func (h host) survey(names []string, visit func(i int, device handle, err error) error) error {
 	var driven map[string]handle
-	common := Load()
+	common := checkIdentity()
+	if common == nil {
+		common = Load()
+	}
 	if common == nil {
 		var free func()
 		if driven, free, common = sysDevices(); common == nil {
@@ -98,6 +101,18 @@ func (h host) survey(names []string, visit func(i int, device handle, err error)
 		}
 	}
 	return first
+}
+
+const identityHint = "start the program as that user instead"
+
+// checkIdentity fails in a process that has changed its own user or group. Each
+// thread then has its own credentials, and the kernel takes a descriptor's
+// commands only from the one that opened it.
+func checkIdentity() error {
+	if sysIdentityChanged() {
+		return fmt.Errorf("%w: the program has changed its user or group since it started: %s", ErrPermission, identityHint)
+	}
+	return nil
 }
 
 // checkDevice looks at the node first: the library omits a device without one,
@@ -200,6 +215,8 @@ func failed(op string, err error) error {
 		return nil
 	case isShortage(err):
 		err = shortage(err)
+	case errors.Is(err, syscall.EACCES):
+		err = fmt.Errorf("%w: if the program has changed its user or groups, %s", err, identityHint)
 	}
 	return fmt.Errorf("%s: %w", op, err)
 }

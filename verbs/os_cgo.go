@@ -48,3 +48,16 @@ func sysLockLimit() (bytes uint64, limited bool) {
 	err := unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit)
 	return limit.Cur, err == nil && limit.Cur != unix.RLIM_INFINITY
 }
+
+// sysIdentityChanged compares the process's ids with those that it had at exec.
+func sysIdentityChanged() bool {
+	const atUID, atEUID, atGID, atEGID = 11, 12, 13, 14
+	now := map[uintptr]int{atUID: os.Getuid(), atEUID: os.Geteuid(), atGID: os.Getgid(), atEGID: os.Getegid()}
+	vector, _ := unix.Auxv() // empty if the runtime was given none
+	for _, entry := range vector {
+		if id, ok := now[entry[0]]; ok && uint32(id) != uint32(entry[1]) {
+			return true
+		}
+	}
+	return false
+}

@@ -62,3 +62,4 @@ func sysCloseFD(int) error              { return ErrNotBuilt }
 func sysFileID(int) (fileID, error)     { return fileID{}, ErrNotBuilt }
 func sysSever(...int) error             { return ErrNotBuilt }
 func sysLockLimit() (uint64, bool)      { return 0, false }
+func sysIdentityChanged() bool          { return false }
