@@ -65,10 +65,11 @@ func (c *conn) Ready(s stream.Side) bool {
 	return c.writable()
 }
 
-// peerGone records that the socket ended when we had written up to tail.
+// peerGone records that the socket ended when we had written up to tail. The
+// peer may also have read what we have written since, and only then gone.
 func (c *conn) peerGone(tail uint64) {
 	unaccepted := c.role == dialler && c.peer.state.Load()&stateAccepted == 0
-	if unaccepted || c.peer.head.Load() != tail {
+	if head := c.peer.head.Load(); unaccepted || head != tail && head != c.own.tail.Load() {
 		c.fate.CompareAndSwap(fateNone, fateReset)
 	} else {
 		c.fate.CompareAndSwap(fateNone, fateExited)
@@ -79,7 +80,7 @@ func (c *conn) peerGone(tail uint64) {
 func (c *conn) corrupt() error {
 	if c.fate.Swap(fateCorrupt) != fateCorrupt {
 		c.own.state.Or(stateReset)
-		_ = unix.Shutdown(c.fd, unix.SHUT_RDWR)
+		shutdown(c.fd)
 	}
 	return errCorrupt
 }
@@ -89,7 +90,9 @@ func (c *conn) Close() {
 	if c.closed {
 		return
 	}
-	if c.fate.Load() == fateCorrupt || c.peer.tail.Load() != c.in.head.pack() {
+	read := c.in.head
+	read.advance(c.in.lent, read.small == c.in.tail.small) // lent bytes count as read
+	if c.fate.Load() == fateCorrupt || c.peer.tail.Load() != read.pack() {
 		c.finish(stateReset)
 	} else {
 		c.finish(stateEnded)
@@ -107,9 +110,9 @@ func (c *conn) finish(how uint32) {
 	c.closed = true
 	raceRelease()
 	c.own.state.Or(stateClosed | how)
-	_ = c.sleep.file.Close() // which wakes the peer
+	hangUp(c.fd, c.sleep.file) // which wakes the peer
 	c.holds.Store(1)
-	if c.in.lent {
+	if c.in.lent > 0 {
 		c.holds.Add(1)
 	}
 	if c.out.lent > 0 {

@@ -20,6 +20,8 @@ const (
 	ownerRecheck = time.Second
 )
 
+var errSignDown = fmt.Errorf("%w: it is short of memory or mappings, or is not allowed to receive a memfd", ErrNoListener)
+
 // Dial connects to the listener that serves remote. local may be zero, or have
 // a zero port. Dial needs nothing from the listener's program, and the listener
 // never accepts a connection for which Dial failed.
@@ -34,16 +36,23 @@ func Dial(ctx context.Context, local, remote netip.AddrPort) (stream.Stream, err
 	if err := d.lookForSign(); err != nil {
 		return nil, err
 	}
+	if crowded() {
+		return nil, errTooManyMappings
+	}
 	var err error
 	if d.fd, err = newSocket(); err != nil {
 		return nil, err
 	}
 	if err := d.meet(ctx); err != nil {
-		closeSocket(d.fd)
+		hangUp(d.fd, nil)
 		return nil, err
 	}
 	c, err := d.offer()
 	if err != nil {
+		return nil, err
+	}
+	if err := c.awaitVerdict(ctx); err != nil {
+		c.Abort()
 		return nil, err
 	}
 	return c, nil
@@ -73,6 +82,9 @@ func (d *dial) lookForSign() error {
 	if errno == unix.ECONNREFUSED {
 		d.wildcard = true
 		errno = connect(fd, signName(d.appendName(buf[:0])))
+	}
+	if errno == unix.EPERM {
+		return errSignDown
 	}
 	return connectError(errno)
 }
@@ -188,13 +200,13 @@ func (d *dial) offer() (*conn, error) {
 	h := d.hello
 	memfd, err := newMemfd()
 	if err != nil {
-		closeSocket(d.fd)
+		hangUp(d.fd, nil)
 		return nil, err
 	}
 	defer unix.Close(memfd) //nolint:errcheck // nothing to flush
 	mem, err := mapMemory(memfd)
 	if err != nil {
-		closeSocket(d.fd)
+		hangUp(d.fd, nil)
 		return nil, err
 	}
 	c, err := newConn(d.fd, mem, dialler, withZone(d.fd, h.src, h.zone), withZone(d.fd, h.dst, h.zone))
@@ -210,4 +222,27 @@ func (d *dial) offer() (*conn, error) {
 		return nil, fmt.Errorf("passing the shared memory: %w", os.NewSyscallError("sendmsg", err))
 	}
 	return c, nil
+}
+
+// awaitVerdict returns at once, unless the listener has given notice (see
+// dismiss). Then it may or may not have seen the hello, and we wait to learn which.
+func (c *conn) awaitVerdict(ctx context.Context) error {
+	if silent(c.fd) {
+		return nil
+	}
+	for delay := firstRetry; ; delay = min(2*delay, longestRetry) {
+		gone := hungUp(c.fd) // first: after that, the state is final
+		switch {
+		case c.peer.state.Load()&stateAccepted != 0:
+			return nil
+		case gone:
+			return ErrNoListener
+		case ctx.Err() != nil:
+			return ctx.Err()
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(delay):
+		}
+	}
 }

@@ -11,6 +11,7 @@ import (
 var (
 	errNoHelloYet = errors.New("the hello has not arrived")
 	errBadMemory  = errors.New("the hello did not bring exactly one sealed memfd of the right size")
+	errWithheld   = errors.New("a security module withheld the memfd")
 	errBadAddress = errors.New("the hello claims an address that it has no right to")
 )
 
@@ -22,9 +23,14 @@ func (l *Listener) handshake(fd int) (hello, memory, error) {
 	if err != nil {
 		return hello{}, nil, err
 	}
+	if !safeToMap(memfd) {
+		closeAside(memfd)
+		return hello{}, nil, errBadMemory
+	}
+	l.received = true
 	h, err := parseHello(buf[:n])
-	if err == nil && !safeToMap(memfd) {
-		err = errBadMemory
+	if err == nil && hasUrgent(fd) {
+		err = errBadHello
 	}
 	var mem memory
 	if err == nil {
@@ -38,7 +44,7 @@ func (l *Listener) handshake(fd int) (hello, memory, error) {
 		mem.unmap()
 		return hello{}, nil, err
 	}
-	discard(fd)
+	skip(fd, buf[:])
 	return h, mem, nil
 }
 
@@ -60,10 +66,10 @@ func peekHello(fd int, buf []byte) (n, memfd int, err error) {
 			return n, fds[0], nil
 		}
 		for _, stray := range fds {
-			_ = unix.Close(stray)
+			closeAside(stray)
 		}
 		if len(fds) > 0 || !truncated {
-			break
+			return 0, -1, errBadMemory
 		}
 		// The kernel doesn't say why it withheld the descriptor. If one is free
 		// now, either it has just come free or a security module is at work.
@@ -73,7 +79,7 @@ func peekHello(fd int, buf []byte) (n, memfd int, err error) {
 		}
 		closeSocket(spare)
 	}
-	return 0, -1, errBadMemory
+	return 0, -1, errWithheld
 }
 
 func passedDescriptors(control []byte) []int {

@@ -25,22 +25,33 @@ const (
 	maxPending   = 1024
 )
 
+const (
+	// shortageRetry is how often a listener looks whether a shortage has passed.
+	shortageRetry = 50 * time.Millisecond
+	// A memfd is withheld from a listener that has had others only by the policy
+	// for some clients, or by a race for the last descriptor. It tries again.
+	withheldRetry = time.Minute
+	forever       = 100 * 365 * 24 * time.Hour
+)
+
 // A Listener accepts shared-memory connections. It has no goroutine: until
 // Accept takes them, connections wait in the kernel's backlog.
 type Listener struct {
 	doors   []door
-	signs   []int
+	signs   []sign
 	epoll   int // the doors and the pending clients
 	file    *os.File
 	raw     syscall.RawConn
 	timeout time.Duration
 	closed  atomic.Bool
 
-	mu       sync.Mutex
-	pending  []client // oldest first
-	deadline time.Time
-	turn     int
-	events   [64]unix.EpollEvent
+	mu        sync.Mutex
+	pending   []client // oldest first
+	deadline  time.Time
+	downUntil time.Time // zero while the signs are up
+	received  bool      // a memfd has reached us
+	turn      int
+	events    [64]unix.EpollEvent
 }
 
 // A door is a listening socket. Dual stack has one for each family, which
@@ -49,6 +60,12 @@ type door struct {
 	fd   int
 	addr netip.AddrPort
 	zone uint32
+}
+
+// A sign tells diallers that a door is there.
+type sign struct {
+	fd   int
+	name []byte
 }
 
 // A client has connected, but its handshake is not done.
@@ -112,13 +129,13 @@ func (l *Listener) open(addr netip.AddrPort, backlog int) error {
 	if err := unix.Listen(fd, backlog); err != nil {
 		return os.NewSyscallError("listen", err)
 	}
-	sign, err := unixSocket(unix.SOCK_DGRAM)
-	if err != nil {
+	s := sign{name: signName(name)}
+	if s.fd, err = unixSocket(unix.SOCK_DGRAM); err != nil {
 		return err
 	}
-	l.signs = append(l.signs, sign)
-	_ = unix.Shutdown(sign, unix.SHUT_RD) // so that nobody can queue anything on it
-	if err := takeName(sign, signName(name)); err != nil {
+	l.signs = append(l.signs, s)
+	_ = unix.Shutdown(s.fd, unix.SHUT_RD) // so that nobody can queue anything on it
+	if err := takeName(s.fd, s.name); err != nil {
 		return err
 	}
 	return l.watch(fd)
@@ -131,13 +148,36 @@ func takeName(fd int, name []byte) error {
 	return nil
 }
 
+// lowerSigns sends diallers to other transports for at least d. A datagram socket
+// that is connected to itself refuses all others, and keeps its name.
+func (l *Listener) lowerSigns(d time.Duration) {
+	if l.downUntil.IsZero() {
+		for _, s := range l.signs {
+			_ = connect(s.fd, s.name)
+		}
+	}
+	if until := time.Now().Add(d); until.After(l.downUntil) {
+		l.downUntil = until
+	}
+}
+
+func (l *Listener) raiseSignsIfDue() {
+	if l.downUntil.IsZero() || time.Now().Before(l.downUntil) {
+		return
+	}
+	for _, s := range l.signs {
+		disconnect(s.fd)
+	}
+	l.downUntil = time.Time{}
+}
+
 func (l *Listener) watch(fd int) error {
 	event := unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(fd)}
 	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(l.epoll, unix.EPOLL_CTL_ADD, fd, &event))
 }
 
-// Accept waits for a connection. Any error but net.ErrClosed is a shortage,
-// such as EMFILE, and a later call may succeed.
+// Accept waits for a connection. Its errors are net.ErrClosed, and EMFILE or
+// ENFILE, after which a later call may succeed. It waits out other shortages.
 func (l *Listener) Accept() (stream.Stream, error) {
 	var c *conn
 	var err error
@@ -175,24 +215,41 @@ func (l *Listener) next() (*conn, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for !l.closed.Load() {
+		if crowded() {
+			l.lowerSigns(shortageRetry)
+		}
 		n, err := unix.EpollWait(l.epoll, l.events[:], 0)
-		if errors.Is(err, unix.EINTR) {
-			continue
-		} else if err != nil {
-			return nil, os.NewSyscallError("epoll_wait", err)
-		}
-		if n == 0 && len(l.pending) == 0 {
+		if err == nil && n == 0 && (len(l.pending) == 0 || time.Now().Before(l.pending[0].expires)) {
+			l.rest()
 			return nil, nil
 		}
-		if n == 0 && time.Now().Before(l.pending[0].expires) {
-			l.setDeadline(l.pending[0].expires)
-			return nil, nil
+		var c *conn
+		if err == nil {
+			c, err = l.step(l.events[:n])
 		}
-		if c, err := l.step(l.events[:n]); c != nil || err != nil && !l.shed() {
-			return c, err
+		switch {
+		case c != nil:
+			return c, nil
+		case err == nil || errors.Is(err, unix.EINTR):
+		case !outOfDescriptors(err):
+			l.lowerSigns(shortageRetry)
+			l.setDeadline(time.Now().Add(shortageRetry))
+			return nil, nil
+		case !l.shed():
+			return nil, err
 		}
 	}
 	return nil, net.ErrClosed
+}
+
+// rest prepares to wait, when every client that could be served has been.
+func (l *Listener) rest() {
+	l.raiseSignsIfDue()
+	wake := l.downUntil
+	if len(l.pending) > 0 && (wake.IsZero() || l.pending[0].expires.Before(wake)) {
+		wake = l.pending[0].expires
+	}
+	l.setDeadline(wake)
 }
 
 // step deals with one client. Those that connected first come first.
@@ -201,13 +258,17 @@ func (l *Listener) step(events []unix.EpollEvent) (*conn, error) {
 		return slices.ContainsFunc(events, func(e unix.EpollEvent) bool { return int(e.Fd) == fd })
 	}
 	for i, p := range l.pending {
-		if ready(p.fd) || i == 0 && (len(l.pending) > maxPending || !time.Now().Before(p.expires)) {
+		overdue := i == 0 && (len(l.pending) > maxPending || !time.Now().Before(p.expires))
+		if overdue && l.dismiss(i) {
+			return nil, nil
+		}
+		if overdue || ready(p.fd) {
 			h, mem, err := l.handshake(p.fd)
 			if exhausted(err) {
 				return nil, err
 			}
 			l.forget(i)
-			return conclude(p.fd, h, mem)
+			return l.conclude(p.fd, h, mem, err)
 		}
 	}
 	for range l.doors {
@@ -224,12 +285,27 @@ func (l *Listener) forget(i int) {
 	l.pending = slices.Delete(l.pending, i, i+1)
 }
 
+// dismiss drops a client unless it has sent something. We give notice before the
+// last look, and a dialler looks for notice after its hello, so at least one sees
+// the other. Shutting the socket instead would ruin it for a hello that got in.
+func (l *Listener) dismiss(i int) bool {
+	fd := l.pending[i].fd
+	if !silent(fd) {
+		return false
+	}
+	_ = sendBell(fd)
+	if !silent(fd) {
+		return false
+	}
+	l.forget(i)
+	hangUp(fd, nil)
+	return true
+}
+
 // shed frees the descriptor of a client that has sent nothing, if there is one.
 func (l *Listener) shed() bool {
-	for i, p := range l.pending {
-		if unread, err := unix.IoctlGetInt(p.fd, unix.SIOCINQ); err == nil && unread == 0 {
-			l.forget(i)
-			closeSocket(p.fd)
+	for i := range l.pending {
+		if l.dismiss(i) {
 			return true
 		}
 	}
@@ -246,20 +322,26 @@ func (l *Listener) admit(door int) (*conn, error) {
 	}
 	h, mem, err := l.handshake(fd)
 	if !errors.Is(err, errNoHelloYet) && !exhausted(err) {
-		return conclude(fd, h, mem)
+		return l.conclude(fd, h, mem, err)
 	}
 	if err := l.watch(fd); err != nil {
-		closeSocket(fd)
+		l.pending = slices.Insert(l.pending, 0, client{fd: fd}) // overdue, so it needs no event
 		return nil, err
 	}
 	l.pending = append(l.pending, client{fd, time.Now().Add(l.timeout)})
 	return nil, nil
 }
 
-// conclude makes a connection, or drops a client whose handshake gave no memory.
-func conclude(fd int, h hello, mem memory) (*conn, error) {
-	if mem == nil {
-		closeSocket(fd)
+// conclude makes a connection, or drops a client whose handshake failed.
+func (l *Listener) conclude(fd int, h hello, mem memory, failure error) (*conn, error) {
+	switch withheld := errors.Is(failure, errWithheld); {
+	case withheld && l.received:
+		l.lowerSigns(withheldRetry)
+	case withheld:
+		l.lowerSigns(forever)
+	}
+	if failure != nil {
+		hangUp(fd, nil)
 		return nil, nil
 	}
 	return newConn(fd, mem, acceptor, withZone(fd, h.dst, h.zone), withZone(fd, h.src, h.zone))
@@ -273,16 +355,14 @@ func (l *Listener) Close() error {
 	err := l.file.Close()
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for _, sign := range l.signs {
-		closeSocket(sign)
-	}
-	for _, d := range l.doors {
-		// A child between fork and exec shares the socket. It must take no clients.
-		_ = unix.Shutdown(d.fd, unix.SHUT_RDWR)
-		_ = unix.Close(d.fd)
+	for _, s := range l.signs {
+		closeSocket(s.fd)
 	}
 	for _, p := range l.pending {
-		closeSocket(p.fd)
+		hangUp(p.fd, nil)
+	}
+	for _, d := range l.doors {
+		closeDoor(d.fd)
 	}
 	l.pending = nil
 	return err

@@ -263,8 +263,16 @@ func noise(seed uint64, n int) []byte {
 	return b
 }
 
+// closing returns how many descriptors the closer has yet to close.
+func closing() int {
+	closer.mu.Lock()
+	defer closer.mu.Unlock()
+	return len(closer.jobs)
+}
+
 func descriptors(t testing.TB) int {
 	t.Helper()
+	require.Eventually(t, func() bool { return closing() == 0 }, patience, time.Millisecond)
 	entries, err := os.ReadDir("/proc/self/fd")
 	require.NoError(t, err)
 	return len(entries)

@@ -2,7 +2,9 @@ package shm
 
 import (
 	"errors"
+	"fmt"
 	"os"
+	"sync"
 	"sync/atomic"
 	"unsafe"
 
@@ -148,9 +150,32 @@ func safeToMap(fd int) bool {
 		unix.Fstatfs(fd, &fs) == nil && fs.Type == unix.TMPFS_MAGIC
 }
 
+// The Go runtime dies if it can't map memory, so we take at most half of the
+// mappings that a process may have.
+var (
+	mapped    atomic.Int64
+	maxMapped = sync.OnceValue(func() int64 {
+		if n := procFields("/proc/sys/vm/max_map_count"); len(n) == 1 {
+			return n[0] / 2
+		}
+		return 65530 / 2
+	})
+
+	errTooManyMappings = fmt.Errorf("this process has as many shared-memory connections as vm.max_map_count leaves room for: %w", unix.ENOMEM)
+)
+
+// crowded reports whether new connections should use another transport. The last
+// quarter of the mappings is for clients in a backlog, who no longer can.
+func crowded() bool { return mapped.Load() >= maxMapped()-maxMapped()/4 }
+
 func mapMemory(fd int) (memory, error) {
+	if mapped.Add(1) > maxMapped() {
+		mapped.Add(-1)
+		return nil, errTooManyMappings
+	}
 	p, err := unix.MmapPtr(fd, 0, nil, memorySize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	if err != nil {
+		mapped.Add(-1)
 		return nil, os.NewSyscallError("mmap", err)
 	}
 	m := unsafe.Slice((*byte)(p), memorySize)
@@ -160,4 +185,7 @@ func mapMemory(fd int) (memory, error) {
 	return m, nil
 }
 
-func (m memory) unmap() { _ = unix.MunmapPtr(unsafe.Pointer(&m[0]), memorySize) }
+func (m memory) unmap() {
+	_ = unix.MunmapPtr(unsafe.Pointer(&m[0]), memorySize)
+	mapped.Add(-1)
+}

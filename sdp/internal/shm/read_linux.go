@@ -21,7 +21,7 @@ type reader struct {
 	rings
 	head position // the truth; the mapping has a copy
 	tail position // the peer's, when last checked
-	lent bool
+	lent int      // the length of the loan
 	err  error
 
 	touched byte // keeps the compiler from dropping readable's loads
@@ -48,16 +48,16 @@ func (c *conn) Peek() ([]byte, error) {
 		return nil, err
 	}
 	b := c.in.next(maxLoan)
-	c.in.lent = len(b) > 0
+	c.in.lent = len(b)
 	return b[:len(b):len(b)], nil
 }
 
 // Consume implements stream.Stream.
 func (c *conn) Consume(n int) {
-	if !c.in.lent {
+	if c.in.lent == 0 {
 		return
 	}
-	c.in.lent = false
+	c.in.lent = 0
 	if c.closed {
 		c.release()
 	} else if n > 0 {

@@ -53,10 +53,57 @@ func sendBell(fd int) unix.Errno {
 	return errno
 }
 
-// discard drops up to helloSize bytes. The kernel closes descriptors sent with them.
-func discard(fd int) {
-	var b [helloSize]byte
-	_, _, _ = unix.RawSyscall(unix.SYS_READ, uintptr(fd), uintptr(unsafe.Pointer(&b)), uintptr(len(b)))
+func shutdown(fd int) {
+	_, _, _ = unix.RawSyscall(unix.SYS_SHUTDOWN, uintptr(fd), unix.SHUT_RDWR, 0)
+}
+
+// disconnect undoes a datagram socket's connect.
+func disconnect(fd int) {
+	sa := sockaddr{family: unix.AF_UNSPEC}
+	_, _, _ = unix.RawSyscall(unix.SYS_CONNECT, uintptr(fd), uintptr(unsafe.Pointer(&sa)), nameOffset)
+}
+
+// silent reports whether the socket has nothing unread.
+func silent(fd int) bool {
+	var unread int32
+	_, _, _ = unix.RawSyscall(unix.SYS_IOCTL, uintptr(fd), unix.SIOCINQ, uintptr(unsafe.Pointer(&unread)))
+	return unread == 0
+}
+
+// peekPlain peeks, and reports whether reading as much would drop no descriptor.
+func peekPlain(fd int, b []byte) (n int, plain bool) {
+	iov := unix.Iovec{Base: &b[0]}
+	iov.SetLen(len(b))
+	msg := unix.Msghdr{Iov: &iov, Iovlen: 1}
+	got, _, errno := unix.RawSyscall(unix.SYS_RECVMSG, uintptr(fd), uintptr(unsafe.Pointer(&msg)), unix.MSG_PEEK|unix.MSG_DONTWAIT)
+	if errno != 0 {
+		got = 0
+	}
+	return int(got), msg.Flags&unix.MSG_CTRUNC == 0 && !hasUrgent(fd)
+}
+
+// hasUrgent reports whether there is an out-of-band byte. One can carry
+// descriptors, and a peek passes over it where a read drops it.
+func hasUrgent(fd int) bool {
+	var b byte
+	_, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), uintptr(unsafe.Pointer(&b)), 1,
+		unix.MSG_OOB|unix.MSG_PEEK|unix.MSG_DONTWAIT, 0, 0)
+	return errno == 0
+}
+
+// skip reads bytes that have been peeked at. The kernel closes descriptors sent with them.
+func skip(fd int, b []byte) {
+	_, _, _ = unix.RawSyscall(unix.SYS_READ, uintptr(fd), uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)))
+}
+
+// discard drops some bells. It reports false, and drops none, if it finds anything else.
+func discard(fd int) bool {
+	var b [4 * bellBatch]byte
+	n, plain := peekPlain(fd, b[:])
+	if plain && n > 0 {
+		skip(fd, b[:n])
+	}
+	return plain
 }
 
 // hungUp reports whether the socket has ended, whatever is unread in it.
@@ -78,6 +125,9 @@ func hungUp(fd int) bool {
 
 // exhausted reports whether err is a shortage of ours, which may pass.
 func exhausted(err error) bool {
-	return errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) ||
-		errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.ENOBUFS)
+	return outOfDescriptors(err) || errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.ENOBUFS)
+}
+
+func outOfDescriptors(err error) bool {
+	return errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE)
 }

@@ -33,6 +33,7 @@ type sleeper struct {
 	poll  [2]func(uintptr) bool // by side; made once, so that Wait doesn't allocate
 	nudge [2]chan struct{}
 	bells atomic.Int32 // asked for since the socket was last read
+	owing atomic.Bool  // a timer will send a bell that failed
 
 	mu          sync.Mutex
 	doing       [2]uint8
@@ -48,7 +49,7 @@ func register(fd int) (*os.File, syscall.RawConn, error) {
 		err = file.SetReadDeadline(time.Time{}) // fails if the poller refused it
 	}
 	if err != nil {
-		_ = file.Close()
+		hangUp(fd, file)
 		return nil, nil, fmt.Errorf("the poller has no room for another descriptor: %w", unix.ENOMEM)
 	}
 	return file, raw, nil
@@ -129,7 +130,10 @@ func (c *conn) poll(s stream.Side) bool {
 	}
 	if z.bells.Load() >= bellBatch {
 		z.bells.Store(0)
-		discard(c.fd)
+		if !discard(c.fd) {
+			_ = c.corrupt() // the side finds out from the fate
+			return true
+		}
 	}
 	z.mu.Lock()
 	if c.own.asleep[s^1].Load() == 0 {
@@ -179,6 +183,22 @@ func (c *conn) ring(s stream.Side, tail uint64) {
 	case unix.EPIPE, unix.ECONNRESET:
 		c.peerGone(tail)
 	default:
-		c.peer.asleep[s].Store(1) // the next call tries again
+		c.sleep.ringLater(firstRetry)
 	}
+}
+
+// ringLater sends a bell for which the kernel had no room. It needs a timer,
+// because a caller that now waits for a reply makes no other call.
+func (z *sleeper) ringLater(delay time.Duration) {
+	if z.owing.Swap(true) {
+		return
+	}
+	time.AfterFunc(delay, func() {
+		z.owing.Store(false)
+		_ = z.raw.Control(func(fd uintptr) { // not after Close
+			if errno := sendBell(int(fd)); errno != 0 && errno != unix.EPIPE && errno != unix.ECONNRESET {
+				z.ringLater(min(2*delay, longestRetry))
+			}
+		})
+	})
 }
