@@ -219,6 +219,9 @@ func pinnedBudget() uint64 { return uint64(sdp.ReadStats().PinnedBudget) }
 
 // checkMemlock judges the locked-memory limit, and the budget that package sdp has in it.
 func checkMemlock(limit, budget uint64) check {
+	if budget > limit && os.Getenv("SDP_MAX_PINNED") == "" {
+		return pass("CAP_IPC_LOCK lifts the locked-memory limit, and the budget for buffers is " + formatSize(budget))
+	}
 	detail := "no locked-memory limit"
 	if limit != noLimit {
 		detail = "the locked-memory limit is " + formatSize(limit)

@@ -196,6 +196,7 @@ func TestChecksOfWhatAGuestLacks(t *testing.T) {
 		{checkDevice(verbs.DeviceInfo{Name: "rxe0", Software: true, OnCard: "mlx5_0"}), statusWarn, "rdma link delete rxe0"},
 		{checkMemlock(0, 0), statusFail, "prlimit"},
 		{checkMemlock(noLimit, 16<<10), statusFail, "unset SDP_MAX_PINNED"},
+		{checkMemlock(64<<10, 1<<30), statusOK, ""}, // the budget shows that the limit does not bind
 	} {
 		assert.Equal(t, test.want, test.got.Status, test.got.Detail)
 		assert.Contains(t, strings.Join(test.got.Fix, "\n"), test.fix)
