@@ -48,7 +48,7 @@ func TestRsocketIsChosenOnlyWhenItMustBe(t *testing.T) {
 	remote.connect(t, both, RDMA)
 	r.connect(t, both, Rsocket)
 
-	c, s := remote.connect(t, r.listen(t), Rsocket)
+	c, s := r.allowing().connect(t, r.listen(t), Rsocket) // a default Dial
 	transfer(t, c, s, 300<<10)
 
 	_, err := r.dialer().Dial("tcp", r.allowing(RDMA).listen(t).Addr().String())

@@ -31,7 +31,7 @@ const (
 	opGrant    message = 4 << 29 // the payload's low 16 bits are the credit limit
 	opControl  message = 7 << 29
 
-	msgDisconnect = opControl | 0
+	msgDisconnect = opControl
 	msgShutdown   = opControl | 2
 )
 

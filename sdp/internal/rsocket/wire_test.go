@@ -143,7 +143,7 @@ func FuzzMessages(f *testing.F) {
 			if n := min(l.room(), int(binary.BigEndian.Uint16(steps[stepLen-2:]))); n > 0 {
 				addr, rkey := l.spend(n)
 				e := &offered[0]
-				require.Equal(t, *e, entry{addr, rkey, e.length})
+				require.Equal(t, entry{e.addr, e.rkey, 0}, entry{addr, rkey, 0})
 				require.LessOrEqual(t, uint32(n), e.length)
 				if e.addr, e.length = e.addr+uint64(n), e.length-uint32(n); e.length == 0 {
 					offered = offered[1:]

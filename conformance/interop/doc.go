@@ -1,0 +1,6 @@
+// Package interop tests package sdp against stock C programs that use rsockets:
+// rstream, and curl and wget under librspreload.so. It boots two guests, so it
+// runs only when asked:
+//
+//	SDP_TEST_PAIR=1 go test -v ./conformance/interop
+package interop
