@@ -111,8 +111,8 @@ func TestClientsStallInHandshake(t *testing.T) {
 		// They never go away, so it is the listener that gives up.
 		for _, c := range stalled {
 			require.NoError(t, c.SetReadDeadline(time.Now().Add(patience)))
-			_, err := c.Read(make([]byte, 1))
-			require.Same(t, io.EOF, err)
+			_, err := io.Copy(io.Discard, c)
+			require.NoError(t, err)
 		}
 		p.end().backTo(t, before)
 		require.NoError(t, visit(t, e))

@@ -62,9 +62,11 @@ func (p *Peer) use(c net.Conn, err error) error {
 	return err
 }
 
-// Echo and EchoLate serve the latest listener. Usage reports a failure of Accept.
+// Echo and its kin serve the latest listener. Usage reports a failure of Accept.
 func (p *Peer) Echo(None, *None) error     { return p.serve(echo) }
 func (p *Peer) EchoLate(None, *None) error { return p.serve(echoLate) }
+
+func (p *Peer) EchoThenHush(None, *None) error { return p.serve(echoThenHush) }
 
 func (p *Peer) serve(handle func(net.Conn)) error {
 	ln := p.listener

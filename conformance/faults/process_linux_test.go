@@ -6,6 +6,7 @@ import (
 	"net/rpc"
 	"os"
 	"os/exec"
+	"strings"
 	"sync"
 	"syscall"
 	"testing"
@@ -67,7 +68,8 @@ func kernelState() string {
 	if err != nil {
 		return "reading the kernel's log: " + err.Error()
 	}
-	return string(buf[:n])
+	log := string(buf[:n])
+	return log[max(strings.Index(log, "Run /init"), 0):]
 }
 
 // start begins a call of one of Peer's methods.

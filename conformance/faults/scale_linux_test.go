@@ -23,6 +23,14 @@ func count(tr sdp.Transport, large, small int) int {
 	return large
 }
 
+// echoThenHush turns keepalive off after the byte that follows openMany's round trip.
+func echoThenHush(c net.Conn) {
+	defer c.Close()
+	if _, err := io.CopyN(c, c, 64+1); err == nil && c.(*sdp.Conn).SetKeepAlive(false) == nil {
+		echo(c)
+	}
+}
+
 func TestIdleConnectionsCostNothing(t *testing.T) {
 	onOurs(t, func(t *testing.T, tr sdp.Transport) {
 		if !isolate(t) {
@@ -30,20 +38,24 @@ func TestIdleConnectionsCostNothing(t *testing.T) {
 		}
 		const connections = 1000
 		p := spawn(t)
-		e, ends := p.echo(local(tr)), bothEnds(t, p)
+		e, ends := p.listen(local(tr)), bothEnds(t, p)
+		tell(p, "EchoThenHush", none)
 		spareThreads()
 		tell(p, "SpareThreads", none)
 		threads := [2]int{ends[0].usage().Threads, ends[1].usage().Threads}
 		flows := openMany(t, e, connections)
 		reads := background(t, func() error {
-			return inParallel(connections, connections, func(i int) error { return flows[i].receive(1) })
+			return inParallel(connections, connections, func(i int) error { return flows[i].receive(2) })
 		})
 		awaitParked(t, "sdp.(*Conn).Read", connections)
 		for i, end := range ends {
 			u := end.collected()
 			require.Equal(t, connections, u.Open)
 			require.LessOrEqual(t, u.Threads, threads[i], "threads of the %s", end.name)
-			end.awaitIdle(t)
+			// An emulated device makes keepalive probes dear: see the figure below.
+			if tr != sdp.RDMA || !inGuest {
+				end.awaitIdle(t)
+			}
 		}
 
 		spell := time.Second
@@ -55,6 +67,16 @@ func TestIdleConnectionsCostNothing(t *testing.T) {
 		for i, end := range ends {
 			used := end.cpu(t) - before[i]
 			t.Logf("the %s used %v in %v: %.3f%% of a processor", end.name, used, spell, 100*used.Seconds()/spell.Seconds())
+		}
+
+		// The probes are all that there is.
+		for _, f := range flows {
+			require.NoError(t, f.Conn.(*sdp.Conn).SetKeepAlive(false))
+			require.NoError(t, f.send(1))
+		}
+		awaitParked(t, "sdp.(*Conn).Read", connections)
+		for _, end := range ends {
+			end.awaitIdle(t)
 		}
 
 		for _, f := range flows {
