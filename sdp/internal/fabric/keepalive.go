@@ -24,6 +24,17 @@ type keepalive struct {
 // nothing in flight, that is how it learns of a cut link, as in TCP.
 const persistInterval = 2 * time.Second
 
+// onBeat lengthens a wait, by at most an eighth, so that it ends along with those
+// of other connections and they share a wake-up.
+func onBeat(d time.Duration) time.Duration {
+	const beat = time.Second
+	if d < 8*beat {
+		return d
+	}
+	end := time.Now().Add(d)
+	return d + end.Truncate(beat).Add(beat).Sub(end)
+}
+
 func stop(timers ...*time.Timer) {
 	for _, t := range timers {
 		if t != nil {
@@ -65,9 +76,9 @@ func (l *Link) SetKeepAlive(idle, limit time.Duration) {
 	case idle == 0:
 		stop(k.timer)
 	case k.timer == nil:
-		k.timer = time.AfterFunc(idle, l.onKeepAlive)
+		k.timer = time.AfterFunc(onBeat(idle), l.onKeepAlive)
 	default:
-		k.timer.Reset(idle)
+		k.timer.Reset(onBeat(idle))
 	}
 }
 
@@ -94,8 +105,8 @@ func (l *Link) onKeepAlive() {
 		}
 	}
 	if k.unanswered {
-		k.timer.Reset(min(k.idle, k.limit-since))
+		k.timer.Reset(onBeat(min(k.idle, k.limit-since)))
 	} else {
-		k.timer.Reset(k.idle - since)
+		k.timer.Reset(onBeat(k.idle - since))
 	}
 }
