@@ -49,7 +49,7 @@ func (p *scripted) makeQP(id card.ID) {
 	cq := must[card.CQ](t)(must[card.Channel](t)(id.Device().NewChannel()).NewCQ(128, 0, 1))
 	p.qp = must[card.QP](t)(id.CreateQP(pd, cq, verbs.QPConfig{SendDepth: 64, RecvDepth: 64}))
 	mem := make([]byte, 512)
-	mr := must[card.MR](t)(pd.Register(mem, verbs.LocalAccess))
+	mr := must[card.MR](t)(pd.Register(mem, verbs.AccessLocal))
 	for range 12 {
 		require.NoError(t, p.qp.PostRecv([]verbs.RecvRequest{{Data: mem, LKey: mr.LKey()}}))
 	}
@@ -97,7 +97,7 @@ func TestALyingPeerEndsOnlyItsOwnConnection(t *testing.T) {
 			goodClient, goodServer := r.connect(t, ln, RDMA)
 
 			p := newScripted(t, r)
-			require.Equal(t, verbs.Established, p.dial(ln, goodHello(proto.KindHello).Bytes()).Type)
+			require.Equal(t, verbs.EventEstablished, p.dial(ln, goodHello(proto.KindHello).Bytes()).Type)
 			p.send(dataHeader(1, 4), []byte("true"))
 			h := dataHeader(2, 0)
 			payload := lie(&h)
@@ -129,7 +129,7 @@ func TestHellosThatAreTurnedDown(t *testing.T) {
 		{future.Bytes(), proto.BadVersion}, {probe.Bytes(), proto.ProbeAnswered},
 	} {
 		answer := p.dial(ln, c.hello)
-		require.Equal(t, verbs.Rejected, answer.Type)
+		require.Equal(t, verbs.EventRejected, answer.Type)
 		reason, _ := proto.ParseReject(answer.PrivateData)
 		assert.Equal(t, c.want, reason)
 	}
@@ -195,7 +195,7 @@ func TestStalledHandshakesAreBoundedAndTimeOut(t *testing.T) {
 	ln := r.listenWith(t, lc)
 	p := newScripted(t, r)
 	for range 3 {
-		require.Equal(t, verbs.Established, p.dial(ln, goodHello(proto.KindHello).Bytes()).Type)
+		require.Equal(t, verbs.EventEstablished, p.dial(ln, goodHello(proto.KindHello).Bytes()).Type)
 	}
 	r.connect(t, ln, RDMA)
 	for range 200 {

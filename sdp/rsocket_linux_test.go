@@ -65,7 +65,7 @@ func TestRsocketDeclinesIWARP(t *testing.T) {
 	_, err := r.dialer().Dial("tcp", ln.Addr().String())
 	require.ErrorIs(t, err, rsocket.ErrIWARP)
 
-	require.Equal(t, verbs.Rejected, dialAsC(t, r, ln, fakecard.Options{IWARP: true}, nil).answer.Type)
+	require.Equal(t, verbs.EventRejected, dialAsC(t, r, ln, fakecard.Options{IWARP: true}, nil).answer.Type)
 	require.ErrorIs(t, <-faults, rsocket.ErrIWARP)
 }
 
@@ -218,7 +218,7 @@ func dialAsC(t *testing.T, r *rig, ln net.Listener, options fakecard.Options, ch
 	await(id.ResolveRoute(time.Second))
 	pd, err := id.Device().NewPD()
 	require.NoError(t, err)
-	mr, err := pd.Register(p.mem, verbs.RemoteWrite)
+	mr, err := pd.Register(p.mem, verbs.AccessRemoteWrite)
 	require.NoError(t, err)
 	channel, err := id.Device().NewChannel()
 	require.NoError(t, err)
@@ -364,7 +364,7 @@ func TestRsocketAcceptWaitsForOurDiallersFirstMessage(t *testing.T) {
 	r := fake{card: ordinary}.rig(t, Rsocket)
 	ln := r.listen(t)
 	p := dialAsC(t, r, ln, ordinary, func(hello []byte) { hello[1] |= 0x80 })
-	require.Equal(t, verbs.Established, p.answer.Type)
+	require.Equal(t, verbs.EventEstablished, p.answer.Type)
 	r.connect(t, ln, Rsocket) // which checks that Accept gave this one
 	p.say(cGrant | cCredits)
 	acceptRsocket(t, ln)

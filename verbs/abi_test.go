@@ -91,23 +91,23 @@ func TestConstants(t *testing.T) {
 	needCompiler(t, realHeaders)
 	var a assertions
 	for name, value := range map[string]Status{
-		"SUCCESS": Success, "LOC_LEN_ERR": LocalLength, "LOC_PROT_ERR": LocalProtection, "WR_FLUSH_ERR": Flushed,
-		"REM_INV_REQ_ERR": RemoteInvalid, "REM_ACCESS_ERR": RemoteAccess, "REM_OP_ERR": RemoteOperation,
-		"RETRY_EXC_ERR": RetryExceeded, "RNR_RETRY_EXC_ERR": RNRRetryExceeded, "GENERAL_ERR": Status(len(statusNames) - 1),
+		"SUCCESS": StatusSuccess, "LOC_LEN_ERR": StatusLocalLength, "LOC_PROT_ERR": StatusLocalProtection, "WR_FLUSH_ERR": StatusFlushed,
+		"REM_INV_REQ_ERR": StatusRemoteInvalid, "REM_ACCESS_ERR": StatusRemoteAccess, "REM_OP_ERR": StatusRemoteOperation,
+		"RETRY_EXC_ERR": StatusRetryExceeded, "RNR_RETRY_EXC_ERR": StatusRNRRetryExceeded, "GENERAL_ERR": Status(len(statusNames) - 1),
 	} {
 		a.claim("IBV_WC_%s == %d", name, value)
 	}
 	for name, value := range map[string]EventType{
-		"ADDR_RESOLVED": AddrResolved, "ADDR_ERROR": AddrError, "ROUTE_RESOLVED": RouteResolved, "ROUTE_ERROR": RouteError,
-		"CONNECT_REQUEST": ConnectRequest, "CONNECT_ERROR": ConnectError, "UNREACHABLE": Unreachable, "REJECTED": Rejected,
-		"ESTABLISHED": Established, "DISCONNECTED": Disconnected, "DEVICE_REMOVAL": DeviceRemoval,
-		"ADDR_CHANGE": AddrChange, "TIMEWAIT_EXIT": TimewaitExit,
+		"ADDR_RESOLVED": EventAddrResolved, "ADDR_ERROR": EventAddrError, "ROUTE_RESOLVED": EventRouteResolved, "ROUTE_ERROR": EventRouteError,
+		"CONNECT_REQUEST": EventConnectRequest, "CONNECT_ERROR": EventConnectError, "UNREACHABLE": EventUnreachable, "REJECTED": EventRejected,
+		"ESTABLISHED": EventEstablished, "DISCONNECTED": EventDisconnected, "DEVICE_REMOVAL": EventDeviceRemoval,
+		"ADDR_CHANGE": EventAddrChange, "TIMEWAIT_EXIT": EventTimewaitExit,
 	} {
 		a.claim("RDMA_CM_EVENT_%s == %d", name, value)
 	}
 	for name, value := range map[string]AsyncType{
-		"CQ_ERR": CQError, "QP_FATAL": QPFatal, "QP_REQ_ERR": QPRequestError, "QP_ACCESS_ERR": QPAccessError,
-		"COMM_EST": CommEstablished, "DEVICE_FATAL": DeviceFatal, "PORT_ACTIVE": PortActive, "PORT_ERR": PortError,
+		"CQ_ERR": AsyncCQError, "QP_FATAL": AsyncQPFatal, "QP_REQ_ERR": AsyncQPRequestError, "QP_ACCESS_ERR": AsyncQPAccessError,
+		"COMM_EST": AsyncCommEstablished, "DEVICE_FATAL": AsyncDeviceFatal, "PORT_ACTIVE": AsyncPortActive, "PORT_ERR": AsyncPortError,
 		"WQ_FATAL": AsyncType(len(asyncNames) - 1),
 	} {
 		a.claim("IBV_EVENT_%s == %d", name, value)

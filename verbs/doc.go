@@ -15,7 +15,7 @@
 // that the owner of a QP or CQ serialises the calls on it. The Next methods park
 // in Go's poller and hold no thread. Child processes inherit no descriptor.
 //
-// After [DeviceRemoval], close everything on that device. The package then lets
+// After [EventDeviceRemoval], close everything on that device. The package then lets
 // go of it, so that the kernel can finish the removal. The Manager and wildcard
 // listeners stay good, and serve the device if it comes back.
 //

@@ -42,15 +42,15 @@ func ExampleOpen() {
 	switch event, err := m.Next(); {
 	case err != nil:
 		fmt.Println(err)
-	case event.Type == verbs.AddrResolved:
+	case event.Type == verbs.EventAddrResolved:
 		fmt.Println("through", id.Device().Name(), "from", id.LocalAddr().Addr())
 	default:
-		fmt.Println(event.Type, event.Status)
+		fmt.Println(event.Type, event.Code)
 	}
 }
 
 func ExampleStatus() {
-	failed := verbs.Completion{ID: 7, Status: verbs.RetryExceeded}
+	failed := verbs.Completion{ID: 7, Status: verbs.StatusRetryExceeded}
 	fmt.Printf("request %d: %v\n", failed.ID, failed.Status)
 	// Output: request 7: transport retries exceeded
 }

@@ -84,7 +84,7 @@ func TestDeviceRemoval(t *testing.T) {
 		if busy {
 			removal = start(t, removeDevice)
 			for heard := 0; heard < 2; {
-				if must(m.Next())(t).Type == DeviceRemoval {
+				if must(m.Next())(t).Type == EventDeviceRemoval {
 					heard++
 				}
 			}
@@ -223,7 +223,7 @@ func TestLockedMemoryLimit(t *testing.T) {
 			runtime.LockOSThread() // never unlocked, so the weakened thread ends
 			err := unix.Capset(&header, &caps[0])
 			if err == nil {
-				_, err = client.pd.Register(mem, LocalAccess)
+				_, err = client.pd.Register(mem, AccessLocal)
 			}
 			failures <- err
 		}()
@@ -232,5 +232,5 @@ func TestLockedMemoryLimit(t *testing.T) {
 		require.ErrorIs(t, err, unix.ENOMEM)
 		require.ErrorContains(t, err, fmt.Sprintf("RLIMIT_MEMLOCK) is %d KiB", limit>>10))
 	}
-	own(client.pd.Register(mem, LocalAccess))(t)
+	own(client.pd.Register(mem, AccessLocal))(t)
 }

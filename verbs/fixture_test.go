@@ -59,8 +59,8 @@ func await(t testing.TB, m *Manager, want EventType) Event {
 	t.Helper()
 	require.NoError(t, m.events.file.SetReadDeadline(time.Now().Add(patience)))
 	for {
-		if event := must(m.Next())(t); event.Type != TimewaitExit {
-			require.Equal(t, want, event.Type, "status %d", event.Status)
+		if event := must(m.Next())(t); event.Type != EventTimewaitExit {
+			require.Equal(t, want, event.Type, "status %d", event.Code)
 			return event
 		}
 	}
@@ -80,9 +80,9 @@ func resolve(t testing.TB, m *Manager, dst netip.AddrPort) *ID {
 	require.NoError(t, id.SetTOS(0))
 	require.NoError(t, id.SetAckTimeout(18))
 	require.NoError(t, id.ResolveAddr(netip.AddrPort{}, dst, patience))
-	require.Same(t, id, await(t, m, AddrResolved).ID)
+	require.Same(t, id, await(t, m, EventAddrResolved).ID)
 	require.NoError(t, id.ResolveRoute(patience))
-	await(t, m, RouteResolved)
+	await(t, m, EventRouteResolved)
 	return id
 }
 
@@ -110,7 +110,7 @@ func equip(t testing.TB, id *ID, tag uint64) *end {
 	e.pd = own(id.Device().NewPD())(t)
 	e.channel = own(id.Device().NewChannel())(t)
 	e.cq = own(e.channel.NewCQ(2*depth, int(tag), tag))(t)
-	e.mr = own(e.pd.Register(e.mem, RemoteWrite))(t)
+	e.mr = own(e.pd.Register(e.mem, AccessRemoteWrite))(t)
 	e.qp = own(id.CreateQP(e.pd, e.cq, QPConfig{SendDepth: depth, RecvDepth: depth}))(t)
 	return e
 }
@@ -147,13 +147,13 @@ func request(t testing.TB, m *Manager, dst netip.AddrPort) *end {
 func connect(t testing.TB, m *Manager, listener *ID, ip netip.Addr) (client, server *end) {
 	t.Helper()
 	client = request(t, m, netip.AddrPortFrom(ip, listener.LocalAddr().Port()))
-	event := await(t, m, ConnectRequest)
+	event := await(t, m, EventConnectRequest)
 	server = equip(t, own(event.ID, nil)(t), 2)
 	require.Same(t, listener, event.Listener)
 	require.Equal(t, "hello", string(event.PrivateData[:5]))
 	require.NoError(t, server.Accept(ConnParams{PrivateData: []byte("welcome")}))
 	for range 2 {
-		if event := await(t, m, Established); event.ID == client.ID {
+		if event := await(t, m, EventEstablished); event.ID == client.ID {
 			require.Equal(t, "welcome", string(event.PrivateData[:7]))
 		}
 	}

@@ -127,7 +127,7 @@ func (id *ID) Listen(backlog int) error {
 }
 
 // ResolveAddr starts to find the device that reaches dst, and ends in
-// AddrResolved or AddrError. The zero src means any. To reach this host, give an
+// EventAddrResolved or EventAddrError. The zero src means any. To reach this host, give an
 // interface's address: loopback and wildcard ones are refused.
 func (id *ID) ResolveAddr(src, dst netip.AddrPort, timeout time.Duration) error {
 	return id.place("resolve address", func() error {
@@ -138,7 +138,7 @@ func (id *ID) ResolveAddr(src, dst netip.AddrPort, timeout time.Duration) error 
 	})
 }
 
-// ResolveRoute follows AddrResolved, and ends in RouteResolved or RouteError.
+// ResolveRoute follows EventAddrResolved, and ends in EventRouteResolved or EventRouteError.
 func (id *ID) ResolveRoute(timeout time.Duration) error {
 	return id.call("resolve route", func() error {
 		if id.Device() == nil {
@@ -167,15 +167,15 @@ func (id *ID) SetAckTimeout(exponent uint8) error {
 	})
 }
 
-// Connect follows RouteResolved and CreateQP, and ends in Established or a
+// Connect follows EventRouteResolved and CreateQP, and ends in EventEstablished or a
 // failure event. That can take minutes: to give up, close the id. On software
 // iWARP the call itself blocks for a TCP handshake, holding up only this id.
 func (id *ID) Connect(params ConnParams) error {
 	return id.call("connect", func() error { return id.handshake(false, params, maxConnectData) })
 }
 
-// Accept answers a ConnectRequest, after CreateQP. Data, or even Disconnected,
-// may come ahead of Established.
+// Accept answers an EventConnectRequest, after CreateQP. Data, or even EventDisconnected,
+// may come ahead of EventEstablished.
 func (id *ID) Accept(params ConnParams) error {
 	return id.call("accept", func() error { return id.handshake(true, params, maxAcceptData) })
 }
@@ -190,7 +190,7 @@ func (id *ID) handshake(accept bool, params ConnParams, maxData int) error {
 	return sysHandshake(id.handle, accept, params, id.reads.within(id.Device().attr.reads))
 }
 
-// Reject refuses a ConnectRequest, with at most 148 bytes of private data.
+// Reject refuses an EventConnectRequest, with at most 148 bytes of private data.
 func (id *ID) Reject(privateData []byte) error {
 	return id.call("reject", func() error {
 		if err := checkPrivateData(privateData, maxRejectData); err != nil {
@@ -207,13 +207,13 @@ func checkPrivateData(data []byte, most int) error {
 	return nil
 }
 
-// Notify tells the manager that data came ahead of Established.
+// Notify tells the manager that data came ahead of EventEstablished.
 func (id *ID) Notify() error {
 	return id.call("notify", func() error { return except(sysNotify(id.handle), syscall.EISCONN) })
 }
 
 // Disconnect moves the queue pair to the error state, which flushes its requests,
-// and tells the peer. It is also the answer to Disconnected.
+// and tells the peer. It is also the answer to EventDisconnected.
 func (id *ID) Disconnect() error {
 	return id.call("disconnect", func() error {
 		err := sysDisconnect(id.handle)

@@ -10,13 +10,13 @@ import (
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 func TestNames(t *testing.T) {
-	assert.Equal(t, "flushed", Flushed.String())
-	assert.Equal(t, "transport retries exceeded", RetryExceeded.String())
+	assert.Equal(t, "flushed", StatusFlushed.String())
+	assert.Equal(t, "transport retries exceeded", StatusRetryExceeded.String())
 	assert.Equal(t, "status 99", Status(99).String())
-	assert.Equal(t, "device removal", DeviceRemoval.String())
-	assert.Equal(t, "timewait exit", TimewaitExit.String())
+	assert.Equal(t, "device removal", EventDeviceRemoval.String())
+	assert.Equal(t, "timewait exit", EventTimewaitExit.String())
 	assert.Equal(t, "event 16", EventType(16).String())
-	assert.Equal(t, "port error", PortError.String())
+	assert.Equal(t, "port error", AsyncPortError.String())
 }
 
 func TestNotBuilt(t *testing.T) {

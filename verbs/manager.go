@@ -21,12 +21,12 @@ type Manager struct {
 // An Event is a connection manager event, already copied and acknowledged.
 type Event struct {
 	Type EventType
-	// ID is the id concerned. In a ConnectRequest it is new, and the receiver must
+	// ID is the id concerned. In an EventConnectRequest it is new, and the receiver must
 	// close it.
 	ID       *ID
-	Listener *ID // in a ConnectRequest
-	// Status is a negated errno or, if positive, an InfiniBand reject reason.
-	Status      int
+	Listener *ID // in an EventConnectRequest
+	// Code is a negated errno or, if positive, an InfiniBand reject reason.
+	Code        int
 	PrivateData []byte // may be padded with zeros
 }
 
@@ -78,7 +78,7 @@ func (m *Manager) fetch() (Event, error) {
 		switch {
 		case err != nil:
 			return Event{}, err
-		case event.Type == ConnectRequest && event.Listener == nil:
+		case event.Type == EventConnectRequest && event.Listener == nil:
 			// Nobody is left to tell of a failure, and Close alone rejects too.
 			_ = event.ID.Reject(nil)
 			_ = event.ID.Close()
@@ -101,8 +101,8 @@ func (m *Manager) fetchOne() (Event, error) {
 	// Until this, destroying the event's ids waits, so their handles are good.
 	defer sysAckCMEvent(raw.event)
 
-	event := Event{Type: raw.kind, ID: m.ids[raw.id], Status: raw.status, PrivateData: raw.privateData}
-	if raw.kind == ConnectRequest {
+	event := Event{Type: raw.kind, ID: m.ids[raw.id], Code: raw.status, PrivateData: raw.privateData}
+	if raw.kind == EventConnectRequest {
 		m.refs.hold() // cannot fail: Close waits for the fetch before it drops its own
 		event.ID, event.Listener = m.add(raw.id, wantReads.within(raw.reads)), m.ids[raw.listener]
 	}
@@ -112,7 +112,7 @@ func (m *Manager) fetchOne() (Event, error) {
 		// of its removal.
 		d := adopt(info.context)
 		defer d.release()
-		if raw.kind == DeviceRemoval {
+		if raw.kind == EventDeviceRemoval {
 			d.removed.Store(true)
 		}
 	}
@@ -120,9 +120,9 @@ func (m *Manager) fetchOne() (Event, error) {
 		event.ID.update(info)
 	}
 	// The library opens a device on its first id, and calls any failure ENODEV.
-	if raw.kind == AddrError && raw.status == -int(syscall.ENODEV) {
+	if raw.kind == EventAddrError && raw.status == -int(syscall.ENODEV) {
 		if cause := syscall.Errno(0); errors.As(spareDescriptors(deviceDescriptors), &cause) {
-			event.Status = -int(cause)
+			event.Code = -int(cause)
 		}
 	}
 	return event, nil

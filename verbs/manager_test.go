@@ -58,9 +58,9 @@ func TestConnect(t *testing.T) {
 
 			require.NoError(t, server.qp.PostRecv([]RecvRequest{{ID: 9}}))
 			require.NoError(t, client.Disconnect())
-			require.Same(t, server.ID, await(t, m, Disconnected).ID)
+			require.Same(t, server.ID, await(t, m, EventDisconnected).ID)
 			require.NoError(t, server.Disconnect())
-			require.Equal(t, []Completion{{ID: 9, Status: Flushed}}, server.completions(t, 1))
+			require.Equal(t, []Completion{{ID: 9, Status: StatusFlushed}}, server.completions(t, 1))
 		})
 	}
 }
@@ -87,10 +87,10 @@ func TestReject(t *testing.T) {
 	ip := deviceAddr(t, "SDP_TEST_ADDR")
 	m := own(Open())(t)
 	client := request(t, m, listen(t, m, ip).LocalAddr())
-	id := own(await(t, m, ConnectRequest).ID, nil)(t)
+	id := own(await(t, m, EventConnectRequest).ID, nil)(t)
 	require.ErrorIs(t, id.Reject(make([]byte, maxRejectData+1)), unix.EINVAL)
 	require.NoError(t, id.Reject([]byte("no")))
-	event := await(t, m, Rejected)
+	event := await(t, m, EventRejected)
 	require.Same(t, client.ID, event.ID)
 	require.Equal(t, "no", string(event.PrivateData[:2]))
 }
@@ -110,7 +110,7 @@ func TestEventsOfClosedIDs(t *testing.T) {
 	forget(closing)
 	require.NoError(t, closing.ResolveAddr(netip.AddrPort{}, listener.LocalAddr(), patience))
 	client := request(t, m, listener.LocalAddr())
-	require.Same(t, client.ID, await(t, m, Rejected).ID)
+	require.Same(t, client.ID, await(t, m, EventRejected).ID)
 	require.Len(t, m.ids, 1, "the request's id must be gone")
 }
 
@@ -131,7 +131,7 @@ func TestCloseRacesWithEvents(t *testing.T) {
 					assert.ErrorIs(t, err, os.ErrClosed)
 					return
 				}
-				if event.Type == ConnectRequest {
+				if event.Type == EventConnectRequest {
 					assert.NoError(t, event.ID.Close())
 				}
 			}
@@ -173,7 +173,7 @@ func TestMisuse(t *testing.T) {
 	exchange(t, client, server)
 
 	client.close(t)
-	_, registerErr := client.pd.Register(client.mem, LocalAccess)
+	_, registerErr := client.pd.Register(client.mem, AccessLocal)
 	_, cqErr := client.channel.NewCQ(1, 0, 1)
 	_, nextErr := client.channel.Next(make([]uint64, 1))
 	_, pollErr := client.cq.Poll(make([]Completion, 1))

@@ -16,8 +16,8 @@ type Access uint8
 
 // The kinds of access.
 const (
-	LocalAccess Access = iota // only our own requests use it
-	RemoteWrite               // also every peer in the protection domain
+	AccessLocal       Access = iota // only our own requests use it
+	AccessRemoteWrite               // also every peer in the protection domain
 )
 
 // QPConfig sizes a reliable-connected queue pair.
@@ -38,19 +38,19 @@ type EventType uint32
 
 // The events of a connected port space.
 const (
-	AddrResolved   EventType = 0
-	AddrError      EventType = 1
-	RouteResolved  EventType = 2
-	RouteError     EventType = 3
-	ConnectRequest EventType = 4
-	ConnectError   EventType = 6
-	Unreachable    EventType = 7
-	Rejected       EventType = 8
-	Established    EventType = 9
-	Disconnected   EventType = 10
-	DeviceRemoval  EventType = 11
-	AddrChange     EventType = 14
-	TimewaitExit   EventType = 15
+	EventAddrResolved   EventType = 0
+	EventAddrError      EventType = 1
+	EventRouteResolved  EventType = 2
+	EventRouteError     EventType = 3
+	EventConnectRequest EventType = 4
+	EventConnectError   EventType = 6
+	EventUnreachable    EventType = 7
+	EventRejected       EventType = 8
+	EventEstablished    EventType = 9
+	EventDisconnected   EventType = 10
+	EventDeviceRemoval  EventType = 11
+	EventAddrChange     EventType = 14
+	EventTimewaitExit   EventType = 15
 )
 
 // AsyncType names an event of a device, as in enum ibv_event_type.
@@ -58,14 +58,14 @@ type AsyncType uint32
 
 // The events that callers tell apart. Others are possible.
 const (
-	CQError         AsyncType = 0
-	QPFatal         AsyncType = 1
-	QPRequestError  AsyncType = 2
-	QPAccessError   AsyncType = 3
-	CommEstablished AsyncType = 4
-	DeviceFatal     AsyncType = 8
-	PortActive      AsyncType = 9
-	PortError       AsyncType = 10
+	AsyncCQError         AsyncType = 0
+	AsyncQPFatal         AsyncType = 1
+	AsyncQPRequestError  AsyncType = 2
+	AsyncQPAccessError   AsyncType = 3
+	AsyncCommEstablished AsyncType = 4
+	AsyncDeviceFatal     AsyncType = 8
+	AsyncPortActive      AsyncType = 9
+	AsyncPortError       AsyncType = 10
 )
 
 // An AsyncEvent is something that happened on a device outside any request.

@@ -62,11 +62,11 @@ func TestWrites(t *testing.T) {
 func TestLocalMemoryRefusesWrites(t *testing.T) {
 	_, client, server := pair(t)
 	mem := mapMemory(t, 4096)
-	mr := own(server.pd.Register(mem, LocalAccess))(t)
+	mr := own(server.pd.Register(mem, AccessLocal))(t)
 	require.NoError(t, client.qp.PostSend([]SendRequest{
 		{ID: 1, Op: OpWrite, Data: []byte{1}, Inline: true, RemoteAddr: mr.Addr(), RKey: mr.RKey()},
 	}))
-	require.Equal(t, []Completion{{ID: 1, Status: RemoteAccess}}, client.completions(t, 1))
+	require.Equal(t, []Completion{{ID: 1, Status: StatusRemoteAccess}}, client.completions(t, 1))
 	require.Zero(t, mem[0])
 }
 
@@ -82,7 +82,7 @@ func TestWatcherReportsOverrun(t *testing.T) {
 	require.NoError(t, qp.PostRecv(make([]RecvRequest, depth)))
 	_ = id.Disconnect() // there is no peer to tell, but it flushes the receives
 	require.NoError(t, watcher.events.file.SetReadDeadline(time.Now().Add(patience)))
-	require.Equal(t, AsyncEvent{Type: CQError, Tag: 77}, must(watcher.Next())(t))
+	require.Equal(t, AsyncEvent{Type: AsyncCQError, Tag: 77}, must(watcher.Next())(t))
 }
 
 func TestChannelDrainsEveryEvent(t *testing.T) {

@@ -121,7 +121,7 @@ func sysDeallocPD(pd handle) error { return check(C.dealloc_pd(C.obj(pd))) }
 
 func sysRegister(pd handle, mr *MR, access Access) (handle, error) {
 	flags := C.int(C.SDP_IBV_ACCESS_LOCAL_WRITE)
-	if access == RemoteWrite {
+	if access == AccessRemoteWrite {
 		flags |= C.SDP_IBV_ACCESS_REMOTE_WRITE
 	}
 	addr := address(&mr.mem[0])

@@ -32,7 +32,7 @@ type RecvRequest struct {
 	LKey uint32
 }
 
-// A Completion reports the end of one request. Unless Status is Success, only
+// A Completion reports the end of one request. Unless Status is StatusSuccess, only
 // ID and Status mean anything.
 type Completion struct {
 	ID     uint64
@@ -47,13 +47,13 @@ type Status uint32
 
 // The outcomes that callers tell apart. Others are possible.
 const (
-	Success          Status = 0
-	LocalLength      Status = 1
-	LocalProtection  Status = 4
-	Flushed          Status = 5
-	RemoteInvalid    Status = 9
-	RemoteAccess     Status = 10
-	RemoteOperation  Status = 11
-	RetryExceeded    Status = 12
-	RNRRetryExceeded Status = 13
+	StatusSuccess          Status = 0
+	StatusLocalLength      Status = 1
+	StatusLocalProtection  Status = 4
+	StatusFlushed          Status = 5
+	StatusRemoteInvalid    Status = 9
+	StatusRemoteAccess     Status = 10
+	StatusRemoteOperation  Status = 11
+	StatusRetryExceeded    Status = 12
+	StatusRNRRetryExceeded Status = 13
 )

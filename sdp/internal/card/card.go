@@ -35,8 +35,8 @@ type Event struct {
 	// is new, and the receiver must close it.
 	ID       ID
 	Listener ID // in a ConnectRequest
-	// Status is a negated errno or, if positive, an InfiniBand reject reason.
-	Status      int
+	// Code is a negated errno or, if positive, an InfiniBand reject reason.
+	Code        int
 	PrivateData []byte // may be padded with zeros
 }
 

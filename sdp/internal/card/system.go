@@ -42,7 +42,7 @@ func (m systemManager) NewID() (ID, error) {
 
 func (m systemManager) Next() (Event, error) {
 	e, err := m.Manager.Next()
-	return Event{Type: e.Type, ID: wrapID(e.ID), Listener: wrapID(e.Listener), Status: e.Status, PrivateData: e.PrivateData}, err
+	return Event{Type: e.Type, ID: wrapID(e.ID), Listener: wrapID(e.Listener), Code: e.Code, PrivateData: e.PrivateData}, err
 }
 
 func wrapID(id *verbs.ID) ID {

@@ -33,7 +33,7 @@ func TestSystemIdentities(t *testing.T) {
 	require.NoError(t, id.ResolveAddr(netip.AddrPort{}, listener.LocalAddr(), 10*time.Second))
 	event, err := m.Next()
 	require.NoError(t, err)
-	require.Equal(t, verbs.AddrResolved, event.Type)
+	require.Equal(t, verbs.EventAddrResolved, event.Type)
 	require.True(t, event.ID == id && event.Listener == nil && id.Device() == listener.Device())
 
 	pd, err := id.Device().NewPD()

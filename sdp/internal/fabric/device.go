@@ -159,7 +159,7 @@ func (d *device) pool(spec PoolSpec) *bufpool.Pool {
 	defer d.mu.Unlock()
 	p := d.pools[spec]
 	if p == nil {
-		register := func(mem []byte) (bufpool.Registration, error) { return d.pd.Register(mem, verbs.LocalAccess) }
+		register := func(mem []byte) (bufpool.Registration, error) { return d.pd.Register(mem, verbs.AccessLocal) }
 		p = bufpool.NewPool(d.f.memory.shares[spec.Share], register, spec.Size, spec.PerSlab)
 		d.pools[spec] = p
 	}
@@ -178,7 +178,7 @@ func (d *device) trim() {
 func (d *device) watch() {
 	for {
 		event, err := d.watcher.Next()
-		if err != nil || event.Type == verbs.DeviceFatal {
+		if err != nil || event.Type == verbs.AsyncDeviceFatal {
 			d.lose(err)
 			return
 		}

@@ -53,26 +53,26 @@ func (e *RejectError) Unwrap() error { return syscall.ECONNREFUSED }
 // eventError returns the failure that an event stands for, if any.
 func eventError(event card.Event) error {
 	errno := syscall.EHOSTUNREACH
-	if event.Status < 0 {
-		errno = syscall.Errno(-event.Status)
+	if event.Code < 0 {
+		errno = syscall.Errno(-event.Code)
 	}
 	switch event.Type {
-	case verbs.Disconnected:
+	case verbs.EventDisconnected:
 		return syscall.ECONNRESET
-	case verbs.Rejected:
+	case verbs.EventRejected:
 		reason, ours := proto.ParseReject(event.PrivateData)
-		switch event.Status {
+		switch event.Code {
 		case rejectTimeout:
 			return syscall.ECONNABORTED
 		case rejectBadGID:
 			return fmt.Errorf("%w: the peer has no RDMA device for that address", errno)
 		}
-		return &RejectError{Reason: reason, Foreign: !ours && event.Status != rejectNoListener, status: event.Status}
-	case verbs.AddrError, verbs.RouteError:
+		return &RejectError{Reason: reason, Foreign: !ours && event.Code != rejectNoListener, status: event.Code}
+	case verbs.EventAddrError, verbs.EventRouteError:
 		return routeError(errno)
-	case verbs.Unreachable:
+	case verbs.EventUnreachable:
 		return fmt.Errorf("%w: %w", errno, ErrSilent)
-	case verbs.ConnectError:
+	case verbs.EventConnectError:
 		return fmt.Errorf("%w: the RDMA handshake failed", errno)
 	}
 	return nil
@@ -87,13 +87,13 @@ func routeError(err error) error {
 
 func completionError(status verbs.Status) error {
 	switch status {
-	case verbs.Flushed:
+	case verbs.StatusFlushed:
 		return errFlushed
-	case verbs.RetryExceeded:
+	case verbs.StatusRetryExceeded:
 		return syscall.ETIMEDOUT
-	case verbs.LocalLength:
+	case verbs.StatusLocalLength:
 		return fmt.Errorf("%w: the peer sent a message too long for its receive", syscall.EPROTO)
-	case verbs.RNRRetryExceeded:
+	case verbs.StatusRNRRetryExceeded:
 		return fmt.Errorf("%w: the peer granted a credit without posting a receive", syscall.EPROTO)
 	}
 	return fmt.Errorf("%w: an RDMA request failed: %v", syscall.ECONNRESET, status)

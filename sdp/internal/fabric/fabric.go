@@ -128,7 +128,7 @@ func (f *Fabric) dispatch(manager card.Manager) {
 		}
 		f.mu.Lock()
 		handle := f.handlers[event.ID]
-		if event.Type == verbs.ConnectRequest {
+		if event.Type == verbs.EventConnectRequest {
 			handle = f.handlers[event.Listener]
 			f.handlers[event.ID] = ignore
 		}
@@ -136,7 +136,7 @@ func (f *Fabric) dispatch(manager card.Manager) {
 		switch {
 		case handle != nil:
 			handle(event)
-		case event.Type == verbs.ConnectRequest:
+		case event.Type == verbs.EventConnectRequest:
 			f.closeID(event.ID) // the listener has just closed
 		}
 	}

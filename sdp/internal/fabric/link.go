@@ -145,7 +145,7 @@ func (l *Link) drain() (failure error) {
 		for i := range l.burst[:n] {
 			c := &l.burst[i]
 			switch {
-			case c.Status != verbs.Success:
+			case c.Status != verbs.StatusSuccess:
 				// Flushes follow from a failure, but may be queued ahead of it.
 				if failure == nil || failure == errFlushed && !l.deaf {
 					failure = completionError(c.Status)

@@ -95,9 +95,9 @@ func (ln *Listener) bind() error {
 
 func (ln *Listener) onEvent(event card.Event) {
 	switch event.Type {
-	case verbs.ConnectRequest:
+	case verbs.EventConnectRequest:
 		ln.onRequest(event.ID, event.PrivateData)
-	case verbs.DeviceRemoval:
+	case verbs.EventDeviceRemoval:
 		ln.f.fault(netip.AddrPort{}, fmt.Errorf("the RDMA device of the listener on %v was removed", ln.config.Addr))
 		go ln.relisten()
 	}

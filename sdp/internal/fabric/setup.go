@@ -99,9 +99,9 @@ func (l *Link) onEvent(event card.Event) {
 		return
 	}
 	switch event.Type {
-	case verbs.AddrResolved, verbs.RouteResolved:
+	case verbs.EventAddrResolved, verbs.EventRouteResolved:
 		nudge(l.step)
-	case verbs.Established:
+	case verbs.EventEstablished:
 		l.established = true
 		if !l.running {
 			// Committing here leaves no gap in which the peer's last words
@@ -115,7 +115,7 @@ func (l *Link) onEvent(event card.Event) {
 		}
 		l.Advance()
 		l.arm()
-	case verbs.DeviceRemoval:
+	case verbs.EventDeviceRemoval:
 		name := "of the connection"
 		if l.dev != nil {
 			name = l.dev.name
@@ -132,13 +132,13 @@ func (l *Link) onAsync(kind verbs.AsyncType) {
 	l.Lock()
 	defer l.Unlock()
 	switch kind {
-	case verbs.CommEstablished:
+	case verbs.AsyncCommEstablished:
 		if l.err == nil && !l.established {
 			_ = l.id.Notify() // fails if Established is on its way after all
 		}
-	case verbs.QPAccessError, verbs.QPRequestError:
+	case verbs.AsyncQPAccessError, verbs.AsyncQPRequestError:
 		l.Fail(fmt.Errorf("%w: the peer made a request that the queue pair forbids", syscall.EPROTO))
-	case verbs.CQError, verbs.QPFatal:
+	case verbs.AsyncCQError, verbs.AsyncQPFatal:
 		l.Fail(fmt.Errorf("%w: the device reports that the queue pair has failed", syscall.ECONNABORTED))
 	}
 }

@@ -137,7 +137,7 @@ func (i *id) ResolveAddr(src, dst netip.AddrPort, _ time.Duration) error {
 		owner := h.net.owners[bare(from)]
 		if owner == nil || owner.host != h || owner.dev == nil {
 			i.state = spent
-			i.report(verbs.AddrError, -int(syscall.ENODEV), nil)
+			i.report(verbs.EventAddrError, -int(syscall.ENODEV), nil)
 			return nil
 		}
 		if i.state == fresh {
@@ -149,7 +149,7 @@ func (i *id) ResolveAddr(src, dst netip.AddrPort, _ time.Duration) error {
 			i.attach(owner.dev)
 		}
 		i.state, i.remote = addrResolved, netip.AddrPortFrom(to, dst.Port())
-		i.report(verbs.AddrResolved, 0, nil)
+		i.report(verbs.EventAddrResolved, 0, nil)
 		return nil
 	}, fresh, bound)
 }
@@ -163,7 +163,7 @@ func (i *id) ResolveRoute(time.Duration) error {
 			return failure("route to "+to.String(), syscall.ENODEV)
 		}
 		i.state = routeResolved
-		i.report(verbs.RouteResolved, 0, nil)
+		i.report(verbs.EventRouteResolved, 0, nil)
 		return nil
 	}, addrResolved)
 }

@@ -136,13 +136,13 @@ func (c *channel) NewCQ(size, vector int, tag uint64) (card.CQ, error) {
 }
 
 func (c *cq) add(e entry) {
-	if e.Status != verbs.Success {
+	if e.Status != verbs.StatusSuccess {
 		e.Len, e.Imm, e.HasImm = 0xdeadbeef, 0xfeedface, e.upTo%2 == 0
 	}
 	c.mu.Lock()
 	if c.checked && c.entries.n == c.size && c.overrun == nil {
 		c.overrun = c.host.violate(syscall.EOVERFLOW, "CQ of %d entries overran with those of closed QPs", c.size)
-		c.channel.dev.raise(verbs.CQError, c.tag)
+		c.channel.dev.raise(verbs.AsyncCQError, c.tag)
 	}
 	c.entries.push(e)
 	if c.armed {

@@ -37,16 +37,16 @@ func TestWholeLife(t *testing.T) {
 			b.reads("ping")
 			b.send("pong")
 			a.reads("pong")
-			b.polls(verbs.Success)
+			b.polls(verbs.StatusSuccess)
 			require.Equal(r, map[int]int{0: 1}, a.host.Live().CQsByVector)
 
 			require.NoError(r, b.id.Disconnect())
-			a.expect(verbs.Disconnected, 0)
+			a.expect(verbs.EventDisconnected, 0)
 			a.polls()
 			b.quiet()
 			require.Equal(r, o.IWARP, a.id.Disconnect() != nil)
-			a.polls(verbs.Flushed)
-			b.expect(verbs.Disconnected, 0)
+			a.polls(verbs.StatusFlushed)
+			b.expect(verbs.EventDisconnected, 0)
 			require.NoError(r, r.listener.Close())
 			for _, e := range []*end{a, b} {
 				e.drop()
@@ -63,21 +63,21 @@ func TestWholeLife(t *testing.T) {
 func TestDataPath(t *testing.T) {
 	run(t, "a write with immediate data waits for a receive", Options{}, func(r *rig) {
 		r.connectWith(verbs.ConnParams{RNRRetry: 7})
-		window := must(r.b.pd.Register(r.b.mem, verbs.RemoteWrite))
+		window := must(r.b.pd.Register(r.b.mem, verbs.AccessRemoteWrite))
 		w := r.a.message("abc")
 		w.Op, w.RemoteAddr, w.RKey, w.Imm = verbs.OpWriteImm, window.Addr()+2, window.RKey(), 9
 		require.NoError(r, r.a.post(probe, w))
 		sleep()
 		r.a.polls()
 		require.NoError(r, r.b.qp.PostRecv([]verbs.RecvRequest{{ID: 5}}))
-		require.Equal(r, verbs.Completion{ID: 5, Len: 3, Imm: 9, HasImm: true}, r.b.polls(verbs.Success)[0])
+		require.Equal(r, verbs.Completion{ID: 5, Len: 3, Imm: 9, HasImm: true}, r.b.polls(verbs.StatusSuccess)[0])
 		require.Equal(r, "abc", string(r.b.mem[2:5]))
-		r.a.polls(verbs.Success)
+		r.a.polls(verbs.StatusSuccess)
 
 		require.NoError(r, r.a.post(w))
 		require.NoError(r, r.b.qp.Close())
 		sleep()
-		r.a.polls(verbs.RetryExceeded)
+		r.a.polls(verbs.StatusRetryExceeded)
 		require.Empty(r, r.net.Violations())
 	})
 	run(t, "arming is one-shot and ignores what is queued", Options{}, func(r *rig) {
@@ -92,7 +92,7 @@ func TestDataPath(t *testing.T) {
 		tags := make([]uint64, 4)
 		require.Equal(r, []uint64{7}, tags[:must(r.b.channel.Next(tags))])
 	})
-	for o, want := range map[Options][]verbs.Status{{}: {verbs.Flushed, verbs.Flushed}, {WithholdFlush: true}: nil, {PurgeOnClose: true}: nil} {
+	for o, want := range map[Options][]verbs.Status{{}: {verbs.StatusFlushed, verbs.StatusFlushed}, {WithholdFlush: true}: nil, {PurgeOnClose: true}: nil} {
 		run(t, "unsignalled sends are flushed", o, func(r *rig) {
 			r.connect()
 			r.a.host.Cut()
@@ -109,7 +109,7 @@ func TestDataPath(t *testing.T) {
 		q.pumping = true // the test takes the pump's steps
 		r.a.send("x")
 		require.True(r, q.step())
-		r.a.polls(verbs.Success)
+		r.a.polls(verbs.StatusSuccess)
 		require.NoError(r, r.a.id.Disconnect())
 		q.runPump()
 		r.b.polls()
@@ -117,9 +117,9 @@ func TestDataPath(t *testing.T) {
 	run(t, "locked memory", Options{}, func(r *rig) {
 		r.connect()
 		r.a.host.SetMaxPinned(r.a.host.Live().Pinned)
-		require.ErrorIs(r, second(r.a.pd.Register(r.a.mem, verbs.LocalAccess)), syscall.ENOMEM)
+		require.ErrorIs(r, second(r.a.pd.Register(r.a.mem, verbs.AccessLocal)), syscall.ENOMEM)
 		require.NoError(r, r.a.mr.Close())
-		must(r.a.pd.Register(r.a.mem, verbs.LocalAccess))
+		must(r.a.pd.Register(r.a.mem, verbs.AccessLocal))
 	})
 }
 
@@ -134,7 +134,7 @@ func TestFaults(t *testing.T) {
 			r.b.host.Mend()
 			r.b.reads("late")
 			sleep()
-			r.a.polls(verbs.Success)
+			r.a.polls(verbs.StatusSuccess)
 
 			r.a.host.SetTiming(Timing{Send: time.Minute})
 			r.b.host.Cut()
@@ -142,7 +142,7 @@ func TestFaults(t *testing.T) {
 			time.Sleep(time.Minute - 1)
 			r.a.polls()
 			time.Sleep(time.Nanosecond)
-			r.a.polls(verbs.RetryExceeded, verbs.Flushed)
+			r.a.polls(verbs.StatusRetryExceeded, verbs.StatusFlushed)
 		})
 	}
 	run(t, "stop", Options{}, func(r *rig) {
@@ -150,7 +150,7 @@ func TestFaults(t *testing.T) {
 		r.b.receive(1)
 		r.b.host.Stop()
 		r.a.send("x")
-		r.a.polls(verbs.Success)
+		r.a.polls(verbs.StatusSuccess)
 		require.NoError(r, r.b.cq.Arm())
 		r.b.polls()
 		r.a.drop()
@@ -167,9 +167,9 @@ func TestFaults(t *testing.T) {
 	run(t, "kill", Options{}, func(r *rig) {
 		r.connect()
 		r.b.host.Kill()
-		r.a.expect(verbs.Disconnected, 0)
+		r.a.expect(verbs.EventDisconnected, 0)
 		r.a.dial(service, "")
-		r.a.expect(verbs.Rejected, 8)
+		r.a.expect(verbs.EventRejected, 8)
 		require.ErrorIs(r, second(r.b.cm.NewID()), syscall.ESRCH)
 		r.b.drop()
 		require.Empty(r, r.net.Violations())
@@ -178,13 +178,13 @@ func TestFaults(t *testing.T) {
 		r.connect()
 		old := r.b.id.Device()
 		r.b.host.RemoveDevice("fake0")
-		require.Equal(r, r.b.id, r.b.expect(verbs.DeviceRemoval, 0).ID)
-		r.b.async(verbs.DeviceFatal, 0)
+		require.Equal(r, r.b.id, r.b.expect(verbs.EventDeviceRemoval, 0).ID)
+		r.b.async(verbs.AsyncDeviceFatal, 0)
 		require.ErrorIs(r, second(r.b.watcher.Next()), syscall.EIO)
 		require.ErrorIs(r, second(r.b.channel.Next(make([]uint64, 1))), syscall.EIO)
 		require.ErrorIs(r, r.b.post(probe), syscall.EIO)
 		require.ErrorIs(r, second(r.b.host.Open()), verbs.ErrNoDevice)
-		r.a.expect(verbs.Disconnected, 0)
+		r.a.expect(verbs.EventDisconnected, 0)
 		r.b.drop()
 		r.b.host.RestoreDevice("fake0")
 		r.connect()
@@ -220,7 +220,7 @@ func TestEchoLosesNoWakeUp(t *testing.T) {
 							must(e.channel.Next(tags))
 							continue
 						}
-						assert.Equal(t, verbs.Success, into[0].Status)
+						assert.Equal(t, verbs.StatusSuccess, into[0].Status)
 						got++
 					}
 					assert.Equal(t, byte(i), e.mem[0])
@@ -244,7 +244,7 @@ func message(tb testing.TB, o Options, inline bool) func() {
 		for must(e.cq.Poll(into)) == 0 {
 			runtime.Gosched()
 		}
-		if into[0].Status != verbs.Success {
+		if into[0].Status != verbs.StatusSuccess {
 			tb.Fatalf("status %d", into[0].Status)
 		}
 	}

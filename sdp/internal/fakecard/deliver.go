@@ -48,12 +48,12 @@ func (q *qp) step() bool {
 	s := q.sq.at(q.sq.done)
 	switch {
 	case s.mr.lost():
-		q.settle(verbs.LocalProtection)
+		q.settle(verbs.StatusLocalProtection)
 	case q.host.opts.IWARP && q.host.opts.Deferred && !q.silence():
 		q.endStall()
 		data := q.stage.Data[:0]
 		data = append(data, s.Data...)
-		q.settle(verbs.Success)
+		q.settle(verbs.StatusSuccess)
 		q.stage, q.staged = s.SendRequest, true
 		q.stage.Data = data
 	default:
@@ -70,13 +70,13 @@ func (q *qp) step() bool {
 func (q *qp) settle(status verbs.Status) {
 	if q.staged {
 		q.staged = false
-		if status != verbs.Success { // too late for its completion to say so
-			q.pd.dev.raise(verbs.QPFatal, q.cq.tag)
+		if status != verbs.StatusSuccess { // too late for its completion to say so
+			q.pd.dev.raise(verbs.AsyncQPFatal, q.cq.tag)
 		}
 	} else {
 		q.completeSend(status)
 	}
-	if status != verbs.Success {
+	if status != verbs.StatusSuccess {
 		q.fail()
 	}
 }
@@ -98,7 +98,7 @@ func (q *qp) deliver(r *verbs.SendRequest) (verbs.Status, bool) {
 	}
 	if p.early {
 		p.early = false
-		p.pd.dev.raise(verbs.CommEstablished, p.cq.tag)
+		p.pd.dev.raise(verbs.AsyncCommEstablished, p.cq.tag)
 	}
 	if r.Op != verbs.OpWrite && !p.rq.pending() {
 		if p.patient {
@@ -106,9 +106,9 @@ func (q *qp) deliver(r *verbs.SendRequest) (verbs.Status, bool) {
 		}
 		_ = q.host.violate(syscall.ENOBUFS, "send %#x found no posted receive", r.ID)
 		if q.host.opts.IWARP {
-			p.breakDown(verbs.QPFatal)
+			p.breakDown(verbs.AsyncQPFatal)
 		}
-		return verbs.RNRRetryExceeded, true
+		return verbs.StatusRNRRetryExceeded, true
 	}
 	if r.Op == verbs.OpSend {
 		return q.fill(p, r), true
@@ -116,29 +116,29 @@ func (q *qp) deliver(r *verbs.SendRequest) (verbs.Status, bool) {
 	if !p.pd.write(r) {
 		_ = q.host.violate(syscall.EACCES, "a write of %d bytes at %#x with rkey %#x is outside the RemoteWrite MRs of the peer's PD",
 			len(r.Data), r.RemoteAddr, r.RKey)
-		p.breakDown(verbs.QPAccessError)
-		return verbs.RemoteAccess, true
+		p.breakDown(verbs.AsyncQPAccessError)
+		return verbs.StatusRemoteAccess, true
 	}
 	if r.Op == verbs.OpWriteImm {
 		p.completeRecv(verbs.Completion{Len: length(r.Data), Imm: r.Imm, HasImm: true})
 	} else {
 		p.mustListen = false
 	}
-	return verbs.Success, true
+	return verbs.StatusSuccess, true
 }
 
 // fill puts a SEND in p's next receive.
 func (q *qp) fill(p *qp, r *verbs.SendRequest) verbs.Status {
 	into := p.rq.at(p.rq.done)
-	theirs, ours := verbs.LocalProtection, verbs.RemoteOperation
+	theirs, ours := verbs.StatusLocalProtection, verbs.StatusRemoteOperation
 	switch {
 	case len(r.Data) > len(into.Data):
 		_ = q.host.violate(syscall.EMSGSIZE, "a message of %d bytes is longer than its receive of %d", len(r.Data), len(into.Data))
-		theirs, ours = verbs.LocalLength, verbs.RemoteInvalid
+		theirs, ours = verbs.StatusLocalLength, verbs.StatusRemoteInvalid
 	case !into.mr.lost():
 		copy(into.Data, r.Data)
 		p.completeRecv(verbs.Completion{Len: length(r.Data)})
-		return verbs.Success
+		return verbs.StatusSuccess
 	}
 	p.completeRecv(verbs.Completion{Status: theirs})
 	p.fail()
@@ -153,7 +153,7 @@ func (q *qp) completeSend(status verbs.Status) {
 	if !q.checked {
 		q.sq.freed = q.sq.done
 	}
-	if s.Signal || status != verbs.Success {
+	if s.Signal || status != verbs.StatusSuccess {
 		q.cq.add(entry{Completion: verbs.Completion{ID: s.ID, Status: status}, qp: q, upTo: q.sq.done, send: true})
 	}
 }
@@ -178,7 +178,7 @@ func (q *qp) startStall() {
 		if q.stall == t {
 			q.stall = nil
 			if q.silence() { // or else it was mended, and the pump is on its way
-				q.settle(verbs.RetryExceeded)
+				q.settle(verbs.StatusRetryExceeded)
 			}
 		}
 	})
@@ -218,9 +218,9 @@ func (q *qp) flush() {
 		return
 	}
 	for q.sq.pending() {
-		q.completeSend(verbs.Flushed)
+		q.completeSend(verbs.StatusFlushed)
 	}
 	for q.rq.pending() {
-		q.completeRecv(verbs.Completion{Status: verbs.Flushed})
+		q.completeRecv(verbs.Completion{Status: verbs.StatusFlushed})
 	}
 }

@@ -96,7 +96,7 @@ func (d *device) remove() {
 	for i := range h.ids {
 		if i.dev == d {
 			i.abandon(removed)
-			i.report(verbs.DeviceRemoval, 0, nil)
+			i.report(verbs.EventDeviceRemoval, 0, nil)
 		}
 	}
 	for i := range h.ids {
@@ -106,7 +106,7 @@ func (d *device) remove() {
 			}
 		}
 	}
-	d.raise(verbs.DeviceFatal, 0)
+	d.raise(verbs.AsyncDeviceFatal, 0)
 	if w := d.watcher.Load(); w != nil {
 		w.events.fail(errGone)
 	}

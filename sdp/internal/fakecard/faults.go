@@ -4,10 +4,10 @@ import "github.com/sdpnet/sdpnet/verbs"
 
 // Cut takes the host's link down, even for connections to itself. Handshakes
 // meet silence, and sends hang until they fail after [Timing.Send].
-func (h *Host) Cut() { h.setCut(true, verbs.PortError) }
+func (h *Host) Cut() { h.setCut(true, verbs.AsyncPortError) }
 
 // Mend brings the link back. What has not yet timed out goes on.
-func (h *Host) Mend() { h.setCut(false, verbs.PortActive) }
+func (h *Host) Mend() { h.setCut(false, verbs.AsyncPortActive) }
 
 func (h *Host) setCut(cut bool, hint verbs.AsyncType) {
 	h.net.mu.Lock()

@@ -78,7 +78,7 @@ func (e *end) expect(kind verbs.EventType, status int) card.Event {
 	e.tb.Helper()
 	ev := must(e.cm.Next())
 	require.Equal(e.tb, kind, ev.Type)
-	require.Equal(e.tb, status, ev.Status)
+	require.Equal(e.tb, status, ev.Code)
 	return ev
 }
 
@@ -95,16 +95,16 @@ func (e *end) equip() {
 		e.watcher = must(dev.Watch())
 	}
 	e.pd, e.channel, e.mem = must(dev.NewPD()), must(dev.NewChannel()), make([]byte, 64*(depth+1))
-	e.mr, e.cq = must(e.pd.Register(e.mem, verbs.LocalAccess)), must(e.channel.NewCQ(2*depth, 0, 7))
+	e.mr, e.cq = must(e.pd.Register(e.mem, verbs.AccessLocal)), must(e.channel.NewCQ(2*depth, 0, 7))
 	e.qp = must(e.id.CreateQP(e.pd, e.cq, verbs.QPConfig{SendDepth: depth, RecvDepth: depth}))
 }
 
 func (e *end) resolve(to netip.AddrPort) {
 	e.id = must(e.cm.NewID())
 	require.NoError(e.tb, e.id.ResolveAddr(netip.AddrPort{}, to, 0))
-	require.Equal(e.tb, e.id, e.expect(verbs.AddrResolved, 0).ID)
+	require.Equal(e.tb, e.id, e.expect(verbs.EventAddrResolved, 0).ID)
 	require.NoError(e.tb, e.id.ResolveRoute(0))
-	e.expect(verbs.RouteResolved, 0)
+	e.expect(verbs.EventRouteResolved, 0)
 	e.equip()
 }
 
@@ -114,7 +114,7 @@ func (e *end) dial(to netip.AddrPort, private string) {
 }
 
 func (e *end) takeRequest() card.Event {
-	ev := e.expect(verbs.ConnectRequest, 0)
+	ev := e.expect(verbs.EventConnectRequest, 0)
 	e.id = ev.ID
 	e.equip()
 	return ev
@@ -136,8 +136,8 @@ func (r *rig) accept(params verbs.ConnParams) {
 
 func (r *rig) connectWith(params verbs.ConnParams) {
 	r.accept(params)
-	r.a.expect(verbs.Established, 0)
-	r.b.expect(verbs.Established, 0)
+	r.a.expect(verbs.EventEstablished, 0)
+	r.b.expect(verbs.EventEstablished, 0)
 }
 
 func (r *rig) connect() { r.connectWith(verbs.ConnParams{}) }
@@ -172,7 +172,7 @@ func (e *end) polls(want ...verbs.Status) []verbs.Completion {
 
 func (e *end) reads(text string) {
 	e.tb.Helper()
-	c := e.polls(verbs.Success)[0]
+	c := e.polls(verbs.StatusSuccess)[0]
 	require.Equal(e.tb, text, string(e.mem[64*c.ID:][:c.Len]))
 }
 

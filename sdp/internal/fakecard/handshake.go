@@ -82,7 +82,7 @@ func (i *id) persist(s idState, send, giveUp func()) {
 func (i *id) unreachable() {
 	i.takeLeave()
 	i.enter(spent)
-	i.report(verbs.Unreachable, -int(syscall.ETIMEDOUT), nil)
+	i.report(verbs.EventUnreachable, -int(syscall.ETIMEDOUT), nil)
 }
 
 // prepare takes the terms of Connect or Accept.
@@ -123,7 +123,7 @@ func (i *id) sendRequest() {
 		r.local, r.remote = i.remote, i.local
 		r.peer, i.peer = i, r
 		l.unfetched.add(r)
-		r.report(verbs.ConnectRequest, 0, append([]byte(nil), i.private...))
+		r.report(verbs.EventConnectRequest, 0, append([]byte(nil), i.private...))
 	case i.host.opts.IWARP: // RoCE drops what the backlog has no room for
 		i.rejected(refused, nil)
 	}
@@ -137,7 +137,7 @@ func (i *id) rejected(why reason, data []byte) {
 		data = make([]byte, rejectRoom)
 	}
 	i.enter(spent)
-	i.report(verbs.Rejected, status, data)
+	i.report(verbs.EventRejected, status, data)
 }
 
 func (i *id) Accept(params verbs.ConnParams) error {
@@ -182,7 +182,7 @@ func (i *id) sendReply() {
 	case p == nil:
 	case p.state == connecting:
 		p.enter(replied)
-		p.report(verbs.Established, 0, i.private)
+		p.report(verbs.EventEstablished, 0, i.private)
 	case p.state == established:
 		i.establish()
 	}
@@ -204,7 +204,7 @@ func (i *id) establish() {
 	if i.state == accepting {
 		i.enter(established)
 		i.withQP(func(q *qp) { q.early = false })
-		i.report(verbs.Established, 0, nil)
+		i.report(verbs.EventEstablished, 0, nil)
 	}
 }
 

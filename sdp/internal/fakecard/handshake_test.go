@@ -54,7 +54,7 @@ func TestWhoAnswers(t *testing.T) {
 			if c.answers {
 				require.Equal(r, l, r.b.takeRequest().Listener)
 			} else {
-				r.a.expect(verbs.Rejected, 8)
+				r.a.expect(verbs.EventRejected, 8)
 			}
 		})
 	}
@@ -78,17 +78,17 @@ func TestHandshakeOnEachKindOfCard(t *testing.T) {
 			r.a.dial(service, "hello")
 			require.Equal(r, padded("hello", 56), r.b.takeRequest().PrivateData)
 			require.NoError(r, r.b.id.Reject([]byte("no")))
-			require.Equal(r, padded("no", 148), r.a.expect(verbs.Rejected, status(28, syscall.ECONNREFUSED)).PrivateData)
+			require.Equal(r, padded("no", 148), r.a.expect(verbs.EventRejected, status(28, syscall.ECONNREFUSED)).PrivateData)
 			r.accept(verbs.ConnParams{PrivateData: []byte("yes")})
-			require.Equal(r, padded("yes", 196), r.a.expect(verbs.Established, 0).PrivateData)
+			require.Equal(r, padded("yes", 196), r.a.expect(verbs.EventEstablished, 0).PrivateData)
 		})
 		run(t, "the listener closes", o, func(r *rig) {
 			r.a.dial(service, "")
 			require.NoError(r, r.listener.Close())
 			r.b.quiet()
-			r.a.expect(verbs.Rejected, status(28, syscall.ECONNRESET))
+			r.a.expect(verbs.EventRejected, status(28, syscall.ECONNRESET))
 			r.a.dial(service, "")
-			r.a.expect(verbs.Rejected, status(8, syscall.ECONNREFUSED))
+			r.a.expect(verbs.EventRejected, status(8, syscall.ECONNREFUSED))
 		})
 		run(t, "the dialler goes before Accept", o, func(r *rig) {
 			r.a.dial(service, "")
@@ -102,19 +102,19 @@ func TestHandshakeOnEachKindOfCard(t *testing.T) {
 			r.accept(verbs.ConnParams{})
 			r.a.drop()
 			r.a.quiet()
-			r.b.expect(verbs.Rejected, status(28, syscall.ECONNRESET))
+			r.b.expect(verbs.EventRejected, status(28, syscall.ECONNRESET))
 		})
 		run(t, "the acceptor goes after Accept", o, func(r *rig) {
 			r.accept(verbs.ConnParams{})
 			r.b.drop()
-			r.a.expect(verbs.Rejected, status(28, syscall.ECONNRESET))
+			r.a.expect(verbs.EventRejected, status(28, syscall.ECONNRESET))
 		})
 		run(t, "backlog", o, func(r *rig) {
 			r.a.dial(service, "")
 			r.a.dial(service, "")
 			r.b.takeRequest()
 			if o.IWARP {
-				r.a.expect(verbs.Rejected, -int(syscall.ECONNREFUSED))
+				r.a.expect(verbs.EventRejected, -int(syscall.ECONNREFUSED))
 			} else {
 				r.b.quiet()
 				r.b.takeRequest()
@@ -127,7 +127,7 @@ func TestHandshake(t *testing.T) {
 	run(t, "silence", Options{}, func(r *rig) {
 		start := time.Now()
 		r.a.dial(at("127.0.0.9:80"), "")
-		r.a.expect(verbs.Unreachable, -int(syscall.ETIMEDOUT))
+		r.a.expect(verbs.EventUnreachable, -int(syscall.ETIMEDOUT))
 		require.Equal(r, 78*time.Second, time.Since(start))
 	})
 	run(t, "a mended link", Options{}, func(r *rig) {
@@ -141,7 +141,7 @@ func TestHandshake(t *testing.T) {
 	run(t, "no source device", Options{}, func(r *rig) {
 		r.a.host.RemoveDevice("fake0")
 		require.NoError(r, must(r.a.cm.NewID()).ResolveAddr(netip.AddrPort{}, service, 0))
-		r.a.expect(verbs.AddrError, -int(syscall.ENODEV))
+		r.a.expect(verbs.EventAddrError, -int(syscall.ENODEV))
 	})
 	run(t, "no route to loopback", Options{}, func(r *rig) {
 		i := must(r.a.cm.NewID())
@@ -160,20 +160,20 @@ func TestHandshake(t *testing.T) {
 		r.a.receive(1)
 		r.b.send("first")
 		r.a.polls()
-		r.a.expect(verbs.Established, 0)
+		r.a.expect(verbs.EventEstablished, 0)
 		r.a.reads("first")
 	})
 	run(t, "data before Established", Options{LateEstablished: true}, func(r *rig) {
 		r.accept(verbs.ConnParams{})
 		r.b.receive(1)
-		r.a.expect(verbs.Established, 0)
+		r.a.expect(verbs.EventEstablished, 0)
 		r.a.send("early")
 		r.b.reads("early")
-		r.b.async(verbs.CommEstablished, 7)
+		r.b.async(verbs.AsyncCommEstablished, 7)
 		r.b.quiet()
 		start := time.Now()
 		require.NoError(r, r.b.id.Notify())
-		r.b.expect(verbs.Established, 0)
+		r.b.expect(verbs.EventEstablished, 0)
 		require.Zero(r, time.Since(start))
 	})
 }

@@ -56,7 +56,7 @@ func (i *id) hearDisconnect() {
 	switch i.state {
 	case replied, accepting, established:
 		i.enter(hungUpOn)
-		i.report(verbs.Disconnected, 0, nil)
+		i.report(verbs.EventDisconnected, 0, nil)
 	case disconnecting:
 		i.ended(0)
 	default:
@@ -65,7 +65,7 @@ func (i *id) hearDisconnect() {
 
 func (i *id) ended(status int) {
 	i.enter(disconnected)
-	i.report(verbs.Disconnected, status, nil)
+	i.report(verbs.EventDisconnected, status, nil)
 }
 
 // part unlinks the id from its peer, and returns that if it can hear a last message.

@@ -76,17 +76,17 @@ func (m *manager) Next() (card.Event, error) {
 	}
 	e := m.events.pop()
 	i := e.id
-	out := card.Event{Type: e.kind, ID: i, Status: e.status, PrivateData: e.data}
+	out := card.Event{Type: e.kind, ID: i, Code: e.status, PrivateData: e.data}
 	// As in librdmacm, it is fetching an event that acts on it.
 	switch {
-	case e.kind == verbs.ConnectRequest:
+	case e.kind == verbs.EventConnectRequest:
 		out.Listener = i.listener
 		delete(i.listener.unfetched, i)
 		m.handOut(i)
 		i.dev.ids++
-	case e.kind == verbs.Established && i.listener == nil:
+	case e.kind == verbs.EventEstablished && i.listener == nil:
 		i.finishDial()
-	case e.kind == verbs.Rejected:
+	case e.kind == verbs.EventRejected:
 		i.withQP((*qp).fail)
 	}
 	return out, nil

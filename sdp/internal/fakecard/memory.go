@@ -155,7 +155,7 @@ func (p *pd) write(r *verbs.SendRequest) bool {
 		return true
 	}
 	m := p.dev.host.keys.find(r.RKey ^ remoteBit)
-	if m == nil || m.pd != p || m.access != verbs.RemoteWrite || !m.covers(r.RemoteAddr, len(r.Data)) {
+	if m == nil || m.pd != p || m.access != verbs.AccessRemoteWrite || !m.covers(r.RemoteAddr, len(r.Data)) {
 		return false
 	}
 	m.writes.Lock()

@@ -215,7 +215,7 @@ func (q *qp) receive(r *verbs.RecvRequest) (err error) {
 func (q *qp) polled(e entry) error {
 	q.wire.Lock()
 	defer q.wire.Unlock()
-	if e.Status != verbs.Success && q.knownFailed == "" {
+	if e.Status != verbs.StatusSuccess && q.knownFailed == "" {
 		q.knownFailed = "an error completion was polled"
 	}
 	if e.send {

@@ -26,7 +26,7 @@ var refusals = []struct {
 }{
 	{"send queue overflow", Options{}, func(a, _ *end) error {
 		require.NoError(a.tb, a.post(probe, probe, probe, verbs.SendRequest{Op: verbs.OpWrite, Signal: true}))
-		a.polls(verbs.Success)
+		a.polls(verbs.StatusSuccess)
 		require.NoError(a.tb, a.post(probe, probe, probe, verbs.SendRequest{Op: verbs.OpWrite, Signal: true}))
 		return a.post(probe)
 	}},
@@ -47,7 +47,7 @@ var refusals = []struct {
 			require.NoError(a.tb, a.qp.Close())
 			a.qp = must(a.id.CreateQP(a.pd, a.cq, verbs.QPConfig{SendDepth: depth, RecvDepth: depth}))
 		}
-		a.async(verbs.CQError, 7)
+		a.async(verbs.AsyncCQError, 7)
 		return second(a.cq.Poll(nil))
 	}},
 	{"acceptor sent first", Options{IWARP: true}, func(_, b *end) error { return b.post(probe) }},
@@ -62,7 +62,7 @@ var refusals = []struct {
 		require.NoError(a.tb, a.post(probe))
 		sleep()
 		a.receive(1) // nobody can know yet
-		a.polls(verbs.RetryExceeded, verbs.Flushed)
+		a.polls(verbs.StatusRetryExceeded, verbs.StatusFlushed)
 		return a.qp.PostRecv(make([]verbs.RecvRequest, 1))
 	}},
 	{"before the connection is made", Options{}, func(a, _ *end) error { a.resolve(service); return a.post(probe) }},
@@ -72,15 +72,15 @@ var refusals = []struct {
 	{"names no MR", Options{}, func(a, _ *end) error { return a.post(verbs.SendRequest{Data: a.mem, LKey: a.mr.RKey()}) }},
 	{"names no MR", Options{}, func(a, _ *end) error {
 		require.NoError(a.tb, a.mr.Close())
-		must(a.pd.Register(a.mem, verbs.LocalAccess))
+		must(a.pd.Register(a.mem, verbs.AccessLocal))
 		return a.post(a.message("stale"))
 	}},
 	{"another PD", Options{}, func(a, _ *end) error {
-		a.mr = must(must(a.id.Device().NewPD()).Register(a.mem, verbs.LocalAccess))
+		a.mr = must(must(a.id.Device().NewPD()).Register(a.mem, verbs.AccessLocal))
 		return a.post(a.message("x"))
 	}},
 	{"outside the MR", Options{}, func(a, _ *end) error {
-		key := must(a.pd.Register(a.mem[:8], verbs.LocalAccess)).LKey()
+		key := must(a.pd.Register(a.mem[:8], verbs.AccessLocal)).LKey()
 		return a.qp.PostRecv([]verbs.RecvRequest{{Data: a.mem[1:9], LKey: key}})
 	}},
 	{"was modified", Options{}, func(a, b *end) error {
@@ -99,7 +99,7 @@ var refusals = []struct {
 		b.receive(1)
 		err := b.mr.Close()
 		a.send("x")
-		b.polls(verbs.LocalProtection)
+		b.polls(verbs.StatusLocalProtection)
 		require.Zero(a.tb, b.mem[64])
 		return err
 	}},
@@ -155,15 +155,15 @@ func TestMessagesThatTheReceivingCardRefuses(t *testing.T) {
 		run(t, "no receive", o, func(r *rig) {
 			r.connect()
 			r.a.send("x")
-			r.a.polls(verbs.RNRRetryExceeded)
+			r.a.polls(verbs.StatusRNRRetryExceeded)
 			r.broke("no posted receive")
 		})
 		run(t, "too long", o, func(r *rig) {
 			r.connect()
 			r.b.receive(2)
 			r.a.send("seventeen bytes..")
-			r.a.polls(verbs.RemoteInvalid)
-			require.Greater(r, r.b.polls(verbs.LocalLength, verbs.Flushed)[0].Len, uint32(1<<20), "scrambled")
+			r.a.polls(verbs.StatusRemoteInvalid)
+			require.Greater(r, r.b.polls(verbs.StatusLocalLength, verbs.StatusFlushed)[0].Len, uint32(1<<20), "scrambled")
 			r.broke("longer than its receive")
 			require.Empty(r, r.b.host.Violations())
 		})
@@ -171,21 +171,21 @@ func TestMessagesThatTheReceivingCardRefuses(t *testing.T) {
 	run(t, "iWARP never waits", Options{IWARP: true, Deferred: true}, func(r *rig) {
 		r.connectWith(verbs.ConnParams{RNRRetry: 7})
 		r.a.send("x")
-		r.a.polls(verbs.Success)
-		r.a.async(verbs.QPFatal, 7)
-		r.b.async(verbs.QPFatal, 7)
+		r.a.polls(verbs.StatusSuccess)
+		r.a.async(verbs.AsyncQPFatal, 7)
+		r.b.async(verbs.AsyncQPFatal, 7)
 		r.broke("no posted receive")
 	})
 	for name, target := range map[string]func(b *end) (uint64, uint32){
 		"local MR": func(b *end) (uint64, uint32) { return b.mr.Addr(), b.mr.RKey() },
 		"other PD": func(b *end) (uint64, uint32) {
-			return b.mr.Addr(), must(must(b.id.Device().NewPD()).Register(b.mem, verbs.RemoteWrite)).RKey()
+			return b.mr.Addr(), must(must(b.id.Device().NewPD()).Register(b.mem, verbs.AccessRemoteWrite)).RKey()
 		},
 		"past the end": func(b *end) (uint64, uint32) {
-			return b.mr.Addr() + 7, must(b.pd.Register(b.mem[:8], verbs.RemoteWrite)).RKey()
+			return b.mr.Addr() + 7, must(b.pd.Register(b.mem[:8], verbs.AccessRemoteWrite)).RKey()
 		},
 		"lkey": func(b *end) (uint64, uint32) {
-			return b.mr.Addr(), must(b.pd.Register(b.mem, verbs.RemoteWrite)).LKey()
+			return b.mr.Addr(), must(b.pd.Register(b.mem, verbs.AccessRemoteWrite)).LKey()
 		},
 	} {
 		run(t, name, Options{}, func(r *rig) {
@@ -195,9 +195,9 @@ func TestMessagesThatTheReceivingCardRefuses(t *testing.T) {
 			w.Op = verbs.OpWrite
 			w.RemoteAddr, w.RKey = target(r.b)
 			require.NoError(r, r.a.post(w))
-			r.a.polls(verbs.RemoteAccess)
-			r.b.polls(verbs.Flushed)
-			r.b.async(verbs.QPAccessError, 7)
+			r.a.polls(verbs.StatusRemoteAccess)
+			r.b.polls(verbs.StatusFlushed)
+			r.b.async(verbs.AsyncQPAccessError, 7)
 			require.Equal(r, make([]byte, 16), r.b.mem[:16])
 			r.broke("outside the RemoteWrite MRs")
 		})

@@ -67,10 +67,10 @@ func (m *memory) open(ctx context.Context, l *fabric.Link) error {
 		if share.Used()+m.exposed.lacks(exposedSize)+m.private.lacks(privateSize) > share.Limit() {
 			return errShareSpent
 		}
-		if err := m.exposed.take(share, pd, exposedSize, verbs.RemoteWrite); err != nil {
+		if err := m.exposed.take(share, pd, exposedSize, verbs.AccessRemoteWrite); err != nil {
 			return err
 		}
-		return m.private.take(share, pd, privateSize, verbs.LocalAccess)
+		return m.private.take(share, pd, privateSize, verbs.AccessLocal)
 	})
 	if errors.Is(err, errShareSpent) {
 		return fmt.Errorf("%w (%w): rsocket connections may have half the budget, and use %d of those %d KiB; "+
