@@ -48,8 +48,8 @@ func (sc scope) newConn(s stream.Stream, t Transport, network string, o options,
 		stream: s, transport: t, network: network, counters: &sc.counters, gate: gate, options: o,
 		local: net.TCPAddrFromAddrPort(local), remote: net.TCPAddrFromAddrPort(remote),
 	}
-	c.in.init(s, stream.In, sc.spinLimit())
-	c.out.init(s, stream.Out, sc.spinLimit())
+	c.in.init(s, stream.In, sc.env.Spin)
+	c.out.init(s, stream.Out, sc.env.Spin)
 	s.Tune(o.tuning())
 	c.counters.open(c)
 	outer := &Conn{c: c}
@@ -106,7 +106,7 @@ func (c *conn) read(p []byte) (int, error) {
 		case state&shut != 0:
 			return 0, io.EOF
 		}
-		c.in.await(state)
+		c.in.waiter.Wait(state)
 	}
 }
 
@@ -167,7 +167,7 @@ func (c *conn) write(p []byte) (n int, err error) {
 		}
 		if k == 0 {
 			waited = true
-			c.out.await(state)
+			c.out.waiter.Wait(state)
 		}
 	}
 }

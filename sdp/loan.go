@@ -29,7 +29,7 @@ func (c *conn) reserve() ([]byte, error) {
 		if err != nil {
 			return nil, c.writeFailure(err)
 		}
-		c.out.await(state)
+		c.out.waiter.Wait(state)
 	}
 }
 
@@ -69,7 +69,7 @@ func (c *conn) peek() ([]byte, error) {
 		case state&shut != 0:
 			return nil, io.EOF
 		}
-		c.in.await(state)
+		c.in.waiter.Wait(state)
 	}
 }
 

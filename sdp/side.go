@@ -28,9 +28,9 @@ type side struct {
 
 	// mu is held for the whole of a Read or a Write, even while it is parked.
 	// Whoever needs it in a hurry interrupts the holder first.
-	mu      sync.Mutex
-	spinner spin.Spinner
-	retry   chan struct{} // wakes a caller that waits for a loan to end
+	mu     sync.Mutex
+	waiter spin.Waiter
+	retry  chan struct{} // wakes a caller that waits for a loan to end
 
 	deadline deadline
 	_        [64]byte // keeps the two sides off each other's cache lines
@@ -38,7 +38,7 @@ type side struct {
 
 func (s *side) init(st stream.Stream, which stream.Side, spinLimit time.Duration) {
 	s.stream, s.which = st, which
-	s.spinner, s.retry = spin.New(spinLimit), make(chan struct{}, 1)
+	s.waiter, s.retry = spin.New(st, which, &s.state, spinLimit), make(chan struct{}, 1)
 	s.deadline.changed = func(passed bool) {
 		if passed {
 			s.interrupt(expired)
@@ -84,12 +84,5 @@ func (s *side) admitSlowly() (uint32, error) {
 			return state, nil
 		}
 		<-s.retry
-	}
-}
-
-// await waits until the stream or the state may have changed. s.mu is held.
-func (s *side) await(state uint32) {
-	if !s.spinner.Wait(s.stream, s.which, &s.state, state) {
-		s.stream.Wait(s.which)
 	}
 }

@@ -6,13 +6,11 @@ import (
 	"net/netip"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/card"
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
 	"github.com/sdpnet/sdpnet/sdp/internal/reach"
 	"github.com/sdpnet/sdpnet/sdp/internal/settings"
-	"github.com/sdpnet/sdpnet/sdp/internal/spin"
 )
 
 // maxDefaultPinned is the budget where the locked-memory limit allows more.
@@ -86,13 +84,6 @@ func pinnedBudget(env *settings.Settings) int64 {
 		return env.MaxPinned
 	}
 	return int64(min(lockedMemoryLimit()/4*3, maxDefaultPinned))
-}
-
-func (sc scope) spinLimit() time.Duration {
-	if sc.env.Spin == settings.Adaptive {
-		return spin.DefaultLimit()
-	}
-	return sc.env.Spin
 }
 
 // addrPort returns a's address in the form that transports take.

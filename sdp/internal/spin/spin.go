@@ -1,10 +1,9 @@
-// Package spin decides when a blocked call should busy-wait before it parks.
+// Package spin waits for a stream: by polling while that pays, and else by parking.
 package spin
 
 import (
-	"os"
+	"math/bits"
 	"runtime"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -17,8 +16,14 @@ const (
 	tightPolls = 256
 	tightRun   = 64
 
-	// A spin that runs out counts for missWeight that paid. Each further miss
-	// doubles the waits that pass before the next attempt.
+	// What parking costs differs a hundredfold between machines, so the adaptive
+	// limit is a multiple of what this side's waits take when it parks.
+	shortestLimit = 50 * time.Microsecond
+	longestLimit  = 4 * time.Millisecond
+	limitFactor   = 4
+
+	// A spin that runs out counts for missWeight that paid, and one that saved
+	// little for one. Each missWeight doubles the waits between attempts.
 	missWeight = 4
 	maxMisses  = 9 * missWeight
 	// Even those waits yield a little, since others' work passes the time for free.
@@ -33,90 +38,115 @@ const (
 
 var epoch = time.Now()
 
-// DefaultLimit is a few times what it costs here to park and be woken. That goes
-// with the cost of a system call, which differs widely from machine to machine.
-var DefaultLimit = sync.OnceValue(func() time.Duration {
-	const calls = 8
-	best := time.Hour
-	for range 8 {
-		start := time.Now()
-		for range calls {
-			os.Getppid()
-		}
-		best = min(best, time.Since(start)/calls)
-	}
-	return min(max(600*best, 30*time.Microsecond), 2*time.Millisecond)
-})
+// A Waiter waits for one side of one connection, and learns from how it goes.
+type Waiter struct {
+	stream stream.Stream
+	side   stream.Side
+	stop   *atomic.Uint32
 
-// A Spinner waits for one side of one connection, and learns from how it goes.
-type Spinner struct {
-	limit   time.Duration
-	misses  int
-	skip    int  // waits to pass before the next attempt
-	crowded bool // the last yield ran other goroutines
-	streak  uint // waits since the last that ended in parking
-	beat    int64
+	adaptive bool
+	limit    time.Duration
+	parked   time.Duration // follows the median of the waits that park from the start
+	misses   int
+	skip     int  // waits to pass before the next attempt
+	crowded  bool // the last yield ran other goroutines
+	streak   uint // waits since the last that ended in parking
+	beat     int64
 }
 
-// New returns a spinner that waits for at most limit at a time.
-func New(limit time.Duration) Spinner {
+// New returns a waiter that spins for at most limit, or if that is negative for
+// as long as it finds best. A change to stop ends a spin.
+func New(s stream.Stream, side stream.Side, stop *atomic.Uint32, limit time.Duration) Waiter {
 	if runtime.NumCPU() == 1 || runtime.GOMAXPROCS(0) == 1 {
 		limit = 0 // whoever we wait for needs this processor
 	}
-	return Spinner{limit: limit}
+	w := Waiter{stream: s, side: side, stop: stop, limit: limit, parked: shortestLimit}
+	if limit < 0 {
+		w.adaptive, w.limit = true, shortestLimit
+	}
+	return w
 }
 
-// Wait reports whether the side became ready, or stop changed from was, soon
-// enough. If not, the caller should park.
-func (sp *Spinner) Wait(s stream.Stream, side stream.Side, stop *atomic.Uint32, was uint32) bool {
-	if sp.limit == 0 {
-		return false
+// Wait returns when the side is ready, or stop is no longer was and the stream
+// has been woken. It may return early.
+func (w *Waiter) Wait(was uint32) {
+	if w.limit == 0 {
+		w.stream.Wait(w.side)
+		return
 	}
-	if sp.streak++; sp.skip == 0 && !sp.crowded && sp.streak%tightRun != 0 {
+	if w.streak++; w.skip == 0 && !w.crowded && w.streak%tightRun != 0 {
 		for range tightPolls {
-			if s.Ready(side) {
-				sp.misses = max(sp.misses-1, 0)
-				return true
+			if w.stream.Ready(w.side) {
+				w.misses = max(w.misses-1, 0)
+				return
 			}
 		}
 	}
-	if sp.waitYielding(s, side, stop, was) {
-		return true
+	start, lastBeat := time.Since(epoch), w.beat
+	w.beat = int64(start / w.beatTime())
+	switch {
+	case w.beat != lastBeat && w.streak > longStreak:
+	case w.skip > 0:
+		w.skip--
+		for range freeYields {
+			if yield(); w.stream.Ready(w.side) || w.stop.Load() != was {
+				return
+			}
+		}
+	default:
+		if !w.spin(start, was) {
+			w.streak = 0
+			w.stream.Wait(w.side)
+		}
+		return
 	}
-	sp.streak = 0
-	return false
+	w.streak = 0
+	w.stream.Wait(w.side)
+	if w.adaptive && w.stop.Load() == was {
+		w.learn(time.Since(epoch) - start)
+	}
 }
 
-func (sp *Spinner) waitYielding(s stream.Stream, side stream.Side, stop *atomic.Uint32, was uint32) bool {
-	start, lastBeat := time.Since(epoch), sp.beat
-	if sp.beat = int64(start / (beatLength * sp.limit)); sp.beat != lastBeat && sp.streak > longStreak {
-		return false
-	}
-	if sp.skip > 0 {
-		sp.skip--
-		for range freeYields {
-			if yield(); s.Ready(side) || stop.Load() != was {
-				return true
-			}
-		}
-		return false
-	}
+// beatTime is a power of two, so that waiters with unlike limits park together.
+func (w *Waiter) beatTime() time.Duration { return 1 << (bits.Len64(uint64(beatLength*w.limit)) - 1) }
+
+// spin reports whether the wait ended within the limit.
+func (w *Waiter) spin(start time.Duration, was uint32) bool {
 	for first := true; ; first = false {
 		yield()
-		ready, spent := s.Ready(side), time.Since(epoch)-start
+		ready, spent := w.stream.Ready(w.side), time.Since(epoch)-start
 		if first {
-			sp.crowded = spent > sp.limit/64
+			w.crowded = spent > w.limit/64
 		}
 		switch {
-		case ready:
-			sp.misses = max(sp.misses-1, 0)
+		case ready && (!w.adaptive || spent < max(w.parked*3/4, shortestLimit/2)):
+			w.misses = max(w.misses-1, 0)
 			return true
-		case stop.Load() != was:
+		case ready:
+			w.miss(1)
+			return true
+		case w.stop.Load() != was:
 			return true // which says nothing about the peer
-		case spent > sp.limit:
-			sp.misses = min(sp.misses+missWeight, maxMisses)
-			sp.skip = 1<<(sp.misses/missWeight-1) - 1
+		case spent > w.limit:
+			w.miss(missWeight)
 			return false
 		}
+	}
+}
+
+func (w *Waiter) miss(weight int) {
+	w.misses = min(w.misses+weight, maxMisses)
+	w.skip = max(1<<(w.misses/missWeight)/2-1, 0)
+}
+
+func (w *Waiter) learn(took time.Duration) {
+	if took > w.parked {
+		w.parked = min(w.parked+w.parked/4, longestLimit)
+	} else {
+		w.parked = max(w.parked-w.parked/5, shortestLimit/limitFactor)
+	}
+	w.limit = min(limitFactor*w.parked, longestLimit)
+	if w.parked > longestLimit/2 {
+		w.limit = shortestLimit // the peer is slow, not the waking
 	}
 }
