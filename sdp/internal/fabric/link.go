@@ -248,29 +248,28 @@ func (l *Link) onCompletionEvent() {
 	defer l.Unlock()
 	l.armed = false
 	l.Poll()
-	l.standBy(l.polled)
-}
-
-func (l *Link) onCoverTick() {
-	l.Lock()
-	defer l.Unlock()
-	polled := l.polled
-	l.covered, l.polled, l.read, l.readBefore = false, false, false, l.read
-	l.Poll()
-	l.standBy(polled)
-}
-
-// standBy arranges the worker's next visit: by an event if someone depends on
-// it, and by the clock while the program seems to be looking after itself.
-func (l *Link) standBy(attended bool) {
-	if l.err != nil {
-		return
-	}
-	if !attended || l.closing || l.waiting[stream.In] || l.waiting[stream.Out] || l.protocol.Urgent() {
-		l.arm()
-	}
-	if !l.covered && (!l.armed || l.read || l.readBefore) {
+	if l.standBy(l.polled) && !l.covered {
 		l.covered = true
 		l.worker.cover(l)
 	}
+}
+
+// onCoverTick reports whether the link needs another.
+func (l *Link) onCoverTick() bool {
+	l.Lock()
+	defer l.Unlock()
+	polled := l.polled
+	l.polled, l.read, l.readBefore = false, false, l.read
+	l.Poll()
+	l.covered = l.standBy(polled)
+	return l.covered
+}
+
+// standBy arms the queue unless the program seems to be looking after itself,
+// and reports whether the worker must look in by the clock.
+func (l *Link) standBy(attended bool) (cover bool) {
+	if !attended || l.closing || l.waiting[stream.In] || l.waiting[stream.Out] || l.err == nil && l.protocol.Urgent() {
+		l.arm()
+	}
+	return l.err == nil && (!l.armed || l.read || l.readBefore)
 }

@@ -2,6 +2,7 @@ package fabric
 
 import (
 	"maps"
+	"runtime"
 	"slices"
 	"sync"
 	"time"
@@ -14,17 +15,21 @@ import (
 // and a wake-up for each message.
 const coverInterval = 4 * time.Millisecond
 
+// With two processors each look-in takes one from a caller that is polling. So
+// there the interval doubles, up to this, for as long as nothing changes.
+const longCoverInterval = 64 * time.Millisecond
+
 // A worker makes progress on its connections while their programs don't.
 type worker struct {
 	channel card.Channel
 	vector  int
 
-	mu      sync.Mutex
-	links   map[uint64]*Link
-	covered []*Link
-	spare   []*Link // the previous round's slice
-	ticking bool
-	timer   *time.Timer
+	mu       sync.Mutex
+	links    map[uint64]*Link
+	covered  []*Link
+	spare    []*Link       // the previous round's slice
+	interval time.Duration // until the next look-in; 0 if none is due
+	timer    *time.Timer
 }
 
 func startWorker(d *device, channel card.Channel, vector int) *worker {
@@ -50,13 +55,13 @@ func (w *worker) run() error {
 	}
 }
 
-// cover has the worker look in on l once, soon.
+// cover has the worker look in on l from now on, until it has no need.
 func (w *worker) cover(l *Link) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.covered = append(w.covered, l)
-	if !w.ticking {
-		w.ticking = true
+	if w.interval != coverInterval {
+		w.interval = coverInterval
 		w.timer.Reset(coverInterval)
 	}
 }
@@ -67,17 +72,22 @@ func (w *worker) lookIn() {
 	w.covered, w.spare = w.spare, nil
 	w.mu.Unlock()
 
-	for _, l := range links {
-		l.onCoverTick()
-	}
-	clear(links)
+	links = slices.DeleteFunc(links, func(l *Link) bool { return !l.onCoverTick() })
 
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.spare, w.ticking = links[:0], len(w.covered) > 0
-	if w.ticking {
-		w.timer.Reset(coverInterval)
+	if len(w.covered) == 0 && runtime.NumCPU() <= 2 {
+		w.interval = min(2*max(w.interval, coverInterval), longCoverInterval)
+	} else {
+		w.interval = coverInterval
 	}
+	w.covered = append(w.covered, links...)
+	clear(links)
+	if w.spare = links[:0]; len(w.covered) == 0 {
+		w.interval = 0
+		return
+	}
+	w.timer.Reset(w.interval)
 }
 
 func (w *worker) add(l *Link) {

@@ -2,7 +2,6 @@
 package spin
 
 import (
-	"math/bits"
 	"runtime"
 	"sync/atomic"
 	"time"
@@ -16,78 +15,71 @@ const (
 	tightPolls = 256
 	tightRun   = 64
 
-	// What parking costs differs a hundredfold between machines, so the adaptive
-	// limit is a multiple of what this side's waits take when it parks.
-	shortestLimit = 50 * time.Microsecond
-	longestLimit  = 4 * time.Millisecond
-	limitFactor   = 4
-
-	// A spin that runs out counts for missWeight that paid, and one that saved
-	// little for one. Each missWeight doubles the waits between attempts.
-	missWeight = 4
-	maxMisses  = 9 * missWeight
-	// Even those waits yield a little, since others' work passes the time for free.
+	// Even a wait that won't spin yields a little, since other goroutines' work
+	// passes the time for free.
 	freeYields = 2
 
-	// Go's poller is consulted only by a processor with nothing to run, so
-	// spinners that kept winning would starve every parked goroutine. They all park
-	// once a beat, which is this many limits long.
-	beatLength = 32
-	longStreak = 8
+	// busyLimit applies while more goroutines are waiting than there are processors.
+	busyLimit = 20 * time.Microsecond
+
+	// longSpin is where spinning ends. If parking is so dear that the limit lies
+	// beyond it, we offer the processor to the kernel between polls, since the
+	// peer may be queued behind us.
+	longSpin = 200 * time.Microsecond
 )
 
 var epoch = time.Now()
 
-// A Waiter waits for one side of one connection, and learns from how it goes.
+// A Waiter waits for one side of one connection.
 type Waiter struct {
 	stream stream.Stream
 	side   stream.Side
 	stop   *atomic.Uint32
+	procs  int
 
-	adaptive bool
-	limit    time.Duration
-	parked   time.Duration // follows the median of the waits that park from the start
-	misses   int
-	skip     int  // waits to pass before the next attempt
-	crowded  bool // the last yield ran other goroutines
-	streak   uint // waits since the last that ended in parking
-	beat     int64
+	policy  policy
+	crowded bool // the last yield ran other goroutines
+	streak  uint // waits since the last that ended in parking
+	beat    uint32
+	waiters int // of the whole process, in the beat before
 }
 
 // New returns a waiter that spins for at most limit, or if that is negative for
 // as long as it finds best. A change to stop ends a spin.
 func New(s stream.Stream, side stream.Side, stop *atomic.Uint32, limit time.Duration) Waiter {
-	if runtime.NumCPU() == 1 || runtime.GOMAXPROCS(0) == 1 {
+	procs := runtime.GOMAXPROCS(0)
+	if procs == 1 || runtime.NumCPU() == 1 {
 		limit = 0 // whoever we wait for needs this processor
 	}
-	w := Waiter{stream: s, side: side, stop: stop, limit: limit, parked: shortestLimit}
-	if limit < 0 {
-		w.adaptive, w.limit = true, shortestLimit
-	}
-	return w
+	return Waiter{stream: s, side: side, stop: stop, procs: procs, policy: newPolicy(limit)}
 }
 
 // Wait returns when the side is ready, or stop is no longer was and the stream
 // has been woken. It may return early.
 func (w *Waiter) Wait(was uint32) {
-	if w.limit == 0 {
+	p := &w.policy
+	if p.limit == 0 {
 		w.stream.Wait(w.side)
 		return
 	}
-	if w.streak++; w.skip == 0 && !w.crowded && w.streak%tightRun != 0 {
+	if w.streak++; p.skip == 0 && !w.crowded && w.streak%tightRun != 0 {
 		for range tightPolls {
 			if w.stream.Ready(w.side) {
-				w.misses = max(w.misses-1, 0)
+				p.won()
 				return
 			}
 		}
 	}
-	start, lastBeat := time.Since(epoch), w.beat
-	w.beat = int64(start / w.beatTime())
+	start := time.Since(epoch)
+	newBeat := uint32(start/beatTime) != w.beat
+	if newBeat {
+		w.beat = uint32(start / beatTime)
+		w.waiters = enrol(w.beat)
+	}
 	switch {
-	case w.beat != lastBeat && w.streak > longStreak:
-	case w.skip > 0:
-		w.skip--
+	case newBeat && w.waiters >= w.procs && w.streak > longStreak:
+	case p.skip > 0:
+		p.skip--
 		for range freeYields {
 			if yield(); w.stream.Ready(w.side) || w.stop.Load() != was {
 				return
@@ -95,58 +87,47 @@ func (w *Waiter) Wait(was uint32) {
 		}
 	default:
 		if !w.spin(start, was) {
-			w.streak = 0
-			w.stream.Wait(w.side)
+			w.park()
 		}
 		return
 	}
-	w.streak = 0
-	w.stream.Wait(w.side)
-	if w.adaptive && w.stop.Load() == was {
-		w.learn(time.Since(epoch) - start)
+	if w.park(); w.stop.Load() == was {
+		p.slept(time.Since(epoch) - start)
 	}
 }
 
-// beatTime is a power of two, so that waiters with unlike limits park together.
-func (w *Waiter) beatTime() time.Duration { return 1 << (bits.Len64(uint64(beatLength*w.limit)) - 1) }
+func (w *Waiter) park() {
+	w.streak = 0
+	w.stream.Wait(w.side)
+}
 
 // spin reports whether the wait ended within the limit.
 func (w *Waiter) spin(start time.Duration, was uint32) bool {
+	limit := w.policy.limit
+	if w.waiters > w.procs {
+		// Waits are then long because of the load, which spinning would add to.
+		limit = min(limit, busyLimit)
+	}
 	for first := true; ; first = false {
 		yield()
 		ready, spent := w.stream.Ready(w.side), time.Since(epoch)-start
 		if first {
-			w.crowded = spent > w.limit/64
+			w.crowded = spent > w.policy.limit/128
 		}
 		switch {
-		case ready && (!w.adaptive || spent < max(w.parked*3/4, shortestLimit/2)):
-			w.misses = max(w.misses-1, 0)
+		case ready && w.waiters > w.procs:
+			w.policy.won()
 			return true
 		case ready:
-			w.miss(1)
+			w.policy.took(spent)
 			return true
 		case w.stop.Load() != was:
 			return true // which says nothing about the peer
-		case spent > w.limit:
-			w.miss(missWeight)
+		case spent > limit:
+			w.policy.ranOut()
 			return false
+		case spent > longSpin:
+			yieldThread()
 		}
-	}
-}
-
-func (w *Waiter) miss(weight int) {
-	w.misses = min(w.misses+weight, maxMisses)
-	w.skip = max(1<<(w.misses/missWeight)/2-1, 0)
-}
-
-func (w *Waiter) learn(took time.Duration) {
-	if took > w.parked {
-		w.parked = min(w.parked+w.parked/4, longestLimit)
-	} else {
-		w.parked = max(w.parked-w.parked/5, shortestLimit/limitFactor)
-	}
-	w.limit = min(limitFactor*w.parked, longestLimit)
-	if w.parked > longestLimit/2 {
-		w.limit = shortestLimit // the peer is slow, not the waking
 	}
 }

@@ -1,0 +1,99 @@
+package spin
+
+import (
+	"slices"
+	"time"
+)
+
+// What parking costs differs a hundredfold between machines. So a spin is judged,
+// and its limit set, by how long this side's waits take when it parks.
+const (
+	shortestLimit = 100 * time.Microsecond
+	longestLimit  = 4 * time.Millisecond
+	limitFactor   = 4
+
+	// A spin pays if it takes less than breakEven percent of a parked wait. The
+	// balance sums the differences, and spinning stops when it is overdrawn.
+	breakEven   = 70
+	overdrawn   = -90
+	fullBalance = 1000
+
+	// Each stop in a row is four times as many waits as the one before.
+	firstPause = 8
+	lastPause  = 2048
+
+	// After spinning for this many parked waits' time, a few waits park, in case
+	// the traffic has changed.
+	reviewAfter = 512
+)
+
+// A policy learns whether spinning pays.
+type policy struct {
+	fixed bool // the limit is the operator's, and any spin within it pays
+	limit time.Duration
+
+	samples [5]time.Duration // of waits that parked from the start
+	taken   uint
+	parked  time.Duration // their median
+
+	balance int
+	pause   int // the length of the last stop
+	skip    int // waits left in this one
+	spun    time.Duration
+}
+
+func newPolicy(limit time.Duration) policy {
+	if limit >= 0 {
+		return policy{fixed: true, limit: limit}
+	}
+	return policy{limit: shortestLimit, parked: shortestLimit / limitFactor}
+}
+
+// won records a spin that cost next to nothing.
+func (p *policy) won() {
+	if p.balance += breakEven; p.balance >= fullBalance {
+		p.balance, p.pause = fullBalance, 0
+	}
+}
+
+// took records a spin that ended the wait after d.
+func (p *policy) took(d time.Duration) {
+	if !p.fixed && d > shortestLimit {
+		p.balance -= int(100 * min(d, p.limit) / min(p.parked, p.limit))
+	}
+	p.won()
+	switch p.spun += d; {
+	case p.balance < overdrawn:
+		p.stop()
+	case !p.fixed && p.spun > reviewAfter*p.parked:
+		p.skip, p.spun = len(p.samples)/2+1, 0
+	}
+}
+
+// ranOut records a spin that ended in parking after all.
+func (p *policy) ranOut() {
+	if p.balance -= 100*limitFactor - breakEven; p.balance < overdrawn {
+		p.stop()
+	}
+}
+
+func (p *policy) stop() {
+	p.pause = min(max(4*p.pause, firstPause), lastPause)
+	p.skip, p.balance, p.spun = p.pause, 0, 0
+}
+
+// slept records a wait that parked without spinning first.
+func (p *policy) slept(d time.Duration) {
+	if p.fixed {
+		return
+	}
+	p.samples[p.taken%uint(len(p.samples))] = d
+	p.taken++
+	sorted := p.samples
+	slices.Sort(sorted[:])
+	p.parked = max(sorted[len(sorted)/2], shortestLimit/limitFactor)
+	p.limit = min(limitFactor*p.parked, longestLimit)
+	if p.parked > longestLimit {
+		p.limit = shortestLimit // the peer is slow, not the waking
+	}
+}
