@@ -20,14 +20,16 @@ import (
 
 // A scripted peer drives a fake card by hand, and so can say anything.
 type scripted struct {
-	t       *testing.T
+	t       testing.TB
 	manager card.Manager
 	qp      card.QP
+	cq      card.CQ
+	receive verbs.RecvRequest
 }
 
 var scriptedAddr = netip.MustParseAddr("127.77.1.1")
 
-func must[T any](t *testing.T) func(T, error) T {
+func must[T any](t testing.TB) func(T, error) T {
 	return func(v T, err error) T {
 		t.Helper()
 		require.NoError(t, err)
@@ -35,7 +37,7 @@ func must[T any](t *testing.T) func(T, error) T {
 	}
 }
 
-func newScripted(t *testing.T, r *rig) *scripted {
+func newScripted(t testing.TB, r *rig) *scripted {
 	host := r.network.AddHost(fakecard.Options{Inline: 4096, Unchecked: true}, scriptedAddr)
 	t.Cleanup(host.Kill)
 	return &scripted{t: t, manager: must[card.Manager](t)(host.Open())}
@@ -46,19 +48,20 @@ func (p *scripted) next() card.Event { return must[card.Event](p.t)(p.manager.Ne
 func (p *scripted) makeQP(id card.ID) {
 	t := p.t
 	pd := must[card.PD](t)(id.Device().NewPD())
-	cq := must[card.CQ](t)(must[card.Channel](t)(id.Device().NewChannel()).NewCQ(128, 0, 1))
-	p.qp = must[card.QP](t)(id.CreateQP(pd, cq, verbs.QPConfig{SendDepth: 64, RecvDepth: 64}))
+	p.cq = must[card.CQ](t)(must[card.Channel](t)(id.Device().NewChannel()).NewCQ(128, 0, 1))
+	p.qp = must[card.QP](t)(id.CreateQP(pd, p.cq, verbs.QPConfig{SendDepth: 64, RecvDepth: 64}))
 	mem := make([]byte, 512)
 	mr := must[card.MR](t)(pd.Register(mem, verbs.AccessLocal))
+	p.receive = verbs.RecvRequest{Data: mem, LKey: mr.LKey()}
 	for range 12 {
-		require.NoError(t, p.qp.PostRecv([]verbs.RecvRequest{{Data: mem, LKey: mr.LKey()}}))
+		require.NoError(t, p.qp.PostRecv([]verbs.RecvRequest{p.receive}))
 	}
 }
 
-// dial sends a hello, and returns the answer.
-func (p *scripted) dial(ln net.Listener, hello []byte) card.Event {
+// dial sends a hello, and returns the next event.
+func (p *scripted) dial(to netip.AddrPort, hello []byte) card.Event {
 	id := must[card.ID](p.t)(p.manager.NewID())
-	require.NoError(p.t, id.ResolveAddr(netip.AddrPort{}, addrPort(ln.Addr().(*net.TCPAddr)), time.Second))
+	require.NoError(p.t, id.ResolveAddr(netip.AddrPort{}, to, time.Second))
 	p.next()
 	require.NoError(p.t, id.ResolveRoute(time.Second))
 	p.next()
@@ -97,7 +100,7 @@ func TestALyingPeerEndsOnlyItsOwnConnection(t *testing.T) {
 			goodClient, goodServer := r.connect(t, ln, RDMA)
 
 			p := newScripted(t, r)
-			require.Equal(t, verbs.EventEstablished, p.dial(ln, goodHello(proto.KindHello).Bytes()).Type)
+			require.Equal(t, verbs.EventEstablished, p.dial(ln.l.bound, goodHello(proto.KindHello).Bytes()).Type)
 			p.send(dataHeader(1, 4), []byte("true"))
 			h := dataHeader(2, 0)
 			payload := lie(&h)
@@ -128,7 +131,7 @@ func TestHellosThatAreTurnedDown(t *testing.T) {
 		{nil, proto.BadHello}, {[]byte("GET / HTTP/1.1"), proto.BadHello}, {stingy.Bytes(), proto.BadHello},
 		{future.Bytes(), proto.BadVersion}, {probe.Bytes(), proto.ProbeAnswered},
 	} {
-		answer := p.dial(ln, c.hello)
+		answer := p.dial(ln.l.bound, c.hello)
 		require.Equal(t, verbs.EventRejected, answer.Type)
 		reason, _ := proto.ParseReject(answer.PrivateData)
 		assert.Equal(t, c.want, reason)
@@ -142,7 +145,7 @@ func TestANewerDiallerIsServed(t *testing.T) {
 	p := newScripted(t, r)
 	hello := goodHello(proto.KindHello)
 	hello.Newest, hello.Features = 7, 0xffffffff
-	reply, err := proto.ParseHello(p.dial(ln, hello.Bytes()).PrivateData, proto.KindHelloAck)
+	reply, err := proto.ParseHello(p.dial(ln.l.bound, hello.Bytes()).PrivateData, proto.KindHelloAck)
 	require.NoError(t, err)
 	assert.Equal(t, [3]int{1, 1, 0}, [3]int{int(reply.Oldest), int(reply.Newest), int(reply.Features)})
 
@@ -195,11 +198,11 @@ func TestStalledHandshakesAreBoundedAndTimeOut(t *testing.T) {
 	ln := r.listenWith(t, lc)
 	p := newScripted(t, r)
 	for range 3 {
-		require.Equal(t, verbs.EventEstablished, p.dial(ln, goodHello(proto.KindHello).Bytes()).Type)
+		require.Equal(t, verbs.EventEstablished, p.dial(ln.l.bound, goodHello(proto.KindHello).Bytes()).Type)
 	}
 	r.connect(t, ln, RDMA)
 	for range 200 {
-		p.dial(ln, goodHello(proto.KindHello).Bytes())
+		p.dial(ln.l.bound, goodHello(proto.KindHello).Bytes())
 		require.LessOrEqual(t, r.server.pinned(), int64(2*baseSlab))
 		if r.server.card.Live().QPs < 5 {
 			break // the first ones have timed out already

@@ -99,7 +99,7 @@ func (c *conn) read(p []byte) (int, error) {
 		n, err := c.stream.Read(p)
 		switch {
 		case n > 0:
-			c.in.bytes.Add(uint64(n))
+			c.in.bytes.add(n)
 			return n, nil
 		case err != nil:
 			return 0, err
@@ -153,7 +153,7 @@ func (c *conn) write(p []byte) (n int, err error) {
 			return 0, nil
 		}
 		k, err := c.stream.Write(p[n:])
-		c.out.bytes.Add(uint64(k))
+		c.out.bytes.add(k)
 		if n += k; n == len(p) {
 			return n, nil
 		}

@@ -3,6 +3,8 @@ package sdp
 import (
 	"io"
 	"net"
+	"net/netip"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -10,7 +12,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/sdp/internal/card"
 	"github.com/sdpnet/sdpnet/sdp/internal/fakecard"
+	"github.com/sdpnet/sdpnet/verbs"
 )
 
 // echo sends back what c reads, in messages of size bytes, until the test ends.
@@ -135,20 +139,66 @@ func TestConnectionsShareNoLockOnTheDataPath(t *testing.T) {
 	})
 }
 
-// BenchmarkFakeCardOwnCPU times a 64-byte Write and its Read. The figure errs on
-// the high side, since it includes the fake card's own work.
+// bareCard returns a function that makes the calls into a fake card that one
+// message of a round trip takes, with no transport above them.
+func bareCard(b *testing.B, r *rig) func() {
+	p := newScripted(b, r)
+	ln := must[card.ID](b)(p.manager.NewID())
+	address := netip.AddrPortFrom(scriptedAddr, 9)
+	require.NoError(b, ln.Bind(address, false))
+	require.NoError(b, ln.Listen(1))
+	request := p.dial(address, nil)
+	from, to := *p, p
+	to.makeQP(request.ID)
+	require.NoError(b, request.ID.Accept(verbs.ConnParams{}))
+	p.next()
+	p.next()
+
+	send := []verbs.SendRequest{{Data: make([]byte, 96), Inline: true}}
+	receives := slices.Repeat([]verbs.RecvRequest{to.receive}, 4)
+	done, n := make([]verbs.Completion, 16), 0
+	return func() {
+		n++
+		send[0].Signal = n%6 == 0
+		err := from.qp.PostSend(send)
+		if send[0].Signal {
+			_, _ = from.cq.Poll(done) // in a round trip, the poll for the reply takes this
+		}
+		got, _ := to.cq.Poll(done)
+		if n%len(receives) == 0 && err == nil {
+			err = to.qp.PostRecv(receives)
+		}
+		if err != nil || got != 1 {
+			b.Fatal(got, err)
+		}
+	}
+}
+
+// BenchmarkFakeCardOwnCPU times a 64-byte Write and its Read. For our own part
+// it takes off the time of the fake card alone, measured in turn with it.
 func BenchmarkFakeCardOwnCPU(b *testing.B) {
 	r := fake{card: fakecard.Options{Inline: 236, Unchecked: true}}.rig(b, RDMA)
 	c, s := r.pair(b)
-	buf := make([]byte, 64)
+	buf, bare := make([]byte, 64), bareCard(b, r)
+	const batch = 1000
+	var whole, cardAlone time.Duration
 	for b.Loop() {
-		if _, err := c.Write(buf); err != nil {
-			b.Fatal(err)
+		start := time.Now()
+		for range batch {
+			if _, err := c.Write(buf); err != nil {
+				b.Fatal(err)
+			}
+			if _, err := s.Read(buf); err != nil {
+				b.Fatal(err)
+			}
+			c, s = s, c
 		}
-		if _, err := s.Read(buf); err != nil {
-			b.Fatal(err)
+		middle := time.Now()
+		for range batch {
+			bare()
 		}
-		c, s = s, c
+		whole, cardAlone = whole+middle.Sub(start), cardAlone+time.Since(middle)
 	}
-	b.ReportMetric(float64(b.Elapsed().Nanoseconds())/float64(b.N), "own-ns/op")
+	b.ReportMetric(float64(whole)/float64(b.N*batch), "ns/op")
+	b.ReportMetric(float64(whole-cardAlone)/float64(b.N*batch), "own-ns/op")
 }

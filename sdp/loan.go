@@ -46,7 +46,7 @@ func (c *conn) commit(n int) (err error) {
 	if failure := c.stream.Commit(n); err == nil && failure != nil {
 		return c.writeFailure(failure)
 	}
-	c.out.bytes.Add(uint64(n))
+	c.out.bytes.add(n)
 	return err
 }
 
@@ -77,7 +77,7 @@ func (c *conn) consume(n int) {
 	c.loanMu.Lock()
 	defer c.loanMu.Unlock()
 	c.stream.Consume(n)
-	c.in.bytes.Add(uint64(n))
+	c.in.bytes.add(n)
 	c.in.endLoan()
 }
 
@@ -98,7 +98,7 @@ func (r relay) Write(p []byte) (n int, _ error) {
 	defer out.mu.Unlock()
 	if out.state.Load() == 0 {
 		n, _ = out.stream.Write(p)
-		out.bytes.Add(uint64(n))
+		out.bytes.add(n)
 	}
 	return n, nil
 }

@@ -19,12 +19,15 @@ const (
 	lent           // ReadFrom or WriteTo has a loan from the stream
 )
 
+// A tally is a count that one goroutine at a time adds to, and any may load.
+type tally struct{ atomic.Uint64 }
+
 // A side is one direction of a connection.
 type side struct {
 	stream stream.Stream
 	which  stream.Side
 	state  atomic.Uint32
-	bytes  atomic.Uint64
+	bytes  tally
 
 	// mu is held for the whole of a Read or a Write, even while it is parked.
 	// Whoever needs it in a hurry interrupts the holder first.

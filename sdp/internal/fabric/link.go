@@ -128,20 +128,30 @@ func (l *Link) Poll() {
 	if !l.running || l.err != nil {
 		return
 	}
-	if err := l.drain(); err != nil {
-		l.Fail(err)
-		return
+	if !l.take() {
+		l.Advance()
 	}
-	l.Advance()
 }
 
-// drain empties the completion queue and returns the failure in it.
-func (l *Link) drain() (failure error) {
+// take reports whether there were completions, and if so advances.
+func (l *Link) take() bool {
+	n, err := l.drain()
+	if err != nil {
+		l.Fail(err)
+	} else if n > 0 {
+		l.Advance()
+	}
+	return n > 0
+}
+
+// drain empties the completion queue and returns its length and the failure in it.
+func (l *Link) drain() (taken int, failure error) {
 	for {
 		n, err := l.cq.Poll(l.burst[:])
 		if err != nil {
-			return l.postError(err)
+			return taken, l.postError(err)
 		}
+		taken += n
 		for i := range l.burst[:n] {
 			c := &l.burst[i]
 			switch {
@@ -158,7 +168,7 @@ func (l *Link) drain() (failure error) {
 			}
 		}
 		if n < len(l.burst) {
-			return failure
+			return taken, failure
 		}
 	}
 }
@@ -212,11 +222,14 @@ func (l *Link) Ready(s stream.Side) bool {
 	if !l.TryLock() {
 		return false // the holder is doing the work, and we spin on
 	}
-	defer l.Unlock()
 	l.polled = true
 	l.read = l.read || s == stream.In
-	l.Poll()
-	return l.err != nil || l.protocol.CanGo(s)
+	if l.err == nil {
+		l.take()
+	}
+	ready := l.err != nil || l.protocol.CanGo(s)
+	l.Unlock()
+	return ready
 }
 
 // Wait implements stream.Stream. It takes the lock.

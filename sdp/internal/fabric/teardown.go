@@ -32,7 +32,7 @@ func (l *Link) Fail(err error) {
 		// Manager events overtake completions. Once the queue pair is in the
 		// error state, all that it took is in the queue.
 		deaf := l.deaf
-		if cause := l.drain(); !deaf && (l.deaf || cause != nil && err == errFlushed) {
+		if _, cause := l.drain(); !deaf && (l.deaf || cause != nil && err == errFlushed) {
 			l.err = cause
 		}
 		if l.onLive != nil {

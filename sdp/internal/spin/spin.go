@@ -22,10 +22,10 @@ const (
 	// busyLimit applies while more goroutines are waiting than there are processors.
 	busyLimit = 20 * time.Microsecond
 
-	// longSpin is where spinning ends. If parking is so dear that the limit lies
-	// beyond it, we offer the processor to the kernel between polls, since the
-	// peer may be queued behind us.
-	longSpin = 200 * time.Microsecond
+	// Where a parked wait takes dearPark or more, as under emulation, spins are so
+	// long that the peer or a software device is often queued behind us. After
+	// busyLimit we then offer the processor to the kernel between polls.
+	dearPark = 200 * time.Microsecond
 )
 
 var epoch = time.Now()
@@ -62,7 +62,7 @@ func (w *Waiter) Wait(was uint32) {
 		w.stream.Wait(w.side)
 		return
 	}
-	if w.streak++; p.skip == 0 && !w.crowded && w.streak%tightRun != 0 {
+	if w.streak++; p.skip == 0 && !w.crowded && p.parked < dearPark && w.streak%tightRun != 0 {
 		for range tightPolls {
 			if w.stream.Ready(w.side) {
 				p.won()
@@ -126,7 +126,7 @@ func (w *Waiter) spin(start time.Duration, was uint32) bool {
 		case spent > limit:
 			w.policy.ranOut()
 			return false
-		case spent > longSpin:
+		case spent > busyLimit && w.policy.parked >= dearPark:
 			yieldThread()
 		}
 	}
