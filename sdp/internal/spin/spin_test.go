@@ -1,0 +1,119 @@
+package spin
+
+import (
+	"runtime"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"go.uber.org/goleak"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+// play runs waits that take spun when spinning and parked when not, and returns
+// the share of them that spun, and of their time that went on spinning.
+func play(p *policy, waits int, spun, parked time.Duration) (attempts, busy float64) {
+	var spinning, total time.Duration
+	for range waits {
+		switch {
+		case p.skip > 0:
+			p.skip--
+			p.slept(parked)
+			total += parked
+			continue
+		case spun > p.limit:
+			spinning, total = spinning+p.limit, total+parked
+			p.ranOut()
+		default:
+			spinning, total = spinning+spun, total+spun
+			p.took(spun)
+		}
+		attempts++
+	}
+	return attempts / float64(waits), float64(spinning) / float64(total)
+}
+
+func TestSpinningLastsOnlyWhileItPays(t *testing.T) {
+	const us = time.Microsecond
+	p := newPolicy(-1)
+	// One policy meets each in turn, so it must also unlearn the one before.
+	for _, c := range []struct {
+		name         string
+		spun, parked time.Duration
+		pays         bool
+	}{
+		{"a quick peer", 2 * us, 25 * us, true},
+		{"a message every millisecond", 970 * us, 1000 * us, false},
+		{"an emulator, where waking is slow", 200 * us, 1000 * us, true},
+		{"a peer that thinks", 300 * us, 330 * us, false},
+		{"an idle connection", time.Second, time.Second, false},
+		{"a quick peer again", 2 * us, 25 * us, true},
+	} {
+		play(&p, 3000, c.spun, c.parked)
+		attempts, busy := play(&p, 10_000, c.spun, c.parked)
+		if c.pays {
+			assert.Greater(t, attempts, 0.98, c.name)
+		} else {
+			assert.Less(t, busy, 0.01, c.name)
+		}
+	}
+}
+
+func TestAFixedLimitIsKept(t *testing.T) {
+	p := newPolicy(20 * time.Microsecond)
+	attempts, _ := play(&p, 10_000, 200*time.Microsecond, time.Millisecond)
+	assert.Less(t, attempts, 0.01)
+	assert.Equal(t, 20*time.Microsecond, p.limit)
+}
+
+// A counted stream is ready when it is told to be, and never really parks.
+type counted struct {
+	stream.Stream
+	ready        atomic.Bool
+	polls, parks int
+}
+
+func (c *counted) Ready(stream.Side) bool {
+	c.polls++
+	return c.ready.Load()
+}
+
+func (c *counted) Wait(stream.Side) { c.parks++ }
+
+func TestNoSpinningWhenToldOrWithOneProcessor(t *testing.T) {
+	var s counted
+	told := New(&s, stream.In, new(atomic.Uint32), 0)
+	told.Wait(0)
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	alone := New(&s, stream.In, new(atomic.Uint32), time.Second)
+	alone.Wait(0)
+	assert.Equal(t, [2]int{0, 2}, [2]int{s.polls, s.parks})
+}
+
+func TestASpinnerRunsWhoeverWantsItsProcessor(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	var s counted
+	w := Waiter{stream: &s, stop: new(atomic.Uint32), procs: 1 << 20, policy: newPolicy(time.Hour)}
+	go s.ready.Store(true)
+	w.Wait(0)
+	assert.Zero(t, s.parks)
+	assert.Less(t, s.polls, tightPolls+10, "it went on until it was preempted")
+}
+
+func TestSpinnersThatHoldEveryProcessorLetThePollerRun(t *testing.T) {
+	for procs, parks := range map[int]bool{1: true, 1000: false} {
+		var s counted
+		s.ready.Store(true)
+		w := Waiter{stream: &s, stop: new(atomic.Uint32), procs: procs, policy: newPolicy(-1)}
+		for beats, last := 0, w.beat; beats < 50 && s.parks == 0; w.Wait(0) {
+			if w.beat != last {
+				beats, last = beats+1, w.beat
+			}
+		}
+		assert.Equal(t, parks, s.parks > 0, "%d processors", procs)
+	}
+}
