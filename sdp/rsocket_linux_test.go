@@ -127,6 +127,20 @@ func TestRsocketCloseNeedsNothingFromAStoppedPeer(t *testing.T) {
 	require.Equal(t, sent[:n], got.Bytes())
 }
 
+func TestRsocketKeepsUnreadBytesThatWrapTheRing(t *testing.T) {
+	r := fake{card: ordinary}.rig(t, Rsocket)
+	c, s := r.pair(t)
+	transfer(t, c, s, 120<<10)
+	sent := pattern(1, 20<<10)
+	_, err := c.Write(sent)
+	require.NoError(t, err)
+	require.NoError(t, c.Close())
+	eventually(t, "unread bytes to leave the ring", func() bool { return r.server.stats().PinnedBytes == 0 })
+	got, err := io.ReadAll(s)
+	require.NoError(t, err)
+	require.Equal(t, sent, got)
+}
+
 func TestRsocketResetComesAfterTheAcceptedBytes(t *testing.T) {
 	for name, end := range map[string]func(*rig, *Conn){
 		"killed":  func(r *rig, _ *Conn) { r.client.card.Kill() },

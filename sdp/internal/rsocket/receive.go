@@ -1,8 +1,8 @@
 package rsocket
 
 import (
-	"bytes"
 	"io"
+	"slices"
 
 	"github.com/sdpnet/sdpnet/verbs"
 )
@@ -25,7 +25,7 @@ var receives = func() (r [recvSlots]verbs.RecvRequest) {
 
 type inbox struct {
 	ring     []byte
-	spilled  bool // ring is a copy in ordinary memory
+	spilled  bool // ring is what was unread, in order and in ordinary memory
 	lent     int
 	unposted int
 }
@@ -37,11 +37,13 @@ func (c *conn) repost() error {
 }
 
 // spill saves the unread bytes of a link that is down, whose ring is about to go.
+// The copy is outside the budget, so it is no larger than they are.
 func (c *conn) spill() {
 	switch {
 	case c.in.spilled:
 	case c.unread() > 0 && !c.Closing():
-		c.in.ring = bytes.Clone(c.in.ring)
+		first := c.next()
+		c.in.ring = slices.Concat(first, c.in.ring[:c.unread()-len(first)])
 	default:
 		c.in.ring = nil
 	}
@@ -66,6 +68,9 @@ func (c *conn) fetch() (ok bool, err error) {
 
 // next returns the oldest unread bytes that lie together.
 func (c *conn) next() []byte {
+	if c.in.spilled {
+		return c.in.ring[len(c.in.ring)-c.unread():]
+	}
 	rest := c.in.ring[c.read%ringSize:]
 	return rest[:min(len(rest), c.unread())]
 }
