@@ -92,6 +92,16 @@ func TestRsocketLeavesHalfTheBudgetToSDP(t *testing.T) {
 	transfer(t, first, served, 300<<10)
 }
 
+func TestRsocketMemoryIsFreeOnceCloseReturns(t *testing.T) {
+	r := fake{card: ordinary}.rig(t, Rsocket)
+	r.client = fake{card: ordinary, budget: 512 << 10}.node(t, r.network, clientAddr.Next()) // room for one
+	ln := r.listen(t)
+	for range 200 {
+		c, _ := r.connect(t, ln, Rsocket)
+		require.NoError(t, c.Close())
+	}
+}
+
 func TestRsocketSurvivesTheLockedMemoryLimit(t *testing.T) {
 	r := fake{card: ordinary}.rig(t, Rsocket)
 	ln := r.listen(t)

@@ -192,6 +192,17 @@ func (l *Link) Reclaim(ctx context.Context, take func() error) error {
 	return err
 }
 
+// AwaitTeardowns reports whether there is enough, if need be after waiting for the
+// links that are already down to be freed.
+func (l *Link) AwaitTeardowns(ctx context.Context, enough func() bool) bool {
+	for start := time.Now(); ; time.Sleep(time.Millisecond) {
+		dying := l.f.memory.dying.Load() > 0
+		if ok := enough(); ok || !dying || ctx.Err() != nil || time.Since(start) > recallWait {
+			return ok
+		}
+	}
+}
+
 // Pool returns a pool in the protection domain that the device's links share.
 func (l *Link) Pool(spec PoolSpec) *bufpool.Pool { return l.dev.pool(spec) }
 

@@ -64,7 +64,8 @@ func (m *memory) open(ctx context.Context, l *fabric.Link) error {
 	share := l.Budget(fabric.Fixed)
 	err = l.Reclaim(ctx, func() error {
 		// Calling back others' memory can't help with this, so it isn't tried.
-		if share.Used()+m.exposed.lacks(exposedSize)+m.private.lacks(privateSize) > share.Limit() {
+		need := m.exposed.lacks(exposedSize) + m.private.lacks(privateSize)
+		if !l.AwaitTeardowns(ctx, func() bool { return share.Used()+need <= share.Limit() }) {
 			return errShareSpent
 		}
 		if err := m.exposed.take(share, pd, exposedSize, verbs.AccessRemoteWrite); err != nil {
