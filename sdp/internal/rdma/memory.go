@@ -17,8 +17,8 @@ const (
 	maxRecvs  = 20
 	baseSize  = (baseRecvs+baseSends)*smallSize + sendSlots*proto.HeaderLen
 
-	// maxSendBuffers of the largest class cover a round trip at 400 Gb/s.
-	maxSendBuffers = 8
+	// maxSendBuffers nearly fill the send queue. With 8, Soft-RoCE ran dry.
+	maxSendBuffers = 13
 	topClass       = proto.Class(proto.Classes - 1)
 )
 

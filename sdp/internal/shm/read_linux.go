@@ -15,6 +15,12 @@ const (
 	maxLoan = largeSize / 4
 	// A sleeping writer is woken once this much is free.
 	usefulRoom = largeSize / 4
+
+	// A reader hangs back after a read of less than trickle bytes, once longRun
+	// reads have had no write between them.
+	trickle       = 2 << 10
+	longRun       = 32
+	hangBackSteps = 512
 )
 
 type reader struct {
@@ -24,12 +30,19 @@ type reader struct {
 	lent int      // the length of the loan
 	err  error
 
-	touched byte // keeps the compiler from dropping readable's loads
+	crowding bool // the last read caught up with a one-way stream
+	ownTail  uint64
+	run      int
+
+	touched byte // keeps the compiler from dropping readable's loads and hangBack's steps
 }
 
 // Read implements stream.Stream.
 func (c *conn) Read(p []byte) (int, error) {
 	r := &c.in
+	if r.crowding && r.head == r.tail {
+		r.hangBack()
+	}
 	if err := c.fill(len(p)); err != nil {
 		return 0, err
 	}
@@ -39,7 +52,26 @@ func (c *conn) Read(p []byte) (int, error) {
 		c.consume(k)
 		n += k
 	}
+	r.crowding = n > 0 && n < trickle && r.oneWay(c.own.tail.Load())
 	return n, nil
+}
+
+// oneWay reports whether many reads have gone by since our tail last moved.
+func (r *reader) oneWay(ownTail uint64) bool {
+	if ownTail != r.ownTail {
+		r.ownTail, r.run = ownTail, 0
+	}
+	r.run = min(r.run+1, longRun)
+	return r.run == longRun
+}
+
+// hangBack lets a fraction of a microsecond pass. Each look at the tail takes its
+// cache line from the writer, so a reader on the heels of a stream of small
+// writes slows every one of them.
+func (r *reader) hangBack() {
+	for range hangBackSteps {
+		r.touched = r.touched*3 + 1
+	}
 }
 
 // Peek implements stream.Stream.

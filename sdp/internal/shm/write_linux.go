@@ -16,7 +16,7 @@ import (
 const (
 	shortSilence = time.Millisecond
 	longSilence  = 20 * time.Millisecond
-	clockStride  = 4
+	clockStride  = 16
 )
 
 var epoch = time.Now()
