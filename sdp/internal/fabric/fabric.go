@@ -42,6 +42,9 @@ type Fabric struct {
 	// slow bounds the goroutines that are making or destroying queues, since
 	// each holds a thread meanwhile.
 	slow chan struct{}
+	// retiring does the same for ids, apart, so that one which the kernel is slow
+	// to destroy holds up no new connection.
+	retiring chan struct{}
 
 	mu       sync.Mutex
 	manager  card.Manager
@@ -63,6 +66,7 @@ func New(host card.Host, config Config) *Fabric {
 		host:     host,
 		config:   config,
 		slow:     make(chan struct{}, 2),
+		retiring: make(chan struct{}, 2),
 		handlers: map[card.ID]func(card.Event){},
 		devices:  map[card.Device]*device{},
 	}

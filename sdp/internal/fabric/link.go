@@ -67,12 +67,14 @@ type Link struct {
 	err      error // why the link is down
 	holds    int   // reasons to put off the teardown
 
-	running     bool // completions go to the protocol
-	established bool
-	onLive      func(live bool) // tells the listener how the handshake ended
-	closing     bool
-	deaf        bool        // the peer broke the rules, so the rest is ignored
-	timer       *time.Timer // bounds the handshake, and later the close
+	running       bool // completions go to the protocol
+	established   bool
+	establishedAt time.Time
+	hungUp        bool            // the peer has disconnected
+	onLive        func(live bool) // tells the listener how the handshake ended
+	closing       bool
+	deaf          bool        // the peer broke the rules, so the rest is ignored
+	timer         *time.Timer // bounds the handshake, and later the close
 
 	// Until it is down, a running link is armed or covered, or both.
 	armed, covered bool

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/card"
 	"github.com/sdpnet/sdpnet/verbs"
@@ -102,7 +103,7 @@ func (l *Link) onEvent(event card.Event) {
 	case verbs.EventAddrResolved, verbs.EventRouteResolved:
 		nudge(l.step)
 	case verbs.EventEstablished:
-		l.established = true
+		l.established, l.establishedAt = true, time.Now()
 		if !l.running {
 			// Committing here leaves no gap in which the peer's last words
 			// could be taken for a failed dial.
@@ -122,6 +123,7 @@ func (l *Link) onEvent(event card.Event) {
 		}
 		l.Fail(removedError(name))
 	default:
+		l.hungUp = event.Type == verbs.EventDisconnected
 		if err := eventError(event); err != nil {
 			l.Fail(err)
 		}

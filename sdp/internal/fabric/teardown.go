@@ -14,6 +14,10 @@ const (
 	// last bytes, and lingerLimit how long we keep trying in the background.
 	closeWait   = 2 * time.Second
 	lingerLimit = 60 * time.Second
+
+	// On Linux 6.12, a disconnect request that comes within moments of the
+	// handshake can leave the id impossible to destroy, and the process unkillable.
+	settleTime = 50 * time.Millisecond
 )
 
 var errClosed = net.ErrClosed
@@ -26,7 +30,7 @@ func (l *Link) Fail(err error) {
 	l.err = err
 	l.f.memory.dying.Add(1)
 	if l.running || l.established {
-		_ = l.id.Disconnect() // fails if the peer or the device went first
+		l.disconnect()
 	}
 	if l.running {
 		// Manager events overtake completions. Once the queue pair is in the
@@ -52,6 +56,26 @@ func (l *Link) Fail(err error) {
 	if l.holds == 0 {
 		go l.teardown()
 	}
+}
+
+// disconnect stops the queue pair and tells the peer. Our own request waits until
+// the handshake has settled.
+func (l *Link) disconnect() {
+	wait := settleTime - time.Since(l.establishedAt)
+	if !l.established {
+		wait = settleTime
+	}
+	if wait <= 0 || l.hungUp {
+		_ = l.id.Disconnect() // fails if the peer or the device went first
+		return
+	}
+	l.Hold()
+	time.AfterFunc(wait, func() {
+		l.Lock()
+		defer l.Unlock()
+		_ = l.id.Disconnect()
+		l.Drop()
+	})
 }
 
 func (l *Link) failLocking(err error) {
@@ -103,18 +127,23 @@ func (l *Link) teardown() {
 		if l.worker != nil {
 			l.worker.remove(l)
 		}
-		if l.dev == nil {
-			l.f.closeID(l.id)
-			return nil
+		if l.dev != nil {
+			l.Lock()
+			l.protocol.Release()
+			l.Unlock()
+			l.SetElastic(nil) // which also has the emptied slabs trimmed
 		}
-		l.Lock()
-		l.protocol.Release()
-		l.Unlock()
-		l.SetElastic(nil) // which also has the emptied slabs trimmed
-		l.f.releaseDevice(l.dev, l.id)
 		return nil
 	})
 	l.f.memory.dying.Add(-1)
+
+	l.f.retiring <- struct{}{}
+	defer func() { <-l.f.retiring }()
+	if l.dev == nil {
+		l.f.closeID(l.id)
+	} else {
+		l.f.releaseDevice(l.dev, l.id)
+	}
 }
 
 // Check fails the link if a post did.
