@@ -70,10 +70,10 @@ func (e timeoutError) Unwrap() []error { return []error{e.cause, context.Deadlin
 
 // fallbackReason sorts the errors that lead to TCP, for Stats.Fallbacks.
 func fallbackReason(err error) string {
-	reject := rejection(err)
-	switch {
-	case errors.Is(err, shm.ErrNoListener):
+	if errors.Is(err, shm.ErrNoListener) {
 		return "no-listener"
+	}
+	switch reject := rejection(err); {
 	case errors.Is(err, fabric.ErrUnavailable):
 		return "no-rdma"
 	case errors.Is(err, fabric.ErrSilent):

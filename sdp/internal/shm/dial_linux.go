@@ -66,12 +66,18 @@ type dial struct {
 }
 
 // lookForSign is all that happens in the common case, in which nobody is there.
-func (d *dial) lookForSign() error {
-	fd, err := unixSocket(unix.SOCK_DGRAM)
+func (d *dial) lookForSign() (err error) {
+	fd, err := takeSeeker()
 	if err != nil {
 		return err
 	}
-	defer closeSocket(fd)
+	defer func() {
+		if err == ErrNoListener {
+			keepSeeker(fd)
+		} else {
+			closeSocket(fd)
+		}
+	}()
 	h := &d.hello
 	h.dst = netip.AddrPortFrom(destination(bare(d.local.Addr()), bare(d.remote.Addr())), d.remote.Port())
 	if h.zone, err = zoneIndex(fd, d.remote.Addr()); err != nil {

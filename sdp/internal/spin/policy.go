@@ -18,6 +18,9 @@ const (
 	overdrawn   = -90
 	fullBalance = 1000
 
+	// The first waits are for the peer to accept, which needs the processor.
+	openingWaits = 2
+
 	// Each stop in a row is four times as many waits as the one before.
 	firstPause = 8
 	lastPause  = 2048
@@ -46,7 +49,7 @@ func newPolicy(limit time.Duration) policy {
 	if limit >= 0 {
 		return policy{fixed: true, limit: limit}
 	}
-	return policy{limit: shortestLimit, parked: shortestLimit / limitFactor}
+	return policy{limit: shortestLimit, parked: shortestLimit / limitFactor, skip: openingWaits}
 }
 
 // won records a spin that cost next to nothing.

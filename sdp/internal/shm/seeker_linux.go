@@ -1,0 +1,55 @@
+package shm
+
+import (
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// seekerLife is how long the socket that looks for signs is kept for the next
+// dial. Making and closing it is most of what a plain TCP dial pays for us. A
+// thread that enters another network namespace meanwhile can only miss a sign.
+const seekerLife = 20 * time.Millisecond
+
+var seeker struct {
+	mu      sync.Mutex
+	fd      int
+	kept    bool
+	expires bool // a timer is running
+}
+
+func takeSeeker() (int, error) {
+	seeker.mu.Lock()
+	fd, kept := seeker.fd, seeker.kept
+	seeker.kept = false
+	seeker.mu.Unlock()
+	if kept {
+		return fd, nil
+	}
+	return unixSocket(unix.SOCK_DGRAM)
+}
+
+// keepSeeker takes back a socket that found nothing.
+func keepSeeker(fd int) {
+	seeker.mu.Lock()
+	defer seeker.mu.Unlock()
+	if seeker.kept {
+		closeSocket(fd)
+		return
+	}
+	seeker.fd, seeker.kept = fd, true
+	if !seeker.expires {
+		seeker.expires = true
+		time.AfterFunc(seekerLife, dropSeeker)
+	}
+}
+
+func dropSeeker() {
+	seeker.mu.Lock()
+	defer seeker.mu.Unlock()
+	if seeker.kept {
+		closeSocket(seeker.fd)
+	}
+	seeker.kept, seeker.expires = false, false
+}
