@@ -20,7 +20,11 @@ func (d *dialing) suits(a netip.Addr) bool {
 	if from := d.local.Addr(); from.IsValid() && !from.IsUnspecified() && !a.IsUnspecified() && from.Is4() != a.Is4() {
 		return false
 	}
-	return d.network == "tcp" || a.Is4() == (d.network == "tcp4")
+	return d.inNetwork(a)
+}
+
+func (d *dialing) inNetwork(a netip.Addr) bool {
+	return d.network == "tcp" || a.Unmap().Is4() == (d.network == "tcp4")
 }
 
 func (d *dialing) resolve(ctx context.Context, address string) ([]netip.AddrPort, error) {
@@ -54,6 +58,9 @@ func (d *dialing) resolve(ctx context.Context, address string) ([]netip.AddrPort
 		}
 	}
 	if len(addrs) == 0 {
+		if slices.ContainsFunc(ips, d.inNetwork) {
+			host = d.plain.LocalAddr.String() // which is what ruled them out
+		}
 		return nil, &net.AddrError{Err: "no suitable address found", Addr: host}
 	}
 	return addrs, nil

@@ -1,0 +1,199 @@
+package sdp
+
+import (
+	"context"
+	"encoding/binary"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"strconv"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/net/dns/dnsmessage"
+)
+
+// eachRigAndTCP adds a dial that tries shared memory, and falls back.
+func eachRigAndTCP(t *testing.T, test func(t *testing.T, r *rig, ln *Listener)) {
+	eachRig(t, func(t *testing.T, r *rig) { test(t, r, r.listen(t)) })
+	t.Run("tcp", func(t *testing.T) {
+		r := localRig(TCP)
+		ln := r.listen(t)
+		r.allowed = []Transport{SharedMemory, TCP}
+		test(t, r, ln)
+	})
+}
+
+// unusedAddr returns host with a port that TCP had free a moment ago.
+func unusedAddr(t *testing.T, host string) *net.TCPAddr {
+	t.Helper()
+	ln, err := net.Listen("tcp", net.JoinHostPort(host, "0"))
+	require.NoError(t, err)
+	require.NoError(t, ln.Close())
+	return ln.Addr().(*net.TCPAddr)
+}
+
+func TestLocalAddrIsWhatBothEndsSee(t *testing.T) {
+	eachRigAndTCP(t, func(t *testing.T, r *rig, ln *Listener) {
+		// Where there is a choice, source is not what the route would give.
+		routed, source := r.host, r.host
+		if r.client.card != nil {
+			routed, source = clientAddr.String(), "127.77.1.1"
+			r.client.card.AddDevice("fake1", netip.MustParseAddr(source))
+		} else if r.host == "127.0.0.1" {
+			source = "127.0.0.9"
+		}
+		from := func(local *net.TCPAddr) *net.TCPAddr {
+			d := r.dialer()
+			d.LocalAddr = local
+			c, err := d.Dial("tcp", ln.Addr().String())
+			own(t, c, err, r.want)
+			s, err := ln.Accept()
+			transfer(t, c, own(t, s, err, r.want), 100)
+			require.Equal(t, c.LocalAddr().String(), s.RemoteAddr().String())
+			return c.LocalAddr().(*net.TCPAddr)
+		}
+
+		got := from(&net.TCPAddr{IP: net.ParseIP(source)})
+		assert.Equal(t, source, got.IP.String())
+		assert.NotZero(t, got.Port)
+
+		whole := unusedAddr(t, source)
+		assert.Equal(t, whole.String(), from(whole).String())
+
+		port := unusedAddr(t, "").Port
+		assert.Equal(t, net.JoinHostPort(routed, strconv.Itoa(port)), from(&net.TCPAddr{Port: port}).String())
+	})
+}
+
+func TestABadLocalAddrFailsAsInPackageNet(t *testing.T) {
+	r := localRig(SharedMemory)
+	r.allowed = nil
+	ln := r.listen(t)
+	for name, local := range map[string]net.Addr{
+		"not TCP":        &net.UDPAddr{IP: net.IPv4(127, 0, 0, 1)},
+		"other family":   &net.TCPAddr{IP: net.IPv6loopback},
+		"another host's": &net.TCPAddr{IP: net.IPv4(203, 0, 113, 1)},
+	} {
+		_, want := (&net.Dialer{LocalAddr: local}).Dial("tcp", ln.Addr().String())
+		require.Error(t, want, name)
+		_, got := (&Dialer{LocalAddr: local}).Dial("tcp", ln.Addr().String())
+		assert.EqualError(t, got, want.Error(), name)
+	}
+	requireNoArrival(t, ln)
+}
+
+func TestAPastDeadlineStopsEveryTransport(t *testing.T) {
+	eachRigAndTCP(t, func(t *testing.T, r *rig, ln *Listener) {
+		d := r.dialer()
+		d.Deadline = time.Now().Add(-time.Second)
+		_, want := (&net.Dialer{Deadline: d.Deadline}).Dial("tcp", ln.Addr().String())
+		require.Error(t, want)
+		for _, d.Timeout = range []time.Duration{0, time.Hour} {
+			_, err := d.Dial("tcp", ln.Addr().String())
+			require.EqualError(t, err, want.Error())
+			assert.True(t, os.IsTimeout(err))
+		}
+		requireNoArrival(t, ln)
+
+		d.Deadline = time.Now().Add(patience)
+		c, err := d.Dial("tcp", ln.Addr().String())
+		own(t, c, err, r.want)
+	})
+}
+
+func TestTheSoonerOfDeadlineAndTimeoutEndsADial(t *testing.T) {
+	r := fake{card: ordinary}.rig(t, RDMA)
+	ln := r.listen(t)
+	r.server.card.Cut()
+	defer r.server.card.Mend()
+	const soon = 50 * time.Millisecond
+	for _, c := range []struct{ deadline, timeout time.Duration }{{soon, 0}, {soon, time.Hour}, {time.Hour, soon}} {
+		ctx, cancel := context.WithTimeout(t.Context(), patience)
+		defer cancel()
+		start, d := time.Now(), r.dialer()
+		d.Deadline, d.Timeout = start.Add(c.deadline), c.timeout
+		_, err := d.DialContext(ctx, "tcp", ln.Addr().String())
+		require.ErrorIs(t, err, context.DeadlineExceeded, "%+v", c)
+		require.NoError(t, ctx.Err(), "%+v did not end the dial", c)
+		assert.GreaterOrEqual(t, time.Since(start), soon, "%+v", c)
+	}
+}
+
+// resolverOf returns a resolver that knows one name, and uses no network.
+func resolverOf(name string, addr netip.Addr) *net.Resolver {
+	answer := func(c net.Conn) {
+		defer c.Close()
+		var size uint16
+		if binary.Read(c, binary.BigEndian, &size) != nil {
+			return
+		}
+		var m dnsmessage.Message
+		query := make([]byte, size)
+		if _, err := io.ReadFull(c, query); err != nil || m.Unpack(query) != nil {
+			return
+		}
+		m.Response, m.RecursionAvailable = true, true
+		switch q := m.Questions[0]; {
+		case q.Name.String() != name:
+			m.RCode = dnsmessage.RCodeNameError
+		case q.Type == dnsmessage.TypeA:
+			m.Answers = []dnsmessage.Resource{{
+				Header: dnsmessage.ResourceHeader{Name: q.Name, Class: q.Class}, Body: &dnsmessage.AResource{A: addr.As4()},
+			}}
+		}
+		if reply, err := m.Pack(); err == nil {
+			_, _ = c.Write(append(binary.BigEndian.AppendUint16(nil, uint16(len(reply))), reply...))
+		}
+	}
+	return &net.Resolver{PreferGo: true, Dial: func(context.Context, string, string) (net.Conn, error) {
+		client, server := net.Pipe()
+		go answer(server)
+		return client, nil
+	}}
+}
+
+func TestResolverFindsTheHostForEveryTransport(t *testing.T) {
+	eachRigAndTCP(t, func(t *testing.T, r *rig, ln *Listener) {
+		port := strconv.Itoa(ln.Addr().(*net.TCPAddr).Port)
+		d := r.dialer()
+		d.Resolver = resolverOf("server.test.", netip.MustParseAddr(r.host))
+		c, err := d.Dial("tcp", "server.test.:"+port)
+		assert.Equal(t, ln.Addr().String(), own(t, c, err, r.want).RemoteAddr().String())
+
+		_, err = d.Dial("tcp", "other.test.:"+port)
+		var lookup *net.DNSError
+		require.ErrorAs(t, err, &lookup)
+		assert.True(t, lookup.IsNotFound, "%v", err)
+	})
+}
+
+func TestControlContextGetsTheContextAndReplacesControl(t *testing.T) {
+	type verdictKey struct{}
+	eachRigAndTCP(t, func(t *testing.T, r *rig, ln *Listener) {
+		var asked []string
+		d := r.dialer()
+		d.Control = func(string, string, syscall.RawConn) error { return syscall.ENOTTY }
+		d.ControlContext = func(ctx context.Context, network, address string, _ syscall.RawConn) error {
+			asked = append(asked, network+" "+address)
+			verdict, _ := ctx.Value(verdictKey{}).(error)
+			return verdict
+		}
+		forbidden := context.WithValue(t.Context(), verdictKey{}, syscall.EACCES)
+		_, err := d.DialContext(forbidden, "tcp", ln.Addr().String())
+		require.ErrorIs(t, err, syscall.EACCES)
+		d.Control = nil
+		_, err = d.DialContext(forbidden, "tcp", ln.Addr().String())
+		require.ErrorIs(t, err, syscall.EACCES)
+		requireNoArrival(t, ln)
+
+		c, err := d.Dial("tcp", ln.Addr().String())
+		own(t, c, err, r.want)
+		each := "tcp4 " + ln.Addr().String()
+		assert.Equal(t, []string{each, each, each}, asked)
+	})
+}
