@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/netip"
 	"os"
 	"syscall"
 	"testing"
@@ -243,4 +244,60 @@ func TestDevicesKeepBothEndsToThoseNamed(t *testing.T) {
 	_, err = dial(other.String(), both)
 	require.ErrorIs(t, err, fabric.ErrWrongDevice)
 	require.ErrorContains(t, err, "the route gives fake0")
+}
+
+func TestFallbackReasons(t *testing.T) {
+	// Each case returns the address to dial, and may change the dialler.
+	for name, c := range map[string]struct {
+		reason string
+		setUp  func(t *testing.T, r *rig, d *Dialer) string
+	}{
+		"no RDMA on the route": {"no-route", func(t *testing.T, r *rig, _ *Dialer) string {
+			r.client.card.AddDevice("fake1", netip.MustParseAddr("127.77.1.1")) // or it would have no RDMA at all
+			r.client.card.RemoveDevice("fake0")
+			return r.listen(t).Addr().String()
+		}},
+		"loopback": {"no-route", func(t *testing.T, r *rig, _ *Dialer) string {
+			r.host = "127.0.0.1"
+			return r.listen(t).Addr().String()
+		}},
+		"a full backlog": {"refused", func(t *testing.T, r *rig, _ *Dialer) string {
+			lc := r.listenConfig()
+			lc.Backlog = 1
+			ln := r.listenWith(t, lc)
+			for range 2 { // one more is on offer to Accept
+				c, err := r.rdmaAlone().Dial("tcp", ln.Addr().String())
+				own(t, c, err, RDMA)
+			}
+			return ln.Addr().String()
+		}},
+		"the listener excludes the device": {"refused", func(t *testing.T, r *rig, _ *Dialer) string {
+			r.server.card.AddDevice("fake1", serverAddr.Next().Next())
+			r.host = "0.0.0.0"
+			lc := r.listenConfig()
+			lc.Devices = []string{"fake1"}
+			return fmt.Sprint(serverAddr, ":", r.listenWith(t, lc).Addr().(*net.TCPAddr).Port)
+		}},
+		"the local port is taken on the card": {"other", func(t *testing.T, r *rig, d *Dialer) string {
+			ln := r.listen(t)
+			first := r.rdmaAlone()
+			first.LocalAddr = unusedAddr(t, clientAddr.String())
+			c, err := first.Dial("tcp", ln.Addr().String())
+			d.LocalAddr = own(t, c, err, RDMA).LocalAddr()
+			return ln.Addr().String()
+		}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := fake{card: ordinary}.twoHosts(t)
+			d := r.dialer()
+			address := c.setUp(t, r, d)
+			conn, err := d.Dial("tcp", address)
+			own(t, conn, err, TCP)
+			assert.Equal(t, map[string]uint64{c.reason: 1}, r.client.stats().Fallbacks)
+		})
+	}
+}
+
+func (r *rig) rdmaAlone() *Dialer {
+	return &Dialer{Transports: []Transport{RDMA}, Timeout: patience, stack: r.client.stack}
 }

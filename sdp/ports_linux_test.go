@@ -1,0 +1,183 @@
+package sdp
+
+import (
+	"io"
+	"net"
+	"net/netip"
+	"sync"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/card"
+	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+	"github.com/sdpnet/sdpnet/sdp/internal/fakecard"
+)
+
+// vetBinds has each Bind on the node's card fail with vet's error, if it has one.
+func (n node) vetBinds(vet func(netip.AddrPort) error) {
+	n.fabric.Store(fabric.New(vettedHost{n.card, vet}, fabric.Config{MaxPinned: 1 << 30, FakeNet: fakeNet, Fault: n.log.fault}))
+}
+
+type vettedHost struct {
+	card.Host
+	vet func(netip.AddrPort) error
+}
+
+func (h vettedHost) Open() (card.Manager, error) {
+	m, err := h.Host.Open()
+	if err != nil {
+		return nil, err
+	}
+	return &vettedManager{Manager: m, vet: h.vet}, nil
+}
+
+type vettedManager struct {
+	card.Manager
+	vet func(netip.AddrPort) error
+	ids sync.Map // from the card's ids to ours, which events must name
+}
+
+func (m *vettedManager) NewID() (card.ID, error) {
+	id, err := m.Manager.NewID()
+	if err != nil {
+		return nil, err
+	}
+	ours := &vettedID{id, m.vet}
+	m.ids.Store(id, ours)
+	return ours, nil
+}
+
+func (m *vettedManager) Next() (card.Event, error) {
+	event, err := m.Manager.Next()
+	for _, id := range []*card.ID{&event.ID, &event.Listener} {
+		if ours, ok := m.ids.Load(*id); ok {
+			*id = ours.(card.ID)
+		}
+	}
+	return event, err
+}
+
+type vettedID struct {
+	card.ID
+	vet func(netip.AddrPort) error
+}
+
+func (id *vettedID) Bind(addr netip.AddrPort, v6only bool) error {
+	if err := id.vet(addr); err != nil {
+		return err
+	}
+	return id.ID.Bind(addr, v6only)
+}
+
+// reservedAddr returns an address at which only this test will listen. A socket
+// that is bound with SO_REUSEADDR keeps the port from being handed out.
+func reservedAddr(t *testing.T, host netip.Addr) string {
+	t.Helper()
+	fd, err := syscall.Socket(syscall.AF_INET, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = syscall.Close(fd) })
+	require.NoError(t, syscall.SetsockoptInt(fd, syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1))
+	require.NoError(t, syscall.Bind(fd, &syscall.SockaddrInet4{Addr: host.As4()}))
+	bound, err := syscall.Getsockname(fd)
+	require.NoError(t, err)
+	return netip.AddrPortFrom(host, uint16(bound.(*syscall.SockaddrInet4).Port)).String()
+}
+
+func TestSoftwareIWARPGetsThePortOnlyIfItIsAlone(t *testing.T) {
+	t.Setenv("SDP_DEVICE", "fake0")
+	r := fake{card: fakecard.Options{IWARP: true}}.rig(t, RDMA)
+	r.server.vetBinds(func(addr netip.AddrPort) error { // as siw, which listens on TCP
+		ln, err := net.Listen("tcp", addr.String())
+		if err != nil {
+			return err
+		}
+		return ln.Close()
+	})
+
+	for _, other := range []Transport{TCP, SharedMemory} {
+		r.allowed = []Transport{RDMA, other}
+		ln := r.listen(t)
+		require.ErrorIs(t, ln.TransportErr(RDMA), syscall.EADDRINUSE)
+		_, err := net.Listen("tcp", ln.Addr().String())
+		require.ErrorIs(t, err, syscall.EADDRINUSE, "TCP must hold the port")
+		r.connect(t, ln, other)
+	}
+
+	r.allowed = []Transport{RDMA}
+	ln := r.listen(t)
+	require.NoError(t, ln.TransportErr(RDMA))
+	requireNoArrival(t, ln) // nor an error from the TCP socket that was given up
+	c, s := r.connect(t, ln, RDMA)
+	transfer(t, c, s, 1000)
+	require.NoError(t, ln.Close())
+}
+
+func TestListenLooksForAPortThatEveryTransportHas(t *testing.T) {
+	for name, c := range map[string]struct {
+		address         string
+		taken, attempts int
+		want            Transport
+	}{
+		"port 0":       {serverAddr.String() + ":0", 2, 3, RDMA},
+		"no port":      {serverAddr.String() + ":", 1, 2, RDMA},
+		"all taken":    {serverAddr.String() + ":0", 100, portAttempts, TCP},
+		"a given port": {reservedAddr(t, serverAddr), 1, 1, TCP},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := fake{card: ordinary}.twoHosts(t)
+			var tried []netip.AddrPort
+			r.server.vetBinds(func(addr netip.AddrPort) error {
+				if tried = append(tried, addr); len(tried) <= c.taken {
+					return syscall.EADDRINUSE
+				}
+				return nil
+			})
+			var sockets []syscall.RawConn
+			lc := r.listenConfig()
+			lc.Control = func(_, _ string, raw syscall.RawConn) error {
+				sockets = append(sockets, raw)
+				return nil
+			}
+			ln, err := lc.Listen(t.Context(), "tcp", c.address)
+			require.NoError(t, err)
+			defer ln.Close()
+
+			require.Len(t, tried, c.attempts)
+			assert.Equal(t, tried[c.attempts-1].String(), ln.Addr().String())
+			require.Len(t, sockets, c.attempts)
+			for _, raw := range sockets[:c.attempts-1] {
+				assert.ErrorIs(t, raw.Control(func(uintptr) {}), net.ErrClosed, "a port that was passed over is still held")
+			}
+			if c.want == TCP {
+				assert.ErrorIs(t, ln.(*Listener).TransportErr(RDMA), syscall.EADDRINUSE)
+			}
+			r.connect(t, ln, c.want)
+		})
+	}
+}
+
+func TestATakenRendezvousNameLeavesTCP(t *testing.T) {
+	for name, take := range map[string]func(name string) (io.Closer, error){
+		"the listener's": func(name string) (io.Closer, error) { return net.Listen("unix", name) },
+		"its sign's":     func(name string) (io.Closer, error) { return net.ListenPacket("unixgram", name+"?") },
+	} {
+		t.Run(name, func(t *testing.T) {
+			address := reservedAddr(t, netip.MustParseAddr("127.0.0.1"))
+			squatter, err := take("@sdpnet/1/" + address)
+			require.NoError(t, err)
+			defer squatter.Close()
+
+			ln, err := Listen("tcp", address)
+			require.NoError(t, err)
+			defer ln.Close()
+			require.ErrorIs(t, ln.(*Listener).TransportErr(SharedMemory), syscall.EADDRINUSE)
+			c, err := Dial("tcp", address)
+			own(t, c, err, TCP)
+			s, err := ln.Accept()
+			transfer(t, c, own(t, s, err, TCP), 1000)
+		})
+	}
+}
