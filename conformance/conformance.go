@@ -79,10 +79,24 @@ type test struct {
 
 const nettestName = "nettest"
 
+func allTests() []test {
+	return slices.Concat(loadTests(), streamTests(), copyTests(), deadlineTests(),
+		closingTests(), listenTests(), resourceTests())
+}
+
+// subtestNames returns the names that Network.Differences may use. They are API:
+// testdata/subtests.txt lists them.
+func subtestNames(tests []test) []string {
+	names := []string{nettestName}
+	for _, tc := range tests {
+		names = append(names, tc.name)
+	}
+	return names
+}
+
 func run(t *testing.T, n Network, p patience) {
 	t.Helper()
-	tests := slices.Concat(loadTests(), streamTests(), copyTests(), deadlineTests(),
-		closingTests(), listenTests(), resourceTests())
+	tests := allTests()
 	if n.Host == "" {
 		n.Host = "127.0.0.1"
 	}
@@ -140,10 +154,7 @@ func validate(t *testing.T, n Network, tests []test) {
 	if net.ParseIP(n.Host) == nil {
 		t.Fatalf("conformance: Network.Host %q is not an IP address", n.Host)
 	}
-	names := []string{nettestName}
-	for _, tc := range tests {
-		names = append(names, tc.name)
-	}
+	names := subtestNames(tests)
 	for _, name := range slices.Sorted(maps.Keys(n.Differences)) {
 		if !slices.Contains(names, name) {
 			t.Fatalf("conformance: Network.Differences names an unknown test %q; the tests are %v", name, names)

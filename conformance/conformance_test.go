@@ -4,9 +4,11 @@ import (
 	"net"
 	"os"
 	"runtime"
+	"strings"
 	"sync"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 	"golang.org/x/net/nettest"
@@ -20,6 +22,19 @@ func tcp(t *testing.T) Network {
 		t.Skip("the suite expects the results of Linux's TCP")
 	}
 	return Network{Listen: net.Listen, Dial: new(net.Dialer).DialContext, Slow: os.Getenv("SDP_TEST_GUEST") != ""}
+}
+
+func TestSubtestNamesAreKept(t *testing.T) {
+	const list = "testdata/subtests.txt"
+	text, err := os.ReadFile(list)
+	require.NoError(t, err)
+	listed, names := strings.Fields(string(text)), subtestNames(allTests())
+	for _, name := range listed {
+		assert.Contains(t, names, name, "a program's Network.Differences may name this subtest, so it must stay")
+	}
+	for _, name := range names {
+		assert.Contains(t, listed, name, "add the new subtest to %s", list)
+	}
 }
 
 func TestTCP(t *testing.T) {
