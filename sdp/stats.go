@@ -39,7 +39,8 @@ type Stats struct {
 	Workers map[string][]int
 }
 
-// ReadStats returns the process's counters. It holds up no Read or Write.
+// ReadStats returns the process's counters. It takes the lock of each open RDMA
+// connection in turn, so it can hold up a Read or Write there for a moment.
 func ReadStats() Stats { return process.stats() }
 
 // Stats returns the connection's counters, even after Close.
