@@ -54,6 +54,9 @@ func (d *dialing) dialAddr(ctx context.Context, remote netip.AddrPort, text stri
 		c, err = plain.DialContext(ctx, d.network, text)
 	} else if !settled() {
 		c, err = plain.DialContext(ctx, d.network, text)
+		if outOfDescriptors(err) && shm.DropSpare() {
+			c, err = plain.DialContext(ctx, d.network, text)
+		}
 	}
 
 	switch {
@@ -95,6 +98,9 @@ func (d *dialing) dialFast(ctx context.Context, remote netip.AddrPort) (net.Conn
 	var s stream.Stream
 	t, err := SharedMemory, errors.ErrUnsupported
 	if d.allowed.has(SharedMemory) {
+		if !d.allowed.has(TCP) {
+			shm.DropSpare() // it may be of another network namespace, and a miss would be final
+		}
 		s, err = shm.Dial(ctx, d.local, remote)
 	}
 	if err != nil && d.allowed.hasFabric() && !outOfDescriptors(err) && ctx.Err() == nil {

@@ -103,6 +103,18 @@ func TestDialWithoutDescriptors(t *testing.T) {
 	}
 }
 
+func TestOneDescriptorIsEnoughForAPlainServer(t *testing.T) {
+	if !isolate(t) {
+		return
+	}
+	e := spawn(t).echo(local(sdp.TCP))
+	hoardDescriptors(t).release(1)
+	c, err := e.with(sdp.SharedMemory, sdp.TCP).dialer().Dial(e.Network, e.Address)
+	require.NoError(t, err)
+	require.Equal(t, sdp.TCP, sdp.TransportOf(c))
+	require.NoError(t, errors.Join(newFlow(c).exchange(64), c.Close()))
+}
+
 func TestAcceptWithoutDescriptors(t *testing.T) {
 	onAll(t, func(t *testing.T, tr sdp.Transport) {
 		if !isolate(t) {

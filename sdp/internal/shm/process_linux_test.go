@@ -180,7 +180,7 @@ func TestPeerIsKilled(t *testing.T) {
 		}
 		peer.kill()
 		var err error
-		for range clockStride + 1 {
+		for range 5 {
 			time.Sleep(shortSilence)
 			_, err = c.Write([]byte("x"))
 		}

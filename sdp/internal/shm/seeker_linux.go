@@ -41,15 +41,26 @@ func keepSeeker(fd int) {
 	seeker.fd, seeker.kept = fd, true
 	if !seeker.expires {
 		seeker.expires = true
-		time.AfterFunc(seekerLife, dropSeeker)
+		time.AfterFunc(seekerLife, expireSeeker)
 	}
 }
 
-func dropSeeker() {
+func expireSeeker() {
+	seeker.mu.Lock()
+	seeker.expires = false
+	seeker.mu.Unlock()
+	DropSpare()
+}
+
+// DropSpare closes the socket that Dial keeps between calls, and reports whether
+// there was one.
+func DropSpare() bool {
 	seeker.mu.Lock()
 	defer seeker.mu.Unlock()
-	if seeker.kept {
+	kept := seeker.kept
+	if kept {
 		closeSocket(seeker.fd)
 	}
-	seeker.kept, seeker.expires = false, false
+	seeker.kept = false
+	return kept
 }

@@ -29,3 +29,6 @@ func (*Listener) Close() error { return errNotLinux }
 func Dial(context.Context, netip.AddrPort, netip.AddrPort) (stream.Stream, error) {
 	return nil, errNotLinux
 }
+
+// DropSpare has nothing to close.
+func DropSpare() bool { return false }

@@ -16,7 +16,7 @@ import (
 const (
 	shortSilence = time.Millisecond
 	longSilence  = 20 * time.Millisecond
-	clockStride  = 16
+	clockStride  = 4
 )
 
 var epoch = time.Now()
