@@ -29,7 +29,7 @@ func vmFlags(t *testing.T, addr uintptr) []string {
 }
 
 func TestMappingIsNotInheritedAndGoesAtClose(t *testing.T) {
-	r, err := bufpool.NewRegion(bufpool.NewBudget(plenty), 1, new(registrar).register)
+	r, err := bufpool.NewRegion(bufpool.NewBudget(plenty), new(registrar).register, 1)
 	require.NoError(t, err)
 	addr := address(r.Bytes())
 	require.Contains(t, vmFlags(t, addr), "dc")

@@ -100,7 +100,7 @@ func (p *Pool) largestRegion() (*Region, error) {
 		return nil, p.invalid
 	}
 	for n := p.perSlab; ; n /= 2 {
-		r, err := NewRegion(p.budget, n*p.stride, p.register)
+		r, err := NewRegion(p.budget, p.register, n*p.stride)
 		noRoom := errors.Is(err, ErrBudget) || errors.Is(err, syscall.ENOMEM)
 		if !noRoom || n == 1 || n*p.stride <= os.Getpagesize() {
 			return r, err

@@ -185,14 +185,14 @@ func TestBadArguments(t *testing.T) {
 func TestRegionsUnderShares(t *testing.T) {
 	root, k := bufpool.NewBudget(pages(3)), new(registrar)
 	left, right := root.Share(pages(2)), root.Share(pages(2))
-	r, err := bufpool.NewRegion(left, page+1, k.register)
+	r, err := bufpool.NewRegion(left, k.register, page+1)
 	require.NoError(t, err)
 	require.Equal(t, make([]byte, page+1), r.Bytes())
 	require.Zero(t, address(r.Bytes())%uintptr(page))
 
-	_, err = bufpool.NewRegion(left, 1, k.register)
+	_, err = bufpool.NewRegion(left, k.register, 1)
 	require.ErrorIs(t, err, bufpool.ErrBudget, "the share is full")
-	_, err = bufpool.NewRegion(right, 2*page, k.register)
+	_, err = bufpool.NewRegion(right, k.register, 2*page)
 	require.ErrorIs(t, err, bufpool.ErrBudget, "the parent is full")
 	require.Equal(t, []int64{pages(2), left.Limit(), 0}, []int64{root.Used(), left.Used(), right.Used()})
 

@@ -36,7 +36,7 @@ type Region struct {
 
 // NewRegion returns size zeroed, page-aligned bytes. It registers whole pages
 // and charges them to b, or returns [ErrBudget].
-func NewRegion(b *Budget, size int, register RegisterFunc) (*Region, error) {
+func NewRegion(b *Budget, register RegisterFunc, size int) (*Region, error) {
 	if err := checkArgs(b, size, register); err != nil {
 		return nil, err
 	}

@@ -49,7 +49,7 @@ func (p *scripted) makeQP(id card.ID) {
 	t := p.t
 	pd := must[card.PD](t)(id.Device().NewPD())
 	p.cq = must[card.CQ](t)(must[card.Channel](t)(id.Device().NewChannel()).NewCQ(128, 0, 1))
-	p.qp = must[card.QP](t)(id.CreateQP(pd, p.cq, verbs.QPConfig{SendDepth: 64, RecvDepth: 64}))
+	p.qp = must[card.QP](t)(id.NewQP(pd, p.cq, verbs.QPConfig{SendDepth: 64, RecvDepth: 64}))
 	mem := make([]byte, 512)
 	mr := must[card.MR](t)(pd.Register(mem, verbs.AccessLocal))
 	p.receive = verbs.RecvRequest{Data: mem, LKey: mr.LKey()}

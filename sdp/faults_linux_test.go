@@ -47,6 +47,42 @@ func TestCloseNeedsNothingFromAStoppedPeer(t *testing.T) {
 	})
 }
 
+func TestTheHandshakesLastPacketIsLost(t *testing.T) {
+	t.Parallel()
+	for _, transport := range []Transport{RDMA, Rsocket} {
+		lossy := func(t *testing.T) *rig {
+			r := fake{card: fakecard.Options{LateEstablished: true}}.rig(t, transport)
+			r.server.card.SetTiming(fakecard.Timing{Resend: time.Hour})
+			return r
+		}
+		t.Run(transport.String()+"/the kernel is told, but not at once", func(t *testing.T) {
+			t.Parallel()
+			r, start := lossy(t), time.Now()
+			c, s := r.pair(t)
+			eventually(t, "Notify", func() bool { return r.server.card.Calls().Notify == 1 })
+			require.GreaterOrEqual(t, time.Since(start), time.Second)
+			transfer(t, s, c, 100_000)
+		})
+		t.Run(transport.String()+"/an abort is a reset, not a refusal", func(t *testing.T) {
+			r := lossy(t)
+			c, s := r.pair(t)
+			transfer(t, s, c, 100_000)
+			r.server.card.Kill()
+			_, err := c.Read(make([]byte, 1))
+			require.ErrorIs(t, err, syscall.ECONNRESET)
+		})
+		t.Run(transport.String()+"/a close is the end of the stream", func(t *testing.T) {
+			c, s := lossy(t).pair(t)
+			_, err := s.Write([]byte("bye"))
+			require.NoError(t, err)
+			require.NoError(t, s.Close())
+			got, err := io.ReadAll(c)
+			require.NoError(t, err)
+			require.Equal(t, "bye", string(got))
+		})
+	}
+}
+
 // streamUntil has c write to s, breaks something, and returns both ends' errors.
 func streamUntil(t *testing.T, c, s net.Conn, fault func()) (readErr, writeErr error) {
 	data, wrote := pattern(4, 1<<20), make(chan error, 1)

@@ -17,7 +17,7 @@ var protocols = [...]func(context.Context, *fabric.Fabric, fabric.Route) (stream
 }
 
 // greet picks the protocol for a hello that has come to a listener.
-func (s transportSet) greet(hello []byte, _ bool) (fabric.Factory, proto.Reason) {
+func (s transportSet) greet(hello []byte) (fabric.Factory, proto.Reason) {
 	switch {
 	case rsocket.IsHello(hello) && s.has(Rsocket):
 		return rsocket.Greet(hello) // on iWARP it then declines, and the log says why

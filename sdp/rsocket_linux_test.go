@@ -32,7 +32,7 @@ func TestConformanceFakeCardRsocket(t *testing.T) {
 }
 
 func TestConformanceDeviceRsocket(t *testing.T) {
-	deviceRig(t, Rsocket, "SDP_TEST_ADDR").conform(t, nil)
+	conformOnDevice(t, Rsocket)
 }
 
 // allowing returns the same two nodes with other transports allowed.
@@ -248,7 +248,7 @@ func dialAsC(t *testing.T, r *rig, ln net.Listener, options fakecard.Options, ch
 	require.NoError(t, err)
 	p.cq, err = channel.NewCQ(512, 0, 1)
 	require.NoError(t, err)
-	p.qp, err = id.CreateQP(pd, p.cq, verbs.QPConfig{SendDepth: 256, RecvDepth: cCredits})
+	p.qp, err = id.NewQP(pd, p.cq, verbs.QPConfig{SendDepth: 256, RecvDepth: cCredits})
 	require.NoError(t, err)
 	require.NoError(t, p.qp.PostRecv(make([]verbs.RecvRequest, cCredits)))
 

@@ -111,7 +111,7 @@ func equip(t testing.TB, id *ID, tag uint64) *end {
 	e.channel = own(id.Device().NewChannel())(t)
 	e.cq = own(e.channel.NewCQ(2*depth, int(tag), tag))(t)
 	e.mr = own(e.pd.Register(e.mem, AccessRemoteWrite))(t)
-	e.qp = own(id.CreateQP(e.pd, e.cq, QPConfig{SendDepth: depth, RecvDepth: depth}))(t)
+	e.qp = own(id.NewQP(e.pd, e.cq, QPConfig{SendDepth: depth, RecvDepth: depth}))(t)
 	return e
 }
 

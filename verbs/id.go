@@ -167,14 +167,14 @@ func (id *ID) SetAckTimeout(exponent uint8) error {
 	})
 }
 
-// Connect follows EventRouteResolved and CreateQP, and ends in EventEstablished or a
+// Connect follows EventRouteResolved and NewQP, and ends in EventEstablished or a
 // failure event. That can take minutes: to give up, close the id. On software
 // iWARP the call itself blocks for a TCP handshake, holding up only this id.
 func (id *ID) Connect(params ConnParams) error {
 	return id.call("connect", func() error { return id.handshake(false, params, maxConnectData) })
 }
 
-// Accept answers an EventConnectRequest, after CreateQP. Data, or even EventDisconnected,
+// Accept answers an EventConnectRequest, after NewQP. Data, or even EventDisconnected,
 // may come ahead of EventEstablished.
 func (id *ID) Accept(params ConnParams) error {
 	return id.call("accept", func() error { return id.handshake(true, params, maxAcceptData) })

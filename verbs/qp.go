@@ -13,9 +13,9 @@ type QP struct {
 	inline int
 }
 
-// CreateQP makes the id's queue pair, with both its queues reporting to cq. The
+// NewQP makes the id's queue pair, with both its queues reporting to cq. The
 // id must have a device, which is that of pd and cq.
-func (id *ID) CreateQP(pd *PD, cq *CQ, config QPConfig) (*QP, error) {
+func (id *ID) NewQP(pd *PD, cq *CQ, config QPConfig) (*QP, error) {
 	const op = "make a reliable-connected queue pair"
 	id.mu.Lock()
 	defer id.mu.Unlock()

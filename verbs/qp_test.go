@@ -78,7 +78,7 @@ func TestWatcherReportsOverrun(t *testing.T) {
 
 	id := resolve(t, m, server.LocalAddr())
 	cq := own(client.channel.NewCQ(1, 0, 77))(t)
-	qp := own(id.CreateQP(client.pd, cq, QPConfig{SendDepth: 1, RecvDepth: depth}))(t)
+	qp := own(id.NewQP(client.pd, cq, QPConfig{SendDepth: 1, RecvDepth: depth}))(t)
 	require.NoError(t, qp.PostRecv(make([]RecvRequest, depth)))
 	_ = id.Disconnect() // there is no peer to tell, but it flushes the receives
 	require.NoError(t, watcher.events.file.SetReadDeadline(time.Now().Add(patience)))
@@ -90,7 +90,7 @@ func TestChannelDrainsEveryEvent(t *testing.T) {
 	for tag := range uint64(3) {
 		id := resolve(t, m, server.LocalAddr())
 		cq := own(client.channel.NewCQ(2, 0, 10+tag))(t)
-		qp := own(id.CreateQP(client.pd, cq, QPConfig{SendDepth: 1, RecvDepth: 1}))(t)
+		qp := own(id.NewQP(client.pd, cq, QPConfig{SendDepth: 1, RecvDepth: 1}))(t)
 		require.NoError(t, cq.Arm())
 		require.NoError(t, qp.PostRecv(make([]RecvRequest, 1)))
 		_ = id.Disconnect() // there is no peer to tell, but it flushes the receive

@@ -47,7 +47,9 @@ func describe(pkg *types.Package) (lines []string) {
 		if s, ok := named.Underlying().(*types.Struct); ok {
 			add("type %s struct", id)
 			for field := range s.Fields() {
-				if field.Exported() {
+				if field.Exported() && field.Embedded() {
+					add("type %s struct, embeds %s", id, types.TypeString(field.Type(), name))
+				} else if field.Exported() {
 					add("type %s struct, %s %s", id, field.Name(), types.TypeString(field.Type(), name))
 				}
 			}

@@ -168,7 +168,19 @@ func TestChurn(t *testing.T) {
 		}
 		p := spawn(t)
 		e := p.echo(local(tr))
-		cycle := func(n int) { require.NoError(t, inParallel(4, n, func(int) error { return visit(t, e) })) }
+		cycle := func(n int) {
+			require.NoError(t, inParallel(4, n, func(i int) error {
+				if i%2 == 0 {
+					return visit(t, e)
+				}
+				// This disconnect races with the end of the handshake.
+				c, err := e.dial(t.Context())
+				if err != nil {
+					return err
+				}
+				return c.Close()
+			}))
+		}
 		backAgain := warmUp(t, p, tr, func() { cycle(50) })
 		cycle(count(tr, 10_000, 1000))
 		backAgain()

@@ -58,8 +58,8 @@ type ID interface {
 	LocalAddr() netip.AddrPort
 	RemoteAddr() netip.AddrPort
 
-	// CreateQP makes the id's queue pair, with both its queues reporting to cq.
-	CreateQP(pd PD, cq CQ, config verbs.QPConfig) (QP, error)
+	// NewQP makes the id's queue pair, with both its queues reporting to cq.
+	NewQP(pd PD, cq CQ, config verbs.QPConfig) (QP, error)
 	Connect(params verbs.ConnParams) error
 	Accept(params verbs.ConnParams) error
 	Reject(privateData []byte) error

@@ -59,13 +59,13 @@ func (id systemID) Device() Device {
 	return nil
 }
 
-func (id systemID) CreateQP(pd PD, cq CQ, config verbs.QPConfig) (QP, error) {
+func (id systemID) NewQP(pd PD, cq CQ, config verbs.QPConfig) (QP, error) {
 	realPD, okPD := pd.(systemPD)
 	realCQ, okCQ := cq.(*verbs.CQ)
 	if !okPD || !okCQ {
 		return nil, fmt.Errorf("make a queue pair from %T and %T: %w", pd, cq, syscall.EINVAL)
 	}
-	return orNil[QP](id.ID.CreateQP(realPD.PD, realCQ, config))
+	return orNil[QP](id.ID.NewQP(realPD.PD, realCQ, config))
 }
 
 func (d systemDevice) NewPD() (PD, error) {

@@ -44,7 +44,7 @@ func TestSystemIdentities(t *testing.T) {
 	require.True(t, cq == nil && err != nil)
 	cq, err = channel.NewCQ(2, 0, 1)
 	closeLater(cq, err)
-	qp, err := id.CreateQP(pd, cq, verbs.QPConfig{SendDepth: 1, RecvDepth: 1})
+	qp, err := id.NewQP(pd, cq, verbs.QPConfig{SendDepth: 1, RecvDepth: 1})
 	closeLater(qp, err)
 	require.NoError(t, qp.PostRecv(make([]verbs.RecvRequest, 1)))
 }

@@ -17,7 +17,7 @@ import (
 type Protocol interface {
 	stream.Stream
 
-	// Open gets memory, calls CreateQP and posts receives. Nothing else touches
+	// Open gets memory, calls NewQP and posts receives. Nothing else touches
 	// the protocol meanwhile. It returns our side of the handshake.
 	Open(ctx context.Context) (verbs.ConnParams, error)
 	// Start takes the acceptor's private data, on the dialler only. If it
@@ -67,14 +67,13 @@ type Link struct {
 	err      error // why the link is down
 	holds    int   // reasons to put off the teardown
 
-	running       bool // completions go to the protocol
-	established   bool
-	establishedAt time.Time
-	hungUp        bool            // the peer has disconnected
-	onLive        func(live bool) // tells the listener how the handshake ended
-	closing       bool
-	deaf          bool        // the peer broke the rules, so the rest is ignored
-	timer         *time.Timer // bounds the handshake, and later the close
+	running     bool // completions go to the protocol
+	established bool
+	notice      *time.Timer     // see notifyLater
+	onLive      func(live bool) // tells the listener how the handshake ended
+	closing     bool
+	deaf        bool        // the peer broke the rules, so the rest is ignored
+	timer       *time.Timer // bounds the handshake, and later the close
 
 	// Until it is down, a running link is armed or covered, or both.
 	armed, covered bool

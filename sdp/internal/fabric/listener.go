@@ -29,7 +29,7 @@ type ListenConfig struct {
 	Gate *stream.Gate
 	// Greet reads a hello, and returns the protocol for it or why there is none.
 	// With neither, the reject doesn't say that we are one of ours.
-	Greet func(hello []byte, iwarp bool) (Factory, proto.Reason)
+	Greet func(hello []byte) (Factory, proto.Reason)
 }
 
 // A Listener finishes handshakes in the background.
@@ -143,7 +143,7 @@ func (ln *Listener) onRequest(id card.ID, hello []byte) {
 	var factory Factory
 	reason := proto.NotOffered
 	if ln.serves(id) {
-		factory, reason = ln.config.Greet(hello, id.Device().IWARP())
+		factory, reason = ln.config.Greet(hello)
 	}
 	if factory != nil {
 		l := ln.f.newLink()
@@ -234,9 +234,7 @@ func (l *Link) checkLive() {
 	if !l.protocol.Live(l.established) {
 		return
 	}
-	if !l.established && l.err == nil {
-		_ = l.id.Notify() // the last packet of the handshake may be lost
-	}
+	l.notifyLater()
 	l.timer.Stop()
 	l.endHandshake(true)
 }

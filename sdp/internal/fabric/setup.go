@@ -21,6 +21,8 @@ const (
 	// after its link is cut. Soft-RoCE would take 7 retries to mean for ever.
 	Retries    = 6
 	ackTimeout = 17
+
+	notifyDelay = time.Second
 )
 
 // checkDevice refuses the device that the route gave unless it is allowed.
@@ -68,9 +70,9 @@ func (f *Fabric) slowly(ctx context.Context, do func() error) error {
 	}
 }
 
-// CreateQP makes the link's queues, in pd or if that is nil in the device's
+// NewQP makes the link's queues, in pd or if that is nil in the device's
 // shared domain. It is for Protocol.Open.
-func (l *Link) CreateQP(ctx context.Context, pd card.PD, config verbs.QPConfig) error {
+func (l *Link) NewQP(ctx context.Context, pd card.PD, config verbs.QPConfig) error {
 	if pd == nil {
 		pd = l.dev.pd
 	}
@@ -82,7 +84,7 @@ func (l *Link) CreateQP(ctx context.Context, pd card.PD, config verbs.QPConfig) 
 			}
 			l.cq = cq
 		}
-		qp, err := l.id.CreateQP(pd, l.cq, config)
+		qp, err := l.id.NewQP(pd, l.cq, config)
 		if err == nil {
 			l.qp = qp
 		}
@@ -103,7 +105,8 @@ func (l *Link) onEvent(event card.Event) {
 	case verbs.EventAddrResolved, verbs.EventRouteResolved:
 		nudge(l.step)
 	case verbs.EventEstablished:
-		l.established, l.establishedAt = true, time.Now()
+		l.established = true
+		stop(l.notice)
 		if !l.running {
 			// Committing here leaves no gap in which the peer's last words
 			// could be taken for a failed dial.
@@ -123,11 +126,31 @@ func (l *Link) onEvent(event card.Event) {
 		}
 		l.Fail(removedError(name))
 	default:
-		l.hungUp = event.Type == verbs.EventDisconnected
+		if l.running && event.Type == verbs.EventRejected {
+			// A peer that closes before it hears the end of the handshake sends this.
+			event.Type = verbs.EventDisconnected
+		}
 		if err := eventError(event); err != nil {
 			l.Fail(err)
 		}
 	}
+}
+
+// notifyLater is for data that comes ahead of Established. The connection works
+// meanwhile, and the kernel is told only if the handshake's last packet seems lost.
+// Telling it at once is not safe: if either end then disconnects straight away,
+// Linux 6.12 keeps resending its reply, and the id and the process hang for that long.
+func (l *Link) notifyLater() {
+	if l.established || l.err != nil || l.notice != nil {
+		return
+	}
+	l.notice = time.AfterFunc(notifyDelay, func() {
+		l.Lock()
+		defer l.Unlock()
+		if !l.established && l.err == nil {
+			_ = l.id.Notify() // fails if Established is on its way after all
+		}
+	})
 }
 
 func (l *Link) onAsync(kind verbs.AsyncType) {
@@ -135,9 +158,7 @@ func (l *Link) onAsync(kind verbs.AsyncType) {
 	defer l.Unlock()
 	switch kind {
 	case verbs.AsyncCommEstablished:
-		if l.err == nil && !l.established {
-			_ = l.id.Notify() // fails if Established is on its way after all
-		}
+		l.notifyLater()
 	case verbs.AsyncQPAccessError, verbs.AsyncQPRequestError:
 		l.Fail(fmt.Errorf("%w: the peer made a request that the queue pair forbids", syscall.EPROTO))
 	case verbs.AsyncCQError, verbs.AsyncQPFatal:

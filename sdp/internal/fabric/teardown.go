@@ -14,10 +14,6 @@ const (
 	// last bytes, and lingerLimit how long we keep trying in the background.
 	closeWait   = 2 * time.Second
 	lingerLimit = 60 * time.Second
-
-	// On Linux 6.12, a disconnect request that comes within moments of the
-	// handshake can leave the id impossible to destroy, and the process unkillable.
-	settleTime = 50 * time.Millisecond
 )
 
 var errClosed = net.ErrClosed
@@ -30,7 +26,7 @@ func (l *Link) Fail(err error) {
 	l.err = err
 	l.f.memory.dying.Add(1)
 	if l.running || l.established {
-		l.disconnect()
+		_ = l.id.Disconnect() // fails if the peer or the device went first
 	}
 	if l.running {
 		// Manager events overtake completions. Once the queue pair is in the
@@ -49,33 +45,13 @@ func (l *Link) Fail(err error) {
 	if l.onLive != nil {
 		l.endHandshake(false)
 	}
-	stop(l.timer, l.keepalive.timer, l.keepalive.persist)
+	stop(l.timer, l.notice, l.keepalive.timer, l.keepalive.persist)
 	close(l.down)
 	nudge(l.wake[0])
 	nudge(l.wake[1])
 	if l.holds == 0 {
 		go l.teardown()
 	}
-}
-
-// disconnect stops the queue pair and tells the peer. Our own request waits until
-// the handshake has settled.
-func (l *Link) disconnect() {
-	wait := settleTime - time.Since(l.establishedAt)
-	if !l.established {
-		wait = settleTime
-	}
-	if wait <= 0 || l.hungUp {
-		_ = l.id.Disconnect() // fails if the peer or the device went first
-		return
-	}
-	l.Hold()
-	time.AfterFunc(wait, func() {
-		l.Lock()
-		defer l.Unlock()
-		_ = l.id.Disconnect()
-		l.Drop()
-	})
 }
 
 func (l *Link) failLocking(err error) {

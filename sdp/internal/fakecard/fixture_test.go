@@ -96,7 +96,7 @@ func (e *end) equip() {
 	}
 	e.pd, e.channel, e.mem = must(dev.NewPD()), must(dev.NewChannel()), make([]byte, 64*(depth+1))
 	e.mr, e.cq = must(e.pd.Register(e.mem, verbs.AccessLocal)), must(e.channel.NewCQ(2*depth, 0, 7))
-	e.qp = must(e.id.CreateQP(e.pd, e.cq, verbs.QPConfig{SendDepth: depth, RecvDepth: depth}))
+	e.qp = must(e.id.NewQP(e.pd, e.cq, verbs.QPConfig{SendDepth: depth, RecvDepth: depth}))
 }
 
 func (e *end) resolve(to netip.AddrPort) {

@@ -210,6 +210,7 @@ func (i *id) establish() {
 
 func (i *id) Notify() error {
 	return i.do("Notify", func() error {
+		i.host.retired.Notify++
 		if !i.host.opts.IWARP {
 			i.establish()
 		}

@@ -126,10 +126,11 @@ func (h *Host) Live() Resources {
 	return r
 }
 
-// Calls counts a host's use of the data path.
+// Calls counts a host's use of the data path, and of Notify.
 type Calls struct {
 	PostSend, PostRecv, Poll, Arm int // calls
 	Sent, Signalled, Inline       int // send requests
+	Notify                        int
 }
 
 func (c *Calls) add(d Calls) {

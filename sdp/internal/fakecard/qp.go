@@ -58,7 +58,7 @@ type qp struct {
 	staged  bool              // stage has yet to arrive
 }
 
-func (i *id) CreateQP(domain card.PD, queue card.CQ, config verbs.QPConfig) (card.QP, error) {
+func (i *id) NewQP(domain card.PD, queue card.CQ, config verbs.QPConfig) (card.QP, error) {
 	h := i.host
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()
@@ -71,13 +71,13 @@ func (i *id) CreateQP(domain card.PD, queue card.CQ, config verbs.QPConfig) (car
 	case i.state == removed:
 		return nil, errGone
 	case i.qp != nil:
-		return nil, h.violate(syscall.EINVAL, "CreateQP on an id that has one")
+		return nil, h.violate(syscall.EINVAL, "NewQP on an id that has one")
 	case p == nil || c == nil || p.dev != i.dev || c.channel.dev != i.dev:
-		return nil, h.violate(syscall.EINVAL, "CreateQP with a PD or CQ that is not on the id's device")
+		return nil, h.violate(syscall.EINVAL, "NewQP with a PD or CQ that is not on the id's device")
 	case p.closed || c.closed.Load():
-		return nil, h.violate(os.ErrClosed, "CreateQP with a PD or CQ after Close")
+		return nil, h.violate(os.ErrClosed, "NewQP with a PD or CQ after Close")
 	case config.SendDepth <= 0 || config.RecvDepth <= 0:
-		return nil, h.violate(syscall.EINVAL, "CreateQP with depths %+v", config)
+		return nil, h.violate(syscall.EINVAL, "NewQP with depths %+v", config)
 	case c.checked && c.attached+slots > c.size:
 		return nil, h.violate(syscall.EINVAL, "CQ of %d entries is smaller than its %d attached slots", c.size, c.attached+slots)
 	}

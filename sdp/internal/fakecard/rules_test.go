@@ -38,14 +38,14 @@ var refusals = []struct {
 	{"smaller than its 10 attached slots", Options{}, func(a, _ *end) error {
 		i := must(a.cm.NewID())
 		require.NoError(a.tb, i.Bind(at("127.0.0.2:0"), false))
-		return second(i.CreateQP(a.pd, a.cq, verbs.QPConfig{SendDepth: 1, RecvDepth: 1}))
+		return second(i.NewQP(a.pd, a.cq, verbs.QPConfig{SendDepth: 1, RecvDepth: 1}))
 	}},
 	{"overran", Options{}, func(a, _ *end) error {
 		for range 3 {
 			a.receive(depth)
 			_ = a.id.Disconnect()
 			require.NoError(a.tb, a.qp.Close())
-			a.qp = must(a.id.CreateQP(a.pd, a.cq, verbs.QPConfig{SendDepth: depth, RecvDepth: depth}))
+			a.qp = must(a.id.NewQP(a.pd, a.cq, verbs.QPConfig{SendDepth: depth, RecvDepth: depth}))
 		}
 		a.async(verbs.AsyncCQError, 7)
 		return second(a.cq.Poll(nil))

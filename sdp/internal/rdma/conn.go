@@ -44,7 +44,7 @@ func (c *conn) Open(ctx context.Context) (verbs.ConnParams, error) {
 		return verbs.ConnParams{}, err
 	}
 	depths := verbs.QPConfig{SendDepth: sendSlots, RecvDepth: maxRecvs}
-	if err := c.CreateQP(ctx, nil, depths); err != nil {
+	if err := c.NewQP(ctx, nil, depths); err != nil {
 		return verbs.ConnParams{}, err
 	}
 	c.out.inline = min(c.QP().Inline(), len(c.out.scratch))

@@ -47,7 +47,7 @@ type prober struct{ *conn }
 
 func (p prober) Open(ctx context.Context) (verbs.ConnParams, error) {
 	hello := proto.Hello{Newest: proto.Version, Oldest: proto.Version, Probe: true}
-	return verbs.ConnParams{PrivateData: hello.Bytes()}, p.CreateQP(ctx, nil, verbs.QPConfig{SendDepth: 1, RecvDepth: 1})
+	return verbs.ConnParams{PrivateData: hello.Bytes()}, p.NewQP(ctx, nil, verbs.QPConfig{SendDepth: 1, RecvDepth: 1})
 }
 
 func (prober) Start([]byte) error { return errProbeAccepted }

@@ -60,7 +60,7 @@ func (c *conn) Open(ctx context.Context) (verbs.ConnParams, error) {
 	if err := c.mem.open(ctx, c.Link); err != nil {
 		return verbs.ConnParams{}, err
 	}
-	if err := c.CreateQP(ctx, c.mem.pd, verbs.QPConfig{SendDepth: sendSlots, RecvDepth: recvSlots}); err != nil {
+	if err := c.NewQP(ctx, c.mem.pd, verbs.QPConfig{SendDepth: sendSlots, RecvDepth: recvSlots}); err != nil {
 		return verbs.ConnParams{}, err
 	}
 	c.in = inbox{ring: c.mem.ring(), unposted: recvSlots}

@@ -38,10 +38,10 @@ type region struct {
 
 func (r *region) take(b *bufpool.Budget, pd card.PD, size int, access verbs.Access) (err error) {
 	if r.Region == nil {
-		r.Region, err = bufpool.NewRegion(b, size, func(mem []byte) (_ bufpool.Registration, err error) {
+		r.Region, err = bufpool.NewRegion(b, func(mem []byte) (_ bufpool.Registration, err error) {
 			r.mr, err = pd.Register(mem, access)
 			return r.mr, err
-		})
+		}, size)
 	}
 	return err
 }
