@@ -2,9 +2,17 @@ package sdp
 
 import (
 	"context"
+	"errors"
+	"maps"
 	"net"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
 	"testing"
+	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/sdpnet/sdpnet/conformance"
@@ -47,4 +55,37 @@ func TestConformanceFakeCard(t *testing.T) {
 	}
 }
 
-func TestConformanceDevice(t *testing.T) { deviceRig(t, RDMA, "SDP_TEST_ADDR").conform(t, nil) }
+func TestConformanceDevice(t *testing.T) { conformOnDevice(t, RDMA) }
+
+// conformOnDevice runs the suite, and checks that it leaves nothing in the kernel.
+func conformOnDevice(t *testing.T, want Transport) {
+	r := deviceRig(t, want, "SDP_TEST_ADDR")
+	ln := r.listen(t)
+	c, s := r.connect(t, ln, want)
+	require.ElementsMatch(t, resourceKinds, slices.Collect(maps.Keys(kernelResources(t))), "rdma res show misses what is open")
+	require.NoError(t, errors.Join(c.Close(), s.Close(), ln.Close()))
+
+	r.conform(t, nil)
+	require.EventuallyWithT(t, func(c *assert.CollectT) {
+		assert.Empty(c, kernelResources(c))
+	}, patience, 200*time.Millisecond, "rdma res show still has resources of this process")
+}
+
+// librdmacm keeps its context open for good, so contexts aren't counted.
+var resourceKinds = []string{"pd", "mr", "cq", "qp", "cm_id"}
+
+// kernelResources counts this process's RDMA resources, of the kinds that it has.
+func kernelResources(t require.TestingT) map[string]int {
+	// It goes by the program's name, since the pid that rdma shows is a thread's.
+	name, err := os.ReadFile("/proc/self/comm")
+	require.NoError(t, err)
+	counts := map[string]int{}
+	for _, kind := range resourceKinds {
+		out, err := exec.Command("rdma", "res", "show", kind).CombinedOutput()
+		require.NoError(t, err, "rdma res show %s, of iproute2: %s", kind, out)
+		if n := strings.Count(string(out), " comm "+strings.TrimSpace(string(name))); n > 0 {
+			counts[kind] = n
+		}
+	}
+	return counts
+}
