@@ -24,12 +24,13 @@ func settingsErr() error {
 }
 
 // allows reports whether a variable that holds a list leaves any of the names allowed.
+// It repeats the syntax of package sdp, and a test holds the two together.
 func allows(variable string, names ...string) bool {
-	list := strings.FieldsFunc(strings.ToLower(os.Getenv(variable)), func(r rune) bool {
-		return unicode.IsSpace(r) || strings.ContainsRune(",;\"'\ufeff", r)
-	})
-	if len(list) == 0 || len(list) == 1 && (list[0] == "auto" || list[0] == "default") {
+	isPadding := func(r rune) bool { return unicode.IsSpace(r) || strings.ContainsRune("\"'\ufeff", r) }
+	value := strings.ToLower(strings.TrimFunc(os.Getenv(variable), isPadding))
+	if value == "" || value == "auto" || value == "default" {
 		return true
 	}
+	list := strings.FieldsFunc(value, func(r rune) bool { return r == ',' || r == ';' || isPadding(r) })
 	return slices.ContainsFunc(names, func(name string) bool { return slices.Contains(list, strings.ToLower(name)) })
 }

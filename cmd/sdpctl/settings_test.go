@@ -1,0 +1,81 @@
+package main
+
+import (
+	"net"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/sdp"
+	"github.com/sdpnet/sdpnet/verbs"
+)
+
+// spellings returns values that mean the default, and lists of a, b or both.
+func spellings(a, b string) []string {
+	values := []string{"", " ", `""`, "auto", " Default\n", `'AUTO'`, "\ufeffauto"}
+	for _, name := range []string{a, b} {
+		values = append(values, name, strings.ToUpper(name), `"`+name+`"`, "\ufeff'"+name+"'\r\n", ","+name+";")
+	}
+	for _, between := range []string{",", ";", " ", "\t", "\n", "\u00a0", " , ", ",,", `","`, "'", "\ufeff"} {
+		values = append(values, a+between+b, b+between+a)
+	}
+	return values
+}
+
+// listenErr returns why a listener on host goes without a transport.
+func listenErr(t *testing.T, host string, transport sdp.Transport) error {
+	t.Helper()
+	ln, err := sdp.Listen("tcp", net.JoinHostPort(host, "0"))
+	require.NoError(t, err)
+	defer ln.Close()
+	return ln.(*sdp.Listener).TransportErr(transport)
+}
+
+func TestTransportListsAreReadAsPackageSDPDoes(t *testing.T) {
+	// Both transports leave Listen something that works, with or without a device.
+	atEachSite(t, func(t *testing.T, s site) {
+		for _, value := range append(spellings("shm", "tcp"), "all", "tcp,ALL") {
+			t.Setenv("SDP_TRANSPORTS", value)
+			for _, transport := range s.transports {
+				assert.Equal(t, listenErr(t, s.host, transport) == nil, allows("SDP_TRANSPORTS", transport.String(), "all"),
+					"%v in %q", transport, value)
+			}
+		}
+	})
+}
+
+func TestDoctorRejectsTheListsThatPackageSDPDoes(t *testing.T) {
+	for variable, values := range map[string][]string{
+		"SDP_TRANSPORTS": {",", "auto,", "auto,rdma", "rdma+tcp", "rdma:tcp"},
+		"SDP_DEVICE":     {";", "mlx5_0:1", "^mlx5_0"},
+	} {
+		t.Run(variable, func(t *testing.T) {
+			for _, value := range values {
+				t.Setenv(variable, value)
+				_, err := sdp.Listen("tcp", "127.0.0.1:0")
+				require.ErrorContains(t, err, variable, "%q", value)
+				assert.ErrorContains(t, settingsErr(), variable, "%q", value)
+			}
+		})
+	}
+}
+
+func TestDeviceListsAreReadAsPackageSDPDoes(t *testing.T) {
+	host := rdmaAddr(t)
+	devices, err := verbs.Devices()
+	require.NoError(t, err)
+	var name string
+	for _, device := range devices {
+		if t.Setenv("SDP_DEVICE", device.Name); listenErr(t, host, sdp.RDMA) == nil {
+			name = device.Name
+		}
+	}
+	require.NotEmpty(t, name, "no device has %s", host)
+
+	for _, value := range append(spellings(name, "absent0"), name+"0", name[:len(name)-1], "all", "auto,", "auto,"+name) {
+		t.Setenv("SDP_DEVICE", value)
+		assert.Equal(t, listenErr(t, host, sdp.RDMA) == nil, allows("SDP_DEVICE", name), "%q", value)
+	}
+}
