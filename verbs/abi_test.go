@@ -36,7 +36,7 @@ func compile(source string) error {
 func needCompiler(t *testing.T, includes string) {
 	t.Helper()
 	err := compile(includes)
-	if err != nil && os.Getenv("CI") != "true" {
+	if err != nil && os.Getenv("SDP_TEST_STRICT") == "" {
 		t.Skipf("needs cc, libibverbs-dev and librdmacm-dev: %v", err)
 	}
 	require.NoError(t, err)

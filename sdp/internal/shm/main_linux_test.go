@@ -79,9 +79,10 @@ func linger(say string) {
 	_, _ = io.Copy(io.Discard, os.Stdin)
 }
 
+// skipOutsideCI fails the test instead if SDP_TEST_STRICT is set, as .ci/run has it.
 func skipOutsideCI(t *testing.T, why string) {
 	t.Helper()
-	require.NotEqual(t, "true", os.Getenv("CI"), why)
+	require.Empty(t, os.Getenv("SDP_TEST_STRICT"), "SDP_TEST_STRICT forbids a skip: %s", why)
 	t.Skip(why)
 }
 
