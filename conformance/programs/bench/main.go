@@ -63,6 +63,10 @@ func run(ctx context.Context, args []string, out, progress io.Writer) error {
 	if err != nil {
 		return err
 	}
+	return o.run(ctx, out, progress)
+}
+
+func (o options) run(ctx context.Context, out, progress io.Writer) error {
 	if runtime.GOOS != "linux" {
 		return errors.New("the benchmarks need Linux")
 	}
@@ -87,7 +91,7 @@ func run(ctx context.Context, args []string, out, progress io.Writer) error {
 	}
 
 	fmt.Fprint(out, "\n", r.markdown())
-	err = errors.Join(ctx.Err(), guestErr, r.failures())
+	err := errors.Join(ctx.Err(), guestErr, r.failures())
 	switch {
 	case o.write == "":
 		return err
@@ -109,7 +113,7 @@ func parseFlags(args []string, out io.Writer) (options, error) {
 	flags.DurationVar(&o.Time, "time", 400*time.Millisecond, "the length of a run, after its warm-up; a third of it in the size sweeps")
 	flags.BoolVar(&o.Peers, "peers", true, "run every peer, not just the one that the target names")
 	flags.StringVar(&o.Profile, "cpuprofile", "", "profile our processes into `prefix`.ROW.{client,server}.ROUND.pprof")
-	flags.StringVar(&o.write, "write", "", "update performance.md and performance.svg in this `folder`")
+	flags.StringVar(&o.write, "write", "", "update performance.md and performance.svg in this `folder`; not with -only")
 	flags.Func("rdma", "boot no guest, and use the RDMA device that has this `address` of this host", func(s string) (err error) {
 		o.RDMA, err = ownAddress(s)
 		return err
@@ -128,6 +132,8 @@ func parseFlags(args []string, out io.Writer) (options, error) {
 	switch {
 	case flags.NArg() > 0:
 		return o, fmt.Errorf("unexpected argument %q; -only selects rows", flags.Arg(0))
+	case o.write != "" && o.only.String() != "":
+		return o, errors.New("-write replaces all of the page's figures, so it can't go with -only")
 	case o.Rounds < 1:
 		return o, errors.New("-rounds must be at least 1")
 	case o.Time < time.Millisecond:

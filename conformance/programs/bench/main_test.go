@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"io"
 	"os"
 	"path/filepath"
@@ -23,19 +24,29 @@ func TestMain(m *testing.M) {
 
 // bench runs the command for one short round, unless args say otherwise.
 func bench(t *testing.T, args ...string) (string, error) {
+	return benchInto(t, "", args...)
+}
+
+// benchInto also writes the page, which the flags allow only with every row.
+func benchInto(t *testing.T, dir string, args ...string) (string, error) {
 	if runtime.GOOS != "linux" {
 		t.Skip("the benchmarks need Linux")
 	}
 	t.Setenv("GORACE", "atexit_sleep_ms=0")
+	o, err := parseFlags(append([]string{"-rounds", "1", "-time", "5ms"}, args...), io.Discard)
+	if err != nil {
+		return "", err
+	}
+	o.write = cmp.Or(dir, o.write)
 	var out strings.Builder
-	err := run(t.Context(), append([]string{"-rounds", "1", "-time", "5ms"}, args...), &out, io.Discard)
+	err = o.run(t.Context(), &out, io.Discard)
 	return out.String(), err
 }
 
 func TestEveryWorkloadRuns(t *testing.T) {
 	t.Setenv("PATH", t.TempDir()) // no UCX
 	dir := t.TempDir()
-	out, err := bench(t, "-only", `^shm-|^dial-|^sweep-shm-.*-(1|4194304)$`, "-write", dir, "-cpuprofile", filepath.Join(dir, "cpu"))
+	out, err := benchInto(t, dir, "-only", `^shm-|^dial-|^sweep-shm-.*-(1|4194304)$`, "-cpuprofile", filepath.Join(dir, "cpu"))
 	require.NoError(t, err)
 	assert.Regexp(t, `Targets met: \d+ of 13\.`, out)
 	assert.Regexp(t, `UCX +\| missing`, out)
@@ -54,7 +65,7 @@ func TestEveryWorkloadRuns(t *testing.T) {
 func TestWrongTransportFails(t *testing.T) {
 	t.Setenv("SDP_TRANSPORTS", "tcp")
 	dir := t.TempDir()
-	out, err := bench(t, "-only", "^shm-rtt$", "-peers=false", "-write", dir)
+	out, err := benchInto(t, dir, "-only", "^shm-rtt$", "-peers=false")
 	assert.ErrorContains(t, err, "over tcp, not shm")
 	assert.Contains(t, out, "Not measured: shm-rtt")
 	assert.NotContains(t, out, "unix")
@@ -74,6 +85,17 @@ func TestBadArguments(t *testing.T) {
 		_, err := bench(t, strings.Fields(args)...)
 		assert.ErrorContains(t, err, want, args)
 	}
+}
+
+func TestWriteTakesEveryRow(t *testing.T) {
+	dir := t.TempDir()
+	err := run(t.Context(), []string{"-only", "^shm-rtt$", "-write", dir}, io.Discard, io.Discard)
+	assert.ErrorContains(t, err, "can't go with -only")
+	assert.NoFileExists(t, filepath.Join(dir, pageName))
+
+	o, err := parseFlags([]string{"-write", dir}, io.Discard)
+	require.NoError(t, err)
+	assert.Equal(t, dir, o.write)
 }
 
 func TestRowNamesAreUnique(t *testing.T) {
