@@ -16,14 +16,17 @@ const (
 	// balance sums the differences, and spinning stops when it is overdrawn.
 	breakEven   = 70
 	overdrawn   = -90
-	fullBalance = 1000
+	fullBalance = 4000
 
 	// The first waits are for the peer to accept, which needs the processor.
 	openingWaits = 2
 
-	// Each stop in a row is four times as many waits as the one before.
-	firstPause = 8
+	// Each stop is twice as many waits as the one before, until spins have earned
+	// recovered. Two ends that both park are slow for each other, so stops that
+	// grew faster would outlast their cause, such as a garbage collection.
+	firstPause = 2
 	lastPause  = 2048
+	recovered  = 4 * breakEven
 
 	// After spinning for this many parked waits' time, a few waits park, in case
 	// the traffic has changed.
@@ -40,8 +43,9 @@ type policy struct {
 	parked  time.Duration // their median
 
 	balance int
-	pause   int // the length of the last stop
-	skip    int // waits left in this one
+	pause   int  // the length of the last stop
+	skip    int  // waits left in this one
+	grace   bool // the next spin may run out for free, since the peer has been parking too
 	spun    time.Duration
 }
 
@@ -54,8 +58,8 @@ func newPolicy(limit time.Duration) policy {
 
 // won records a spin that cost next to nothing.
 func (p *policy) won() {
-	if p.balance += breakEven; p.balance >= fullBalance {
-		p.balance, p.pause = fullBalance, 0
+	if p.balance = min(p.balance+breakEven, fullBalance); p.balance >= recovered {
+		p.pause = 0
 	}
 }
 
@@ -75,14 +79,16 @@ func (p *policy) took(d time.Duration) {
 
 // ranOut records a spin that ended in parking after all.
 func (p *policy) ranOut() {
-	if p.balance -= 100*limitFactor - breakEven; p.balance < overdrawn {
+	if p.grace {
+		p.grace = false
+	} else if p.balance -= 100*limitFactor - breakEven; p.balance < overdrawn {
 		p.stop()
 	}
 }
 
 func (p *policy) stop() {
-	p.pause = min(max(4*p.pause, firstPause), lastPause)
-	p.skip, p.balance, p.spun = p.pause, 0, 0
+	p.pause = min(max(2*p.pause, firstPause), lastPause)
+	p.skip, p.balance, p.spun, p.grace = p.pause, 0, 0, true
 }
 
 // slept records a wait that parked without spinning first.

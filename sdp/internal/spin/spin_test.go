@@ -63,6 +63,17 @@ func TestSpinningLastsOnlyWhileItPays(t *testing.T) {
 	}
 }
 
+func TestAShortHiccupCostsFewWaits(t *testing.T) {
+	const us = time.Microsecond
+	p := newPolicy(-1)
+	for range 100 {
+		play(&p, 100, 20*us, 80*us)
+		play(&p, 20, time.Millisecond, 80*us)
+	}
+	attempts, _ := play(&p, 100, 20*us, 80*us)
+	assert.Greater(t, attempts, 0.9)
+}
+
 func TestAFixedLimitIsKept(t *testing.T) {
 	p := newPolicy(20 * time.Microsecond)
 	attempts, _ := play(&p, 10_000, 200*time.Microsecond, time.Millisecond)
