@@ -99,7 +99,9 @@ func (d *dialing) dialFast(ctx context.Context, remote netip.AddrPort) (net.Conn
 	t, err := SharedMemory, errors.ErrUnsupported
 	if d.allowed.has(SharedMemory) {
 		if !d.allowed.has(TCP) {
-			shm.DropSpare() // it may be of another network namespace, and a miss would be final
+			// A kept socket may be of another network namespace, and a miss would be final.
+			shm.DropSpare()
+			defer shm.DropSpare()
 		}
 		s, err = shm.Dial(ctx, d.local, remote)
 	}

@@ -33,6 +33,15 @@ func Dial(ctx context.Context, local, remote netip.AddrPort) (stream.Stream, err
 		return nil, ErrNoListener
 	}
 	d := dial{local: local, remote: remote}
+	s, err := d.run(ctx)
+	if outOfDescriptors(err) && DropSpare() {
+		d = dial{local: local, remote: remote, frugal: true}
+		return d.run(ctx)
+	}
+	return s, err
+}
+
+func (d *dial) run(ctx context.Context) (stream.Stream, error) {
 	if err := d.lookForSign(); err != nil {
 		return nil, err
 	}
@@ -63,21 +72,20 @@ type dial struct {
 	local, remote netip.AddrPort // as given
 	hello         hello
 	wildcard      bool // the listener is on the wildcard address
+	frugal        bool // descriptors are short, so none is kept
 }
 
 // lookForSign is all that happens in the common case, in which nobody is there.
-func (d *dial) lookForSign() (err error) {
+func (d *dial) lookForSign() error {
 	fd, err := takeSeeker()
 	if err != nil {
 		return err
 	}
-	defer func() {
-		if err == ErrNoListener {
-			keepSeeker(fd)
-		} else {
-			closeSocket(fd)
-		}
-	}()
+	if d.frugal {
+		defer closeSocket(fd)
+	} else {
+		defer keepSeeker(fd)
+	}
 	h := &d.hello
 	h.dst = netip.AddrPortFrom(destination(bare(d.local.Addr()), bare(d.remote.Addr())), d.remote.Port())
 	if h.zone, err = zoneIndex(fd, d.remote.Addr()); err != nil {

@@ -285,7 +285,9 @@ func TestOutOfDescriptors(t *testing.T) {
 			require.ErrorIs(t, err, unix.EMFILE)
 			free()
 		}
+		a := dialTo(t, addr) // two are enough, so the spare one made way
 		free()
-		expectNext(t, l, addr)
+		free()
+		require.Equal(t, a.local, accept(t, l).remote)
 	})
 }

@@ -9,7 +9,7 @@ import (
 
 // seekerLife is how long the socket that looks for signs is kept for the next
 // dial. Making and closing it is most of what a plain TCP dial pays for us. A
-// thread that enters another network namespace meanwhile can only miss a sign.
+// thread that enters another network namespace meanwhile may fall back to TCP.
 const seekerLife = 20 * time.Millisecond
 
 var seeker struct {
@@ -30,7 +30,6 @@ func takeSeeker() (int, error) {
 	return unixSocket(unix.SOCK_DGRAM)
 }
 
-// keepSeeker takes back a socket that found nothing.
 func keepSeeker(fd int) {
 	seeker.mu.Lock()
 	defer seeker.mu.Unlock()
