@@ -32,7 +32,11 @@ func (d *dialing) dialAddr(ctx context.Context, remote netip.AddrPort, text stri
 	var fast net.Conn
 	var why error
 	settled := func() bool {
-		fast, why = d.dialFast(ctx, remote)
+		quick := d.allowed.has(TCP)
+		if fast, why = d.dialFast(ctx, remote, quick); outOfDescriptors(why) {
+			shm.DropSpare()
+			fast, why = d.dialFast(ctx, remote, false)
+		}
 		return why == nil || !d.allowed.has(TCP) || outOfDescriptors(why) || ctx.Err() != nil
 	}
 
@@ -54,7 +58,8 @@ func (d *dialing) dialAddr(ctx context.Context, remote netip.AddrPort, text stri
 		c, err = plain.DialContext(ctx, d.network, text)
 	} else if !settled() {
 		c, err = plain.DialContext(ctx, d.network, text)
-		if outOfDescriptors(err) && shm.DropSpare() {
+		if outOfDescriptors(err) {
+			shm.DropSpare()
 			c, err = plain.DialContext(ctx, d.network, text)
 		}
 	}
@@ -86,7 +91,7 @@ func (d *dialing) fellBack(remote netip.AddrPort, why error) {
 
 // dialFast tries the transports other than TCP. If none works, it returns the
 // error that says most.
-func (d *dialing) dialFast(ctx context.Context, remote netip.AddrPort) (net.Conn, error) {
+func (d *dialing) dialFast(ctx context.Context, remote netip.AddrPort, quick bool) (net.Conn, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
@@ -97,12 +102,11 @@ func (d *dialing) dialFast(ctx context.Context, remote netip.AddrPort) (net.Conn
 	}
 	var s stream.Stream
 	t, err := SharedMemory, errors.ErrUnsupported
-	if d.allowed.has(SharedMemory) {
-		if !d.allowed.has(TCP) {
-			// A kept socket may be of another network namespace, and a miss would be final.
-			shm.DropSpare()
-			defer shm.DropSpare()
-		}
+	switch {
+	case !d.allowed.has(SharedMemory):
+	case quick:
+		s, err = shm.DialQuickly(ctx, d.local, remote)
+	default:
 		s, err = shm.Dial(ctx, d.local, remote)
 	}
 	if err != nil && d.allowed.hasFabric() && !outOfDescriptors(err) && ctx.Err() == nil {

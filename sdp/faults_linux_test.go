@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
 	"github.com/sdpnet/sdpnet/sdp/internal/fakecard"
 )
 
@@ -51,8 +52,9 @@ func TestTheHandshakesLastPacketIsLost(t *testing.T) {
 	t.Parallel()
 	for _, transport := range []Transport{RDMA, Rsocket} {
 		lossy := func(t *testing.T) *rig {
-			r := fake{card: fakecard.Options{LateEstablished: true}}.rig(t, transport)
-			r.server.card.SetTiming(fakecard.Timing{Resend: time.Hour})
+			soon := func(c *fabric.Config) { c.HandshakeTimeout = 2 * time.Second }
+			r := fake{card: fakecard.Options{LateEstablished: true}, tweak: soon}.rig(t, transport)
+			r.server.card.SetTiming(fakecard.Timing{Send: patience, Resend: time.Hour})
 			return r
 		}
 		t.Run(transport.String()+"/the kernel is told, but not at once", func(t *testing.T) {
@@ -60,7 +62,7 @@ func TestTheHandshakesLastPacketIsLost(t *testing.T) {
 			r, start := lossy(t), time.Now()
 			c, s := r.pair(t)
 			eventually(t, "Notify", func() bool { return r.server.card.Calls().Notify == 1 })
-			require.GreaterOrEqual(t, time.Since(start), time.Second)
+			require.GreaterOrEqual(t, time.Since(start), 2*time.Second)
 			transfer(t, s, c, 100_000)
 		})
 		t.Run(transport.String()+"/an abort is a reset, not a refusal", func(t *testing.T) {
@@ -70,6 +72,27 @@ func TestTheHandshakesLastPacketIsLost(t *testing.T) {
 			r.server.card.Kill()
 			_, err := c.Read(make([]byte, 1))
 			require.ErrorIs(t, err, syscall.ECONNRESET)
+		})
+		t.Run(transport.String()+"/a loan does not hide an abort", func(t *testing.T) {
+			c, s := fake{card: fakecard.Options{LateEstablished: true}}.rig(t, transport).pair(t)
+			transfer(t, c, s, 1)
+			_, err := c.Write([]byte{1})
+			require.NoError(t, err)
+			var lent []byte
+			eventually(t, "a loan", func() bool {
+				lent, err = s.c.stream.Peek()
+				return len(lent) > 0 || err != nil
+			})
+			require.NoError(t, err)
+			defer s.c.stream.Consume(len(lent))
+			require.NoError(t, s.SetLinger(0))
+			require.NoError(t, s.Close())
+			eventually(t, "the reset", func() bool {
+				_, err = c.Write([]byte{1})
+				return err != nil
+			})
+			require.NotErrorIs(t, err, os.ErrDeadlineExceeded)
+			require.NotErrorIs(t, err, syscall.ETIMEDOUT)
 		})
 		t.Run(transport.String()+"/a close is the end of the stream", func(t *testing.T) {
 			c, s := lossy(t).pair(t)

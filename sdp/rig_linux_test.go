@@ -54,6 +54,10 @@ var ordinary = fakecard.Options{Inline: 236}
 
 func (f fake) node(t testing.TB, network *fakecard.Network, addr netip.Addr) node {
 	n := node{stack: &stack{}, card: network.AddHost(f.card, addr)}
+	if f.card.LateEstablished {
+		// The peer hears of an early close only when the id goes, and must not time out first.
+		n.card.SetTiming(fakecard.Timing{Send: patience})
+	}
 	config := fabric.Config{MaxPinned: 1 << 30, FakeNet: fakeNet, Fault: n.log.fault}
 	if f.budget > 0 {
 		config.MaxPinned = f.budget

@@ -21,8 +21,6 @@ const (
 	// after its link is cut. Soft-RoCE would take 7 retries to mean for ever.
 	Retries    = 6
 	ackTimeout = 17
-
-	notifyDelay = time.Second
 )
 
 // checkDevice refuses the device that the route gave unless it is allowed.
@@ -99,6 +97,9 @@ func (l *Link) onEvent(event card.Event) {
 	l.Lock()
 	defer l.Unlock()
 	if l.err != nil {
+		if event.Type == verbs.EventEstablished && l.running && l.holds > 0 {
+			_ = l.id.Disconnect() // the first was too early to reach the peer, and a loan keeps the id
+		}
 		return
 	}
 	switch event.Type {
@@ -137,14 +138,14 @@ func (l *Link) onEvent(event card.Event) {
 }
 
 // notifyLater is for data that comes ahead of Established. The connection works
-// meanwhile, and the kernel is told only if the handshake's last packet seems lost.
-// Telling it at once is not safe: if either end then disconnects straight away,
-// Linux 6.12 keeps resending its reply, and the id and the process hang for that long.
+// meanwhile, and the kernel is told only once its own retries have failed too.
+// Telling it is a last resort: if either end disconnects before it has acted,
+// Linux 6.12 never cancels its reply, and destroying the id blocks.
 func (l *Link) notifyLater() {
 	if l.established || l.err != nil || l.notice != nil {
 		return
 	}
-	l.notice = time.AfterFunc(notifyDelay, func() {
+	l.notice = time.AfterFunc(l.f.config.HandshakeTimeout, func() {
 		l.Lock()
 		defer l.Unlock()
 		if !l.established && l.err == nil {

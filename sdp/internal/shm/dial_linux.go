@@ -26,22 +26,24 @@ var errSignDown = fmt.Errorf("%w: it is short of memory or mappings, or is not a
 // a zero port. Dial needs nothing from the listener's program, and the listener
 // never accepts a connection for which Dial failed.
 func Dial(ctx context.Context, local, remote netip.AddrPort) (stream.Stream, error) {
-	if err := ctx.Err(); err != nil {
-		return nil, err
-	}
-	if !remote.IsValid() || latelyForeign(remote.Addr()) {
-		return nil, ErrNoListener
-	}
 	d := dial{local: local, remote: remote}
-	s, err := d.run(ctx)
-	if outOfDescriptors(err) && DropSpare() {
-		d = dial{local: local, remote: remote, frugal: true}
-		return d.run(ctx)
-	}
-	return s, err
+	return d.run(ctx)
+}
+
+// DialQuickly is Dial with a spare socket that is kept between calls. That holds
+// a descriptor for a moment, and may miss a listener, so the caller needs a fallback.
+func DialQuickly(ctx context.Context, local, remote netip.AddrPort) (stream.Stream, error) {
+	d := dial{local: local, remote: remote, quick: true}
+	return d.run(ctx)
 }
 
 func (d *dial) run(ctx context.Context) (stream.Stream, error) {
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	if !d.remote.IsValid() || latelyForeign(d.remote.Addr()) {
+		return nil, ErrNoListener
+	}
 	if err := d.lookForSign(); err != nil {
 		return nil, err
 	}
@@ -72,20 +74,20 @@ type dial struct {
 	local, remote netip.AddrPort // as given
 	hello         hello
 	wildcard      bool // the listener is on the wildcard address
-	frugal        bool // descriptors are short, so none is kept
+	quick         bool
 }
 
 // lookForSign is all that happens in the common case, in which nobody is there.
 func (d *dial) lookForSign() error {
-	fd, err := takeSeeker()
+	take, give := newSeeker, closeSocket
+	if d.quick {
+		take, give = takeSeeker, keepSeeker
+	}
+	fd, err := take()
 	if err != nil {
 		return err
 	}
-	if d.frugal {
-		defer closeSocket(fd)
-	} else {
-		defer keepSeeker(fd)
-	}
+	defer give(fd)
 	h := &d.hello
 	h.dst = netip.AddrPortFrom(destination(bare(d.local.Addr()), bare(d.remote.Addr())), d.remote.Port())
 	if h.zone, err = zoneIndex(fd, d.remote.Addr()); err != nil {

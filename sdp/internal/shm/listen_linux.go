@@ -214,7 +214,7 @@ func (l *Listener) setDeadline(t time.Time) {
 func (l *Listener) next() (*conn, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for !l.closed.Load() {
+	for dropped := false; !l.closed.Load(); {
 		if crowded() {
 			l.lowerSigns(shortageRetry)
 		}
@@ -235,6 +235,9 @@ func (l *Listener) next() (*conn, error) {
 			l.lowerSigns(shortageRetry)
 			l.setDeadline(time.Now().Add(shortageRetry))
 			return nil, nil
+		case !dropped:
+			DropSpare()
+			dropped = true
 		case !l.shed():
 			return nil, err
 		}

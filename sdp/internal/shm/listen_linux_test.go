@@ -285,9 +285,18 @@ func TestOutOfDescriptors(t *testing.T) {
 			require.ErrorIs(t, err, unix.EMFILE)
 			free()
 		}
-		a := dialTo(t, addr) // two are enough, so the spare one made way
 		free()
-		free()
-		require.Equal(t, a.local, accept(t, l).remote)
+		expectNext(t, l, addr)
+	})
+	t.Run("the spare socket makes way for Accept", func(t *testing.T) {
+		l, addr := listen(t)
+		free := exhaust(t)
+		for range 3 { // the spare socket, the connection's, and the memfd
+			free()
+		}
+		c, err := DialQuickly(t.Context(), netip.AddrPort{}, addr)
+		require.NoError(t, err)
+		defer c.Close()
+		require.Equal(t, c.(*conn).local, accept(t, l).remote)
 	})
 }

@@ -274,7 +274,6 @@ func closing() int {
 func descriptors(t testing.TB) int {
 	t.Helper()
 	require.Eventually(t, func() bool { return closing() == 0 }, patience, time.Millisecond)
-	DropSpare()
 	entries, err := os.ReadDir("/proc/self/fd")
 	require.NoError(t, err)
 	return len(entries)

@@ -19,6 +19,8 @@ var seeker struct {
 	expires bool // a timer is running
 }
 
+func newSeeker() (int, error) { return unixSocket(unix.SOCK_DGRAM) }
+
 func takeSeeker() (int, error) {
 	seeker.mu.Lock()
 	fd, kept := seeker.fd, seeker.kept
@@ -27,7 +29,7 @@ func takeSeeker() (int, error) {
 	if kept {
 		return fd, nil
 	}
-	return unixSocket(unix.SOCK_DGRAM)
+	return newSeeker()
 }
 
 func keepSeeker(fd int) {
@@ -51,15 +53,12 @@ func expireSeeker() {
 	DropSpare()
 }
 
-// DropSpare closes the socket that Dial keeps between calls, and reports whether
-// there was one.
-func DropSpare() bool {
+// DropSpare closes the socket that DialQuickly keeps, if there is one.
+func DropSpare() {
 	seeker.mu.Lock()
 	defer seeker.mu.Unlock()
-	kept := seeker.kept
-	if kept {
+	if seeker.kept {
 		closeSocket(seeker.fd)
 	}
 	seeker.kept = false
-	return kept
 }

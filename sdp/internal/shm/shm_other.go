@@ -30,5 +30,10 @@ func Dial(context.Context, netip.AddrPort, netip.AddrPort) (stream.Stream, error
 	return nil, errNotLinux
 }
 
+// DialQuickly fails: the transport needs Linux.
+func DialQuickly(context.Context, netip.AddrPort, netip.AddrPort) (stream.Stream, error) {
+	return nil, errNotLinux
+}
+
 // DropSpare has nothing to close.
-func DropSpare() bool { return false }
+func DropSpare() {}

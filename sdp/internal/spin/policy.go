@@ -45,7 +45,7 @@ type policy struct {
 	balance int
 	pause   int  // the length of the last stop
 	skip    int  // waits left in this one
-	grace   bool // the next spin may run out for free, since the peer has been parking too
+	grace   bool // after a stop one spin may run out for free, since the peer has been parking too
 	spun    time.Duration
 }
 

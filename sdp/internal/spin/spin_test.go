@@ -74,6 +74,25 @@ func TestAShortHiccupCostsFewWaits(t *testing.T) {
 	assert.Greater(t, attempts, 0.9)
 }
 
+func TestStopsGrowAndAreForgotten(t *testing.T) {
+	p := newPolicy(-1)
+	missesUntilStop := func() (n int) {
+		for p.skip = 0; p.skip == 0; n++ {
+			p.ranOut()
+		}
+		return n
+	}
+	for _, want := range [][2]int{{1, 2}, {2, 4}, {2, 8}} {
+		misses := missesUntilStop()
+		assert.Equal(t, want, [2]int{misses, p.skip})
+	}
+	for range 1000 {
+		p.won()
+	}
+	misses := missesUntilStop()
+	assert.Equal(t, [2]int{14, 2}, [2]int{misses, p.skip})
+}
+
 func TestAFixedLimitIsKept(t *testing.T) {
 	p := newPolicy(20 * time.Microsecond)
 	attempts, _ := play(&p, 10_000, 200*time.Microsecond, time.Millisecond)
