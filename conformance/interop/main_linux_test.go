@@ -69,8 +69,8 @@ func bootPair(t *testing.T) {
 
 	out := run(t, exec.CommandContext(t.Context(), "../guest/run", "--memory", "1G", "--pair",
 		fmt.Sprintf("%s=c %s", roleVariable, quote(self)),
-		fmt.Sprintf("%s=go %s=%s %s -test.v -test.run=%s", roleVariable, httpVariable, quote(server), quote(self),
-			quote(flag.Lookup("test.run").Value.String()))))
+		fmt.Sprintf("%s=go %s=%s %s -test.v -test.run=%s -test.skip=%s", roleVariable, httpVariable, quote(server), quote(self),
+			quote(flag.Lookup("test.run").Value.String()), quote(flag.Lookup("test.skip").Value.String()))))
 	t.Log(out)
 	require.Contains(t, out, "--- PASS: TestCPrograms ")
 }
