@@ -179,7 +179,7 @@ func (j job) dialInTurn() ([]sample, error) {
 	for n := 0; len(times[0]) == 0 || time.Since(warm) < 2*j.Time; n++ {
 		counts := time.Now().After(warm)
 		for _, i := range [...]int{n % 2, 1 - n%2} {
-			took, err := timeDial(dials[i], j.Addresses[n/2%len(j.Addresses)])
+			took, err := timeDial(dials[i], j.Addresses[n%len(j.Addresses)])
 			if err != nil {
 				return nil, err
 			}
