@@ -1,0 +1,118 @@
+// Package backlog queues the dials that find a listener's backlog full.
+//
+// TCP leaves such dials to the kernel, which retries them at little cost. Ours
+// would each make a whole connection attempt, again and again. So they wait in
+// one line for each destination, in order of arrival, and only the head retries.
+package backlog
+
+import (
+	"container/list"
+	"context"
+	"net/netip"
+	"sync"
+	"time"
+)
+
+// A Key names a destination. Each transport has a backlog of its own.
+type Key struct {
+	Transport string
+	Addr      netip.AddrPort
+}
+
+// A line holds the dials that wait for one destination.
+type line struct {
+	waiters list.List     // of chan struct{}, closed when that dial reaches the head
+	hurry   chan struct{} // cuts the head's pause short
+}
+
+var (
+	mu    sync.Mutex
+	lines map[Key]*line // has no empty line
+)
+
+// Wait calls try until it reports that it is done, and then returns nil. If the
+// context ends first, it returns the context's error.
+//
+// The caller has just found the backlog full. Only the head of the line calls
+// try, after pauses that double from first to longest. When it is done or gives
+// up, the next in line tries at once. Wait must be called outside any synctest
+// bubble.
+func Wait(ctx context.Context, key Key, first, longest time.Duration, try func() (done bool)) error {
+	turn := make(chan struct{})
+	l, place, alone := join(key, turn)
+	defer l.leave(key, place)
+	if !alone {
+		select {
+		case <-turn:
+		case <-ctx.Done():
+		}
+		if err := ctx.Err(); err != nil || try() {
+			return err
+		}
+	}
+	for pause := first; ; pause = min(2*pause, longest) {
+		// Hurry never shortens the first pause, which bounds the rate of tries.
+		sleep(ctx, first, nil)
+		sleep(ctx, pause-first, l.hurry)
+		if err := ctx.Err(); err != nil || try() {
+			return err
+		}
+	}
+}
+
+// Hurry reports whether dials are waiting for key, and if so has the head try
+// again soon. A new dial whose tries are costly can then go straight to Wait,
+// and still gets in promptly if the backlog has room by now.
+func Hurry(key Key) (waiting bool) {
+	mu.Lock()
+	defer mu.Unlock()
+	l := lines[key]
+	if l == nil {
+		return false
+	}
+	select {
+	case l.hurry <- struct{}{}:
+	default:
+	}
+	return true
+}
+
+func sleep(ctx context.Context, d time.Duration, interrupt <-chan struct{}) {
+	if d <= 0 {
+		return
+	}
+	timer := time.NewTimer(d)
+	defer timer.Stop()
+	select {
+	case <-timer.C:
+	case <-interrupt:
+	case <-ctx.Done():
+	}
+}
+
+func join(key Key, turn chan struct{}) (l *line, place *list.Element, alone bool) {
+	mu.Lock()
+	defer mu.Unlock()
+	if l = lines[key]; l == nil {
+		if lines == nil {
+			lines = map[Key]*line{}
+		}
+		l = &line{hurry: make(chan struct{}, 1)}
+		lines[key] = l
+	}
+	place = l.waiters.PushBack(turn)
+	return l, place, l.waiters.Len() == 1
+}
+
+func (l *line) leave(key Key, place *list.Element) {
+	mu.Lock()
+	defer mu.Unlock()
+	wasHead := l.waiters.Front() == place
+	l.waiters.Remove(place)
+	switch next := l.waiters.Front(); {
+	case next == nil:
+		delete(lines, key)
+	case wasHead:
+		close(next.Value.(chan struct{}))
+	}
+}
