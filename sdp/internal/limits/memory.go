@@ -1,0 +1,124 @@
+package limits
+
+import (
+	"math"
+	"sync/atomic"
+)
+
+// Every connection owns up to 32 KiB, which is enough to make progress. Buffers
+// beyond that are taken from one account, whose limit is set here.
+const (
+	// With no other limit the account may have a sixteenth of the host's memory,
+	// which is where Linux starts to shrink TCP's buffers, and at most maxLimit.
+	hostShare = 16
+	maxLimit  = 1 << 30
+
+	// minLimit is all that the account has where TCP's buffers would cost the
+	// process nothing but ours count: under cgroup v1 and under strict overcommit.
+	// It holds one full connection, and two processes stay under 16 MiB.
+	minLimit = 6 << 20
+
+	// cgroup v2 charges TCP's buffers too. There the account may have an eighth
+	// of the cgroup's limit, for as long as half of that limit is free.
+	cgroupShare = 8
+
+	// reserve is what we leave free under any limit. The Go heap grows by this much at a time.
+	reserve = 4 << 20
+)
+
+// memory is what the limits allow the account.
+type memory struct {
+	limit    int64
+	confined bool
+}
+
+var (
+	taken   atomic.Int64
+	allowed = reading[memory]{read: func(t tree) (memory, bool) {
+		m := t.memory(taken.Load())
+		return m, m.confined
+	}}
+)
+
+// TakeMemory charges n bytes of buffers to the process's account, if they fit.
+func TakeMemory(n int64) bool {
+	for limit := MemoryLimit(); ; {
+		was := taken.Load()
+		if was+n > limit {
+			return false
+		}
+		if taken.CompareAndSwap(was, was+n) {
+			return true
+		}
+	}
+}
+
+// ReturnMemory gives back bytes that [TakeMemory] granted.
+func ReturnMemory(n int64) { taken.Add(-n) }
+
+// MemoryTaken returns how much of the account is in use.
+func MemoryTaken() int64 { return taken.Load() }
+
+// MemoryLimit returns how much the account may hold at present.
+func MemoryLimit() int64 { return allowed.get().limit }
+
+// MemoryConfined reports whether a cgroup's limit or strict overcommit is in force.
+func MemoryConfined() bool { return allowed.get().confined }
+
+// StrictOvercommit reports whether the kernel refuses memory that it can't back.
+func StrictOvercommit() bool { return host.strictOvercommit() }
+
+func (t tree) strictOvercommit() bool { return t.number("/proc/sys/vm/overcommit_memory") == 2 }
+
+// memory works out the limit of an account that already holds so much.
+func (t tree) memory(held int64) memory {
+	meminfo := t.text("/proc/meminfo")
+	total := field(meminfo, "MemTotal:") << 10
+	if total <= 0 {
+		total = maxLimit * hostShare
+	}
+	m := memory{limit: min(max(total/hostShare, minLimit), maxLimit)}
+	confine := func(share, free int64) {
+		m = memory{limit: min(m.limit, max(share, minLimit), max(held+free-reserve, 0)), confined: true}
+	}
+	if t.strictOvercommit() {
+		confine(0, (field(meminfo, "CommitLimit:")-field(meminfo, "Committed_AS:"))<<10)
+	}
+	dirs, v2 := t.cgroups("memory")
+	for _, dir := range dirs {
+		limit := t.memoryLimit(dir, v2)
+		if limit >= total {
+			continue
+		}
+		var share int64
+		free := limit - t.memoryUsed(dir, v2)
+		if v2 && free >= limit/2 {
+			share = limit / cgroupShare
+		}
+		confine(share, free)
+	}
+	return m
+}
+
+func (t tree) memoryLimit(dir string, v2 bool) int64 {
+	files := []string{"/memory.limit_in_bytes"}
+	if v2 {
+		files = []string{"/memory.max", "/memory.high"}
+	}
+	limit := int64(math.MaxInt64)
+	for _, file := range files {
+		if n := t.number(dir + file); n > 0 {
+			limit = min(limit, n)
+		}
+	}
+	return limit
+}
+
+// memoryUsed leaves out the page cache, which the kernel drops before it kills.
+func (t tree) memoryUsed(dir string, v2 bool) int64 {
+	stat := t.text(dir + "/memory.stat")
+	if v2 {
+		return t.number(dir+"/memory.current") - field(stat, "active_file") - field(stat, "inactive_file")
+	}
+	return t.number(dir+"/memory.usage_in_bytes") - field(stat, "total_active_file") - field(stat, "total_inactive_file")
+}
