@@ -36,10 +36,10 @@ type point struct {
 func (r report) curves(m metric) []curve {
 	var curves []curve
 	for _, row := range r.rows {
-		if !row.sweep || row.metric != m {
+		if row.section != sweepSection || row.metric != m {
 			continue
 		}
-		for _, p := range row.programs(r.settings) {
+		for _, p := range row.peers(r.settings) {
 			value, label := r.results[row.name][p.name].median(row.figure), r.label(row, p)
 			if value == 0 {
 				continue

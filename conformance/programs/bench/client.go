@@ -14,25 +14,22 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
-
-	"github.com/sdpnet/sdpnet/sdp"
 )
 
-func (j job) beClient() ([]sample, error) {
+// newMeter returns the client's side of a session, connected and warmed up.
+func (j job) newMeter() (session, error) {
 	if j.Kind == dialsInTurn {
-		return j.dialInTurn()
+		return &dialMeter{job: j}, nil
 	}
-	loops := make([]loop, j.Conns)
-	for i := range loops {
+	m := &loopMeter{turn: j.turnTime(), serverPID: j.ServerPID}
+	for range j.Conns {
 		l, release, err := j.newLoop()
 		if err != nil {
 			return nil, err
 		}
-		defer release()
-		loops[i] = l
+		m.loops, m.releases = append(m.loops, l), append(m.releases, release)
 	}
-	s, err := measureLoops(loops, j.Time, j.ServerPID)
-	return []sample{s}, err
+	return m, m.warmUp(j.Time)
 }
 
 func (j job) newLoop() (l loop, release func(), err error) {
@@ -168,42 +165,4 @@ func (j job) grpcLoop() (loop, func(), error) {
 		_, err := client.Check(context.Background(), &healthpb.HealthCheckRequest{})
 		return err
 	}}, func() { conn.Close() }, nil
-}
-
-// dialInTurn times sdp.Dial and net.Dial. The difference is small beside the
-// noise, so they take turns at every dial and each is judged by its median.
-func (j job) dialInTurn() ([]sample, error) {
-	dials := [2]func(network, address string) (net.Conn, error){sdp.Dial, net.Dial}
-	var times [2][]float64
-	warm := time.Now().Add(j.Time / warmUpShare)
-	for n := 0; len(times[0]) == 0 || time.Since(warm) < 2*j.Time; n++ {
-		counts := time.Now().After(warm)
-		for _, i := range [...]int{n % 2, 1 - n%2} {
-			took, err := timeDial(dials[i], j.Addresses[n%len(j.Addresses)])
-			if err != nil {
-				return nil, err
-			}
-			if counts {
-				times[i] = append(times[i], float64(took))
-			}
-		}
-	}
-	var samples []sample
-	for _, t := range times {
-		samples = append(samples, sample{Rate: 1e9 / median(t), P99: p99(t)})
-	}
-	return samples, nil
-}
-
-func timeDial(dial func(network, address string) (net.Conn, error), address string) (time.Duration, error) {
-	start := time.Now()
-	c, err := viaTCP.check(dial("tcp", address))
-	took := time.Since(start)
-	if err != nil {
-		return 0, err
-	}
-	defer c.Close()
-	// Waiting for the server's close keeps its backlog empty, and leaves TIME_WAIT on its side.
-	_, err = io.Copy(io.Discard, c)
-	return took, err
 }

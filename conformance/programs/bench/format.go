@@ -41,21 +41,43 @@ func (m metric) format(v float64) string {
 		return scaled(v, " B/s", " kB/s", " MB/s", " GB/s")
 	case perCPUSecond:
 		return scaled(v, " /CPU s", " k/CPU s", " M/CPU s")
-	case timeEach:
+	}
+	if m.isTime() {
 		return formatTime(v)
 	}
 	return scaled(v, " /s", " k/s", " M/s")
 }
+
+func roundUp(v float64) float64   { return math.Ceil(v*100-1e-9) / 100 }
+func roundDown(v float64) float64 { return math.Floor(v*100+1e-9) / 100 }
 
 // formatRatio rounds against us, so that a miss never prints as the target.
 func (m metric) formatRatio(ratio float64) string {
 	switch {
 	case ratio == 0:
 		return ""
-	case m == timeEach:
-		return fmt.Sprintf("%.2f x the time", math.Ceil(ratio*100-1e-9)/100)
+	case m.isTime():
+		return fmt.Sprintf("%.2f x the time", roundUp(ratio))
 	}
-	return fmt.Sprintf("%.2f x", math.Floor(ratio*100+1e-9)/100)
+	return fmt.Sprintf("%.2f x", roundDown(ratio))
+}
+
+const intervalHeading = "95% interval"
+
+// formatInterval prints that of a ratio. It rounds outwards, so as to claim no more than is known.
+func formatInterval(e estimate) string {
+	if !e.bounded() {
+		return ""
+	}
+	return fmt.Sprintf("%.2f to %.2f", roundDown(e.low), roundUp(e.high))
+}
+
+// list is a line that names things, or nothing if there are none.
+func list(heading string, names []string) string {
+	if len(names) == 0 {
+		return ""
+	}
+	return heading + ": " + strings.Join(names, "; ") + ".\n"
 }
 
 // table returns Markdown that is padded to read well in a terminal too.

@@ -10,7 +10,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
-	"strings"
 	"syscall"
 	"time"
 )
@@ -20,15 +19,6 @@ type guestJob struct {
 	settings
 	Rows    []string
 	Results string // a file in the shared folder
-}
-
-func moduleRoot(ctx context.Context) (string, error) {
-	out, err := output("go list", command(ctx, "go", "list", "-m", "-f", "{{.Dir}}", "github.com/sdpnet/sdpnet"))
-	if err != nil {
-		// Not wrapped, or the lack of Go would pass for that of a peer.
-		return "", fmt.Errorf("finding the source tree (run this in conformance/programs): %s", err.Error())
-	}
-	return strings.TrimSpace(out), nil
 }
 
 // measureInGuest boots one guest, with two processors, for all the rows.
@@ -50,9 +40,10 @@ func (all results) measureInGuest(ctx context.Context, s settings, rows []row, p
 	limit := runGrace // for booting
 	for _, r := range rows {
 		g.Rows = append(g.Rows, r.name)
-		limit += time.Duration(s.Rounds*len(r.programs(s))) * (runGrace + 5*s.Time)
+		plan := r.plan(s)
+		limit += time.Duration(plan.rounds*len(r.programs(s))) * (runGrace + 5*plan.time)
 	}
-	args, err := childArgs("guest", g)
+	args, err := childArgs(s.Ours, guestRole, g)
 	if err != nil {
 		return err
 	}
@@ -86,11 +77,7 @@ func copyProfiles(from, to string) error {
 		if filepath.Ext(f.Name()) != ".pprof" {
 			continue
 		}
-		profile, err := os.ReadFile(filepath.Join(from, f.Name()))
-		if err != nil {
-			return err
-		}
-		if err := os.WriteFile(filepath.Join(to, f.Name()), profile, 0o666); err != nil {
+		if err := copyFile(filepath.Join(from, f.Name()), filepath.Join(to, f.Name())); err != nil {
 			return err
 		}
 	}
@@ -100,6 +87,9 @@ func copyProfiles(from, to string) error {
 func (g guestJob) run() (err error) {
 	if g.RDMA, err = netip.ParseAddr(os.Getenv("SDP_TEST_ADDR")); err != nil {
 		return fmt.Errorf("SDP_TEST_ADDR: %w", err)
+	}
+	if g.CPUs, err = chooseCPUs(); err != nil {
+		return err
 	}
 	rows := slices.DeleteFunc(allRows(), func(r row) bool { return !slices.Contains(g.Rows, r.name) })
 	all := results{}

@@ -1,11 +1,10 @@
 package main
 
 import (
-	"errors"
+	"cmp"
 	"math"
 	"os"
 	"sync"
-	"sync/atomic"
 	"time"
 )
 
@@ -17,51 +16,91 @@ type loop struct {
 	untimed bool                  // a step has no latency worth knowing
 }
 
-// warmUpShare is a run's length divided by that of its warm-up.
+// warmUpShare is the length of a run or a turn, divided by that of its warm-up.
 const warmUpShare = 4
 
-// A stopFlag has cache lines to itself, so that looking at it costs nothing.
-type stopFlag struct {
-	_ [linePair]byte
-	atomic.Bool
-	_ [linePair]byte
-}
-
-// A tally is what loops got done.
+// A tally is what one loop got done.
 type tally struct {
 	steps     int
 	latencies []float64
-	elapsed   time.Duration
 }
 
-// measureLoops warms the loops up, and then runs them together for d.
-func measureLoops(loops []loop, d time.Duration, serverPID int) (sample, error) {
-	// Under emulation, the first step alone can outlast the warm-up.
-	if _, err := runLoops(loops, 0, 0, 0); err != nil {
-		return sample{}, err
-	}
-	warm, err := runLoops(loops, d/warmUpShare, 0, 0)
-	if err != nil {
-		return sample{}, err
-	}
-	stepTime := warm.elapsed * time.Duration(len(loops)) / time.Duration(warm.steps)
-	stride, room := 0, 0
-	if !loops[0].untimed {
-		stride = strideFor(stepTime, clockCost())
-		room = 2 * int(d/stepTime) / stride
-	}
+// A loopMeter runs loops together, a turn at a time.
+type loopMeter struct {
+	loops     []loop
+	releases  []func()
+	turn      time.Duration
+	serverPID int
 
-	before, err := cpuOfBoth(serverPID)
-	if err != nil {
-		return sample{}, err
+	stride       int // one step in so many reads the clock
+	tallies      []tally
+	elapsed, cpu time.Duration
+}
+
+// warmUp prepares for turns that last d in all.
+func (m *loopMeter) warmUp(d time.Duration) error {
+	m.stride = 1
+	// Under emulation, the first step alone can outlast the warm-up.
+	if _, err := m.rehearse(0); err != nil {
+		return err
 	}
-	t, err := runLoops(loops, d, stride, room)
+	stepTime, err := m.rehearse(d / warmUpShare)
 	if err != nil {
-		return sample{}, err
+		return err
 	}
-	after, err := cpuOfBoth(serverPID)
+	m.stride, m.tallies = strideFor(stepTime, clockCost()), make([]tally, len(m.loops))
+	if !m.loops[0].untimed {
+		for i := range m.tallies {
+			m.tallies[i].latencies = make([]float64, 0, 2*int(d/stepTime)/m.stride)
+		}
+	}
+	return nil
+}
+
+// rehearse runs the loops for d without counting, and returns the mean time of a step.
+func (m *loopMeter) rehearse(d time.Duration) (time.Duration, error) {
+	tallies := make([]tally, len(m.loops))
+	elapsed, err := runLoops(m.loops, d, m.stride, tallies)
+	if err != nil {
+		return 0, err
+	}
+	return elapsed * time.Duration(len(m.loops)) / time.Duration(total(tallies).steps), nil
+}
+
+func (m *loopMeter) takeTurn() error {
+	// The server is asleep, and the caches hold another program.
+	if _, err := m.rehearse(m.turn / warmUpShare); err != nil {
+		return err
+	}
+	before, err := cpuOf(os.Getpid(), m.serverPID)
+	if err != nil {
+		return err
+	}
+	elapsed, err := runLoops(m.loops, m.turn, m.stride, m.tallies)
+	if err != nil {
+		return err
+	}
+	after, err := cpuOf(os.Getpid(), m.serverPID)
+	m.elapsed, m.cpu = m.elapsed+elapsed, m.cpu+after-before
+	return err
+}
+
+// finish gives the mean over all the turns, so that a stall counts however rare it is.
+func (m *loopMeter) finish() (outcome, error) {
+	for _, release := range m.releases {
+		release()
+	}
+	t := total(m.tallies)
 	steps := float64(t.steps)
-	return sample{Rate: steps / t.elapsed.Seconds(), P99: p99(t.latencies), CPU: float64(after-before) / steps}, err
+	return outcome{Sample: sample{Rate: per(steps, m.elapsed.Seconds()), P99: p99(t.latencies), CPU: per(float64(m.cpu), steps)}}, nil
+}
+
+func total(tallies []tally) (sum tally) {
+	for _, t := range tallies {
+		sum.steps += t.steps
+		sum.latencies = append(sum.latencies, t.latencies...)
+	}
+	return sum
 }
 
 // strideFor says one in how many steps can be timed for half a percent of the
@@ -83,60 +122,55 @@ func clockCost() time.Duration {
 	return best
 }
 
-func cpuOfBoth(serverPID int) (time.Duration, error) {
-	client, clientErr := cpuTime(os.Getpid())
-	server, serverErr := cpuTime(serverPID)
-	return client + server, errors.Join(clientErr, serverErr)
-}
-
-// runLoops times one step in stride, or none if that is 0. Each loop starts with
-// room for that many latencies.
-func runLoops(loops []loop, d time.Duration, stride, room int) (tally, error) {
-	tallies, errs := make([]tally, len(loops)), make([]error, len(loops))
-	for i := range tallies {
-		tallies[i].latencies = make([]float64, 0, room)
-	}
-	var stop stopFlag
-	var running sync.WaitGroup
-	start := time.Now()
-	defer time.AfterFunc(d, func() { stop.Store(true) }).Stop()
-	for i, l := range loops {
-		running.Go(func() { errs[i] = l.run(&stop, stride, &tallies[i]) })
-	}
-	running.Wait()
-	total := tally{elapsed: time.Since(start)}
-	for i, t := range tallies {
-		if errs[i] != nil {
-			return total, errs[i]
+// cpuOf returns the processor time that some processes have used so far.
+func cpuOf(pids ...int) (sum time.Duration, err error) {
+	for _, pid := range pids {
+		used, err := cpuTime(pid)
+		if err != nil {
+			return 0, err
 		}
-		total.steps += t.steps
-		total.latencies = append(total.latencies, t.latencies...)
+		sum += used
 	}
-	return total, nil
+	return sum, nil
 }
 
-// run takes at least one step.
-func (l loop) run(stop *stopFlag, stride int, t *tally) (err error) {
-	steps, nextTimed, epoch := 0, stride-1, time.Now()
-	for ; steps == 0 || !stop.Load(); steps++ {
-		if l.wait != nil {
-			if err := l.wait(); err != nil {
+// runLoops adds to each loop's tally, and returns how long they took.
+func runLoops(loops []loop, d time.Duration, stride int, tallies []tally) (time.Duration, error) {
+	errs := make([]error, len(loops))
+	var others sync.WaitGroup
+	start := time.Now()
+	for i := 1; i < len(loops); i++ {
+		others.Go(func() { errs[i] = loops[i].run(start, d, stride, &tallies[i]) })
+	}
+	errs[0] = loops[0].run(start, d, stride, &tallies[0])
+	others.Wait()
+	return time.Since(start), cmp.Or(errs...)
+}
+
+// run times the last step of each stride, and stops after the first that ends
+// d or more from the start. A timer would be late while a goroutine spins, and
+// would wake another thread.
+func (l loop) run(start time.Time, d time.Duration, stride int, t *tally) error {
+	var steps int
+	for began, ended := time.Duration(0), time.Duration(-1); ended < d; steps += stride {
+		for left := stride; left > 0; left-- {
+			if l.wait != nil {
+				if err := l.wait(); err != nil {
+					return err
+				}
+			}
+			if left == 1 {
+				began = time.Since(start) // one clock, where time.Now reads two
+			}
+			if err := l.step(); err != nil {
 				return err
 			}
 		}
-		if steps != nextTimed {
-			err = l.step()
-		} else {
-			start := time.Since(epoch) // one clock, where time.Now reads two
-			err = l.step()
-			t.latencies = append(t.latencies, float64(time.Since(epoch)-start))
-			nextTimed += stride
-		}
-		if err != nil {
-			return err
+		if ended = time.Since(start); !l.untimed {
+			t.latencies = append(t.latencies, float64(ended-began))
 		}
 	}
-	t.steps = steps
+	t.steps += steps
 	if l.finish != nil {
 		return l.finish(steps)
 	}

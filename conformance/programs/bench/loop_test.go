@@ -6,24 +6,33 @@ import (
 	"math/rand/v2"
 	"strings"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
 
 func TestLoopTimesOnlyASample(t *testing.T) {
-	for stride, want := range map[int]int{0: 0, 1: 100, 7: 14} {
-		var stop stopFlag
-		var steps, confirmed int
-		l := loop{
-			step:   func() error { steps++; stop.Store(steps == 100); return nil },
-			finish: func(n int) error { confirmed = n; return nil },
-		}
-		var got tally
-		require.NoError(t, l.run(&stop, stride, &got))
-		assert.Equal(t, 100, got.steps)
-		assert.Equal(t, 100, confirmed)
-		assert.Len(t, got.latencies, want)
+	for _, c := range []struct {
+		stride, steps, timed int
+		untimed              bool
+	}{{1, 100, 100, false}, {7, 105, 15, false}, {7, 105, 0, true}} {
+		synctest.Test(t, func(t *testing.T) {
+			var confirmed int
+			l := loop{
+				untimed: c.untimed,
+				wait:    func() error { time.Sleep(3 * time.Millisecond); return nil },
+				step:    func() error { time.Sleep(time.Millisecond); return nil },
+				finish:  func(n int) error { confirmed = n; return nil },
+			}
+			var got tally
+			require.NoError(t, l.run(time.Now(), 400*time.Millisecond, c.stride, &got))
+			assert.Equal(t, c.steps, got.steps)
+			assert.Equal(t, c.steps, confirmed)
+			assert.Len(t, got.latencies, c.timed)
+			assert.Subset(t, []float64{1e6}, got.latencies, "the wait is no part of the latency")
+		})
 	}
 	assert.Equal(t, 41, strideFor(250, 25))
 	assert.Equal(t, 1, strideFor(30_000, 25))

@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"io"
 	"os"
+	"os/exec"
 	"path/filepath"
+	"regexp"
 	"runtime"
 	"strings"
 	"testing"
@@ -33,11 +35,11 @@ func benchInto(t *testing.T, dir string, args ...string) (string, error) {
 		t.Skip("the benchmarks need Linux")
 	}
 	t.Setenv("GORACE", "atexit_sleep_ms=0")
-	o, err := parseFlags(append([]string{"-rounds", "1", "-time", "5ms"}, args...), io.Discard)
+	o, err := parseFlags(append([]string{"-rounds", "1", "-time", "6ms", "-turn", "3ms"}, args...), io.Discard)
 	if err != nil {
 		return "", err
 	}
-	o.write = cmp.Or(dir, o.write)
+	o.write, o.builder.exports = cmp.Or(dir, o.write), t.TempDir()
 	var out strings.Builder
 	err = o.run(t.Context(), &out, io.Discard)
 	return out.String(), err
@@ -62,6 +64,18 @@ func TestEveryWorkloadRuns(t *testing.T) {
 	}
 }
 
+func TestAgainstACommitAndItself(t *testing.T) {
+	head, err := exec.Command("git", "rev-parse", "HEAD").Output()
+	if err != nil || testing.Short() {
+		t.Skip("this builds the library again, from a git checkout")
+	}
+	out, err := bench(t, "-only", "^shm-rtt$|^dial-", "-peers=false", "-against", "HEAD", "-control", "-rounds", "6")
+	require.NoError(t, err)
+	assert.Regexp(t, `slower than `+string(head[:7])+`: \d of 2\.`, out)
+	assert.Regexp(t, `Controls within their tolerance: \d of 2\.`, out)
+	assert.Len(t, regexp.MustCompile(`\d to \d`).FindAllString(out, -1), 6, "each ratio has an interval")
+}
+
 func TestWrongTransportFails(t *testing.T) {
 	t.Setenv("SDP_TRANSPORTS", "tcp")
 	dir := t.TempDir()
@@ -74,13 +88,16 @@ func TestWrongTransportFails(t *testing.T) {
 
 func TestBadArguments(t *testing.T) {
 	for args, want := range map[string]string{
-		"-only (":           "missing closing )",
-		"-only nothing":     "matches no row",
-		"-rounds 0":         "at least 1",
-		"-time 0":           "at least 1ms",
-		"-rdma 127.0.0.1":   "on an RDMA interface",
-		"-write no/such/it": "-write: stat",
-		"shm-rtt":           "unexpected argument",
+		"-only (":                 "missing closing )",
+		"-only nothing":           "matches no row",
+		"-rounds 0":               "at least 1",
+		"-time 0":                 "at least 1ms",
+		"-turn 0":                 "-turn must be at least 1ms",
+		"-pin near":               `"apart" or "together"`,
+		"-against no-such-commit": `finding the commit "no-such-commit"`,
+		"-rdma 127.0.0.1":         "on an RDMA interface",
+		"-write no/such/it":       "-write: stat",
+		"shm-rtt":                 "unexpected argument",
 	} {
 		_, err := bench(t, strings.Fields(args)...)
 		assert.ErrorContains(t, err, want, args)
@@ -101,7 +118,7 @@ func TestWriteTakesEveryRow(t *testing.T) {
 func TestRowNamesAreUnique(t *testing.T) {
 	seen := map[string]bool{}
 	for _, r := range allRows() {
-		for _, p := range r.programs(settings{Peers: true}) {
+		for _, p := range r.programs(settings{Peers: true, Control: true, Against: build{Commit: "abc1234"}}) {
 			key := r.name + " " + p.name
 			assert.False(t, seen[key], key)
 			seen[key] = true

@@ -3,8 +3,6 @@ package main
 import (
 	"context"
 	"fmt"
-	"os"
-	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -131,26 +129,17 @@ func numbersAfter(out, heading string, skip, n int) ([]float64, error) {
 
 // fakeCard is a benchmark of package sdp's own, as only its tests can reach the fake card.
 func fakeCard() program {
-	return program{"rdma", func(ctx context.Context, t trial) (sample, error) {
-		root, err := moduleRoot(ctx)
-		if err != nil {
-			return sample{}, err
-		}
-		args := []string{"go", "-C", root, "test", "-bench", "BenchmarkFakeCardOwnCPU", "-run", "XXX", "-benchtime", t.Time.String()}
+	return undivided("rdma", func(ctx context.Context, t trial) (sample, error) {
+		args := []string{t.Build.FakeCard, "-test.bench", "BenchmarkFakeCardOwnCPU", "-test.run", "XXX", "-test.benchtime", t.Time.String()}
 		if t.Profile != "" {
-			scratch, err := os.MkdirTemp("", "sdpnet-bench")
-			if err != nil {
-				return sample{}, err
-			}
-			defer os.RemoveAll(scratch)
-			args = append(args, "-cpuprofile", t.profilePath("both"), "-o", filepath.Join(scratch, "sdp.test"))
+			args = append(args, "-test.cpuprofile", t.profilePath("both"))
 		}
-		out, err := output("go test", command(ctx, append(args, "./sdp")...))
+		out, err := outputOn(t.CPUs[:], "sdp.test", command(ctx, args...))
 		if err != nil {
 			return sample{}, err
 		}
 		return parseOwnCPU(out)
-	}}
+	})
 }
 
 func parseOwnCPU(out string) (sample, error) {

@@ -57,66 +57,70 @@ func (r row) cell(s series) string {
 func (s series) tail() string { return formatTime(s.median(func(s sample) float64 { return s.P99 })) }
 func (s series) cost() string { return formatTime(s.median(func(s sample) float64 { return s.CPU })) }
 
-// summary is a row's line of progress.
-func (r row) summary(s settings, got map[string]series) string {
-	var parts []string
-	for _, p := range r.programs(s) {
-		parts = append(parts, p.name+" "+r.cell(got[p.name]))
-	}
-	return strings.Join(parts, "; ")
-}
-
 func (r row) targetText() string {
 	switch {
 	case r.target == 0:
 		return ""
 	case len(r.rivals) == 0:
 		return "≤ " + formatTime(r.target)
-	case r.metric == timeEach:
+	case r.metric.isTime():
 		return fmt.Sprintf("≤ %g x", r.target)
 	}
 	return fmt.Sprintf("≥ %g x", r.target)
 }
 
-func (r row) outcome(v verdict) string {
-	switch {
-	case r.target == 0:
+func (r row) resultText(v verdict) string {
+	if r.target == 0 {
 		return ""
-	case v.value == 0:
-		return "unknown"
-	case v.met:
-		return "met"
 	}
-	return "MISSED"
+	return v.result.String()
 }
 
 func (r report) markdown() string {
 	var main, sizes [][]string
-	var anyEmulated bool
 	for _, row := range r.rows {
-		anyEmulated = anyEmulated || r.emulated(row)
-		if row.sweep {
-			sizes = append(sizes, r.sweepLine(row))
-		} else {
+		switch row.section {
+		case mainSection:
 			main = append(main, r.lines(row)...)
+		case sweepSection:
+			sizes = append(sizes, r.sweepLine(row))
 		}
 	}
 
-	parts := []string{
-		fmt.Sprintf("Measured on %s.\nRounds: %d, of %v a run. Figures are medians over the rounds, and so are the ratios.\n", r.machine, r.Rounds, r.Time) +
-			"CPU is that of both processes for one operation.\n",
-	}
-	if anyEmulated {
+	parts := []string{r.preamble()}
+	if slices.ContainsFunc(r.rows, r.emulated) {
 		parts = append(parts, "Emulated figures come from Soft-RoCE in a QEMU guest with two processors.\n"+
 			"They rank programs on that device, and say nothing of a card.\n")
 	}
 	if len(main) > 0 {
-		parts = append(parts, table([]string{"Row", "Workload", "Program", "Median", "p99", "CPU", "Ours to it", "Target", "Result"}, main))
+		parts = append(parts, table([]string{"Row", "Workload", "Program", "Median", "p99", "CPU", "Ours to it", intervalHeading, "Target", "Result"}, main))
 	}
 	if len(sizes) > 0 {
-		parts = append(parts, table([]string{"Workload", "Transport", "Median", "p99", "CPU", "TCP", "Ours to TCP", "Result"}, sizes))
+		parts = append(parts, table([]string{"Workload", "Transport", "Median", "p99", "CPU", "TCP", "Ours to TCP", intervalHeading, "Result"}, sizes))
 	}
-	return strings.Join(append(parts, r.conclusion()), "\n")
+	parts = append(parts, r.conclusion())
+	if r.Against.Commit != "" {
+		parts = append(parts, r.commitSection())
+	}
+	if r.Control {
+		parts = append(parts, r.controlSection())
+	}
+	return strings.Join(parts, "\n")
+}
+
+func (r report) preamble() string {
+	var plans []string
+	for _, row := range r.rows {
+		if plan := row.plan(r.settings).String(); !slices.Contains(plans, plan) {
+			plans = append(plans, plan)
+		}
+	}
+	text := fmt.Sprintf("Measured on %s.\n", r.machine) + list("Rounds", plans) +
+		"Figures are medians over the rounds, and so are the ratios. CPU is that of both processes for one operation.\n"
+	if r.Rounds > 0 && r.Rounds < fewestRounds {
+		text += fmt.Sprintf("Fewer than %d rounds give no interval, and so decide nothing.\n", fewestRounds)
+	}
+	return text
 }
 
 // lines has one for each of a row's programs. The target is beside the figure that it judges.
@@ -124,18 +128,23 @@ func (r report) lines(row row) [][]string {
 	got := r.results[row.name]
 	v := row.judge(got)
 	var lines [][]string
-	for i, p := range row.programs(r.settings) {
-		var name, title, ratio, target, outcome string
+	for i, p := range row.peers(r.settings) {
+		var name, title, ratio, interval, target, result string
 		s := got[p.name]
 		if i == 0 {
 			name, title = row.name, row.title
 		} else {
-			ratio = row.metric.formatRatio(row.ratio(got[row.ours.name], s))
+			e := row.ratio(got[row.ours.name], s)
+			ratio, interval = row.metric.formatRatio(e.value), formatInterval(e)
 		}
-		if p.name == v.rival || i == 0 && len(row.rivals) == 0 {
-			target, outcome = row.targetText(), row.outcome(v)
+		absolute := i == 0 && len(row.rivals) == 0
+		if absolute && v.bounded() {
+			interval = row.metric.format(v.low) + " to " + row.metric.format(v.high)
 		}
-		lines = append(lines, []string{name, title, r.label(row, p), row.cell(s), s.tail(), s.cost(), ratio, target, outcome})
+		if absolute || p.name == v.rival {
+			target, result = row.targetText(), row.resultText(v)
+		}
+		lines = append(lines, []string{name, title, r.label(row, p), row.cell(s), s.tail(), s.cost(), ratio, interval, target, result})
 	}
 	return lines
 }
@@ -143,37 +152,28 @@ func (r report) lines(row row) [][]string {
 func (r report) sweepLine(row row) []string {
 	got := r.results[row.name]
 	ours, v := got[row.ours.name], row.judge(got)
-	var tcp, ratio string
+	var tcp, ratio, interval string
 	if v.rival != "" {
-		tcp, ratio = row.cell(got[v.rival]), row.metric.formatRatio(v.value)
+		tcp, ratio, interval = row.cell(got[v.rival]), row.metric.formatRatio(v.value), formatInterval(v.estimate)
 	}
-	return []string{row.title, r.label(row, row.ours), row.cell(ours), ours.tail(), ours.cost(), tcp, ratio, row.outcome(v)}
+	return []string{row.title, r.label(row, row.ours), row.cell(ours), ours.tail(), ours.cost(), tcp, ratio, interval, row.resultText(v)}
 }
 
 func (r report) conclusion() string {
-	var met int
-	var missed, slower, unknown []string
+	var targets int
+	var slower []string
+	names := map[result][]string{}
 	for _, row := range r.rows {
-		switch v := row.judge(r.results[row.name]); {
-		case row.target == 0:
-		case v.value == 0:
-			unknown = append(unknown, row.name)
-		case v.met:
-			met++
-		case row.sweep:
+		if row.target == 0 {
+			continue
+		}
+		targets++
+		if result := row.judge(r.results[row.name]).result; result == missed && row.section == sweepSection {
 			slower = append(slower, row.title)
-		default:
-			missed = append(missed, row.name)
+		} else {
+			names[result] = append(names[result], row.name)
 		}
 	}
-	text := fmt.Sprintf("Targets met: %d of %d.\n", met, met+len(missed)+len(slower)+len(unknown))
-	list := func(heading string, names []string) {
-		if len(names) > 0 {
-			text += heading + ": " + strings.Join(names, "; ") + ".\n"
-		}
-	}
-	list("Missed", missed)
-	list("Shared memory is slower than TCP at", slower)
-	list("Not measured", unknown)
-	return text
+	return fmt.Sprintf("Targets met: %d of %d.\n", len(names[met]), targets) + list("Missed", names[missed]) +
+		list("Shared memory is slower than TCP at", slower) + list("Undecided", names[undecided]) + list("Not measured", names[unknown])
 }

@@ -11,30 +11,28 @@ import (
 	"time"
 )
 
-// A program is one of the things that a row compares.
-type program struct {
-	name string
-	run  func(context.Context, trial) (sample, error)
-}
-
-// A trial is what a program is told about one run.
-type trial struct {
-	Host    netip.Addr
-	Time    time.Duration
-	Profile string // a prefix, or empty
-	Round   int
-}
-
-func (t trial) profilePath(side string) string {
-	return fmt.Sprintf("%s.%s.%d.pprof", t.Profile, side, t.Round)
-}
-
 // A series is one program's samples in one row, a round each, or why it has none.
 type series struct {
 	Samples []sample
-	Missing bool // it isn't installed
+	Missing bool // it isn't installed, or the host doesn't allow it
 	Err     string
 }
+
+func (s series) void() bool { return s.Missing || s.Err != "" }
+
+// extend adds a round to the series. One failure voids it all.
+func (s series) extend(got sample, err error) series {
+	switch {
+	case err == nil:
+		return series{Samples: append(s.Samples, got)}
+	case errors.Is(err, exec.ErrNotFound), errors.Is(err, errUnavailable):
+		return series{Missing: true}
+	}
+	return series{Err: err.Error()}
+}
+
+// errUnavailable marks a run for which the host lacks something.
+var errUnavailable = errors.New("not available on this host")
 
 // results has the series by row and then by program.
 type results map[string]map[string]series
@@ -44,38 +42,66 @@ const runGrace = time.Minute
 
 var loopback = netip.MustParseAddr("127.0.0.1")
 
+// measure goes over all the rows again and again. A host keeps its moods for
+// seconds, so rounds that followed each other would agree more than they should.
 func (all results) measure(ctx context.Context, s settings, rows []row, progress io.Writer) {
+	var passes int
 	for _, r := range rows {
-		if ctx.Err() != nil {
-			return
+		all[r.name] = map[string]series{}
+		passes = max(passes, r.plan(s).rounds)
+	}
+	start := time.Now()
+	for pass := range passes {
+		for _, r := range rows {
+			if round := r.plan(s).roundIn(pass, passes); round > 0 && !all[r.name][r.ours.name].void() {
+				r.measureRound(ctx, s, round, all[r.name])
+			}
+			if ctx.Err() != nil {
+				return
+			}
 		}
-		start := time.Now()
-		all[r.name] = measureRow(ctx, s, r)
-		fmt.Fprintf(progress, "%-26s %s (%.1f s)\n", r.name, r.summary(s, all[r.name]), time.Since(start).Seconds())
+		fmt.Fprintf(progress, "Pass %d of %d done after %.0f s.\n", pass+1, passes, time.Since(start).Seconds())
 	}
 }
 
-func measureRow(ctx context.Context, s settings, r row) map[string]series {
-	got := map[string]series{}
-	order := r.programs(s)
-	for round := 1; round <= s.Rounds && got[r.ours.name].Err == ""; round++ {
-		for _, p := range order {
-			if before := got[p.name]; before.Err == "" && !before.Missing {
-				got[p.name] = before.extend(ctx, p, r.trial(s, p, round))
-			}
-		}
-		slices.Reverse(order) // so that drift favours nobody
+// measureRound starts every program afresh, lets them take turns, and adds a
+// sample to each one's series. A round that is interrupted adds nothing.
+func (r row) measureRound(ctx context.Context, s settings, round int, got map[string]series) {
+	plan := r.plan(s)
+	order := slices.DeleteFunc(r.programs(s), func(p program) bool { return p.start == nil || got[p.name].void() })
+	first := (round - 1) % len(order)
+	var players []*player
+	for _, p := range slices.Concat(order[first:], order[:first]) {
+		players = append(players, newPlayer(ctx, p, r.trial(s, p, round)))
 	}
-	return got
+	for range plan.turns() {
+		for _, p := range players {
+			p.takeTurn()
+		}
+		slices.Reverse(players) // so that drift favours nobody
+	}
+	for _, p := range players {
+		p.finish()
+	}
+	if ctx.Err() != nil {
+		return
+	}
+	for _, p := range players {
+		got[p.name] = got[p.name].extend(p.outcome.Sample, p.err)
+		if p.twin != "" && p.err == nil {
+			got[p.twin] = got[p.twin].extend(p.outcome.Twin, nil)
+		}
+	}
 }
 
 func (r row) trial(s settings, p program, round int) trial {
-	t := trial{Host: loopback, Time: s.Time, Round: round}
+	plan := r.plan(s)
+	t := trial{Host: loopback, Time: plan.time, Turns: plan.turns(), Round: round, Pin: r.pinning(s), CPUs: s.CPUs, Build: s.Ours}
 	if r.fabric {
 		t.Host = s.RDMA
 	}
-	if r.sweep {
-		t.Time /= 3
+	if p.name == s.Against.Commit {
+		t.Build = s.Against
 	}
 	if s.Profile != "" && p.name == r.ours.name {
 		t.Profile = s.Profile + "." + r.name
@@ -83,17 +109,51 @@ func (r row) trial(s settings, p program, round int) trial {
 	return t
 }
 
-// extend adds a run to the series. One failure voids it all.
-func (s series) extend(ctx context.Context, p program, t trial) series {
-	limit := runGrace + 5*t.Time
-	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("no result after %v", limit))
-	defer cancel()
-	switch got, err := p.run(ctx, t); {
-	case err == nil:
-		return series{Samples: append(s.Samples, got)}
-	case errors.Is(err, exec.ErrNotFound):
-		return series{Missing: true}
-	default:
-		return series{Err: errors.Join(context.Cause(ctx), err).Error()}
+// A player is one program in one round. After a failure it sits out its turns.
+type player struct {
+	program
+	session session
+	outcome outcome
+	err     error
+
+	limit  time.Duration
+	cancel context.CancelCauseFunc
+}
+
+func newPlayer(ctx context.Context, of program, t trial) *player {
+	p := &player{program: of, limit: runGrace + 5*t.Time}
+	ctx, p.cancel = context.WithCancelCause(ctx)
+	p.watch(func() (err error) {
+		p.session, err = p.start(ctx, t)
+		return err
+	})
+	return p
+}
+
+// watch ends the program if f hangs. Each call has a limit of its own, since
+// the other programs have their turns in between, and they may hang too.
+func (p *player) watch(f func() error) {
+	hung := fmt.Errorf("no result after %v", p.limit)
+	watchdog := time.AfterFunc(p.limit, func() { p.cancel(hung) })
+	err := f()
+	if !watchdog.Stop() {
+		err = errors.Join(hung, err)
+	}
+	p.err = errors.Join(p.err, err)
+}
+
+func (p *player) takeTurn() {
+	if p.err == nil {
+		p.watch(p.session.takeTurn)
+	}
+}
+
+func (p *player) finish() {
+	defer p.cancel(nil)
+	if p.session != nil {
+		p.watch(func() (err error) {
+			p.outcome, err = p.session.finish()
+			return err
+		})
 	}
 }

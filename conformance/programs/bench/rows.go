@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 )
@@ -11,7 +12,9 @@ type row struct {
 	metric      metric
 	size        int
 	fabric      bool // it needs an RDMA device
-	sweep       bool
+	section     section
+	schedule    schedule
+	pin         pinning
 
 	ours   program
 	rivals []program // the target is a ratio to the best of these
@@ -19,8 +22,35 @@ type row struct {
 	target float64 // a ratio; nanoseconds if there is no rival; 0 for none
 }
 
-// programs returns those that are to run, ours first.
+// A section is the table that a row is shown in.
+type section int
+
+const (
+	mainSection section = iota
+	sweepSection
+)
+
+const (
+	controlName = "control"
+	fakeCardRow = "fake-card"
+)
+
+// programs returns all that are to run, ours first.
 func (r row) programs(s settings) []program {
+	all := r.peers(s)
+	if s.Against.Commit != "" {
+		all = slices.Insert(all, 1, r.ours.renamed(s.Against.Commit))
+	}
+	if s.Control {
+		all = slices.Insert(all, 1, r.ours.renamed(controlName))
+	}
+	return all
+}
+
+func (r row) pinning(s settings) pinning { return cmp.Or(s.Pin, r.pin) }
+
+// peers returns ours, and after it the different programs that it is compared with.
+func (r row) peers(s settings) []program {
 	all := slices.Concat([]program{r.ours}, r.rivals)
 	if s.Peers {
 		all = append(all, r.others...)
@@ -56,12 +86,14 @@ func hostRows() []row {
 	againstLimit := func(name, title string, m metric, w workload, target float64) row {
 		return row{
 			name: name, title: title, metric: m, size: w.Size, target: target, ours: w.over(viaShm),
+			schedule: plainSchedule, pin: apart,
 			rivals: []program{w.over(viaRing)}, others: []program{ucx(w), w.over(viaUnix), w.over(viaTCP)},
 		}
 	}
 	againstTCP := func(name, title string, m metric, w workload, target float64) row {
 		return row{
 			name: name, title: title, metric: m, size: w.Size, target: target, ours: w.over(viaShm),
+			schedule: w.schedule(), pin: w.pinning(),
 			rivals: []program{w.over(viaTCP)}, others: []program{w.over(viaUnix)},
 		}
 	}
@@ -76,8 +108,14 @@ func hostRows() []row {
 		againstTCP("shm-connect", "connect, one round trip, close", perSecond, connecting, 0.7),
 		againstTCP("shm-paced", "one round trip a millisecond", perCPUSecond, workload{Kind: pacedTrips, Size: 64, Conns: 1}, 0.8),
 		againstTCP("shm-grpc", "gRPC unary calls, 1 client", perSecond, workload{Kind: grpcCalls, Conns: 1}, 0),
-		{name: "dial-plain", title: "dial a plain TCP server", metric: timeEach, ours: sdpDial, rivals: []program{netDial}, target: 1.2},
-		{name: "fake-card", title: "our own CPU for a 64 B Write and its Read", metric: timeEach, ours: fakeCard(), target: 300},
+		{
+			name: "dial-plain", title: "dial a plain TCP server", metric: timeEach, target: 1.2,
+			schedule: plainSchedule, pin: apart, ours: sdpDial, rivals: []program{netDial},
+		},
+		{
+			name: fakeCardRow, title: "our own CPU for a 64 B Write and its Read", metric: timeEach, target: 300,
+			schedule: fakeCardSchedule, pin: together, ours: fakeCard(),
+		},
 	}
 }
 
@@ -86,6 +124,7 @@ func fabricRows() []row {
 		w.Read = w.Size // as rstream reads
 		return row{
 			name: string(via) + "-" + name, title: title, metric: m, size: w.Size, fabric: true, target: target,
+			schedule: fabricSchedule, pin: apart,
 			ours: w.over(via), rivals: []program{rstream(w, false), rstream(w, true)}, others: others,
 		}
 	}
@@ -95,6 +134,7 @@ func fabricRows() []row {
 		againstRstream(viaRDMA, "small", "64 B writes, one way", perSecond, smallWrites, 5),
 		{
 			name: "rdma-connect", title: "connect, one round trip, close", metric: timeEach, fabric: true,
+			schedule: fabricSchedule, pin: apart,
 			ours: connecting.over(viaRDMA), rivals: []program{connecting.over(viaTCP)},
 		},
 		againstRstream(viaRsocket, "rtt", "64 B round trips", perSecond, smallTrips, 0),
@@ -108,10 +148,11 @@ func sweep(via path, sizes ...int) []row {
 	add := func(name, title string, m metric, w workload) {
 		r := row{
 			name: fmt.Sprintf("sweep-%s-%s-%d", via, name, w.Size), title: formatSize(w.Size) + title,
-			metric: m, size: w.Size, sweep: true, fabric: via == viaRDMA, ours: w.over(via),
+			metric: m, size: w.Size, section: sweepSection, fabric: via == viaRDMA, ours: w.over(via),
+			schedule: fabricSweepSchedule, pin: apart,
 		}
 		if via == viaShm {
-			r.rivals, r.target = []program{w.over(viaTCP)}, 1
+			r.rivals, r.target, r.schedule = []program{w.over(viaTCP)}, 1, sweepSchedule
 		}
 		rows = append(rows, r)
 	}

@@ -5,88 +5,52 @@ import (
 	"slices"
 )
 
-// A sample is the outcome of one run. Zero stands for a figure that it doesn't give.
-type sample struct {
-	Rate float64 // operations a second
-	P99  float64 // nanoseconds
-	CPU  float64 // nanoseconds for each operation, in both processes
+// An estimate is the median of independent values, with its 95% confidence
+// interval. The zero estimate is that of no values.
+type estimate struct {
+	value     float64
+	low, high float64 // 0 and +Inf if the values are too few
 }
 
-// A metric is the figure by which a row is judged.
-type metric int
+func (e estimate) known() bool   { return e.value > 0 }
+func (e estimate) bounded() bool { return e.known() && !math.IsInf(e.high, 1) }
 
-const (
-	perSecond metric = iota
-	bytesPerSecond
-	perCPUSecond
-	timeEach // nanoseconds; the only one of which less is better
-)
+// fewestRounds is the least number of values that gives an interval.
+const fewestRounds = 6
 
-// atLeast reports whether a is as good as b, or better.
-func (m metric) atLeast(a, b float64) bool {
-	if m == timeEach {
-		return a <= b
+// estimateOf takes the interval from order statistics, as the sign test does,
+// which assumes nothing about the distribution of the values.
+func estimateOf(values []float64) estimate {
+	if len(values) == 0 {
+		return estimate{}
 	}
-	return a >= b
-}
-
-func (r row) figure(s sample) float64 {
-	switch r.metric {
-	case bytesPerSecond:
-		return s.Rate * float64(r.size)
-	case perCPUSecond:
-		return 1e9 / s.CPU
-	case timeEach:
-		return 1e9 / s.Rate
+	e := estimate{value: median(values), high: math.Inf(1)}
+	if k := intervalRank(len(values)); k > 0 {
+		sorted := slices.Sorted(slices.Values(values))
+		e.low, e.high = sorted[k-1], sorted[len(sorted)-k]
 	}
-	return s.Rate
+	return e
 }
 
-// median returns the median of a figure over the rounds that gave it.
-func (s series) median(figure func(sample) float64) float64 {
-	var values []float64
-	for _, sample := range s.Samples {
-		if v := figure(sample); v > 0 {
-			values = append(values, v)
+// intervalRank returns the largest k for which the true median is below the kth
+// smallest of n values at most 2.5% of the time, or 0 if there is none.
+func intervalRank(n int) int {
+	// The binomial terms are kept as logarithms, since 2^-n underflows.
+	term, tail := -float64(n)*math.Ln2, 0.0
+	for k := 0; ; k++ {
+		if tail += math.Exp(term); tail > 0.025 {
+			return k
 		}
+		term += math.Log(float64(n-k) / float64(k+1))
 	}
-	return median(values)
 }
 
-// ratio is the median of the rounds' ratios, which cancels what a round's runs
-// suffered alike. It is 0 if either series is empty.
-func (r row) ratio(ours, theirs series) float64 {
-	ratios := make([]float64, min(len(ours.Samples), len(theirs.Samples)))
-	for i := range ratios {
-		ratios[i] = r.figure(ours.Samples[i]) / r.figure(theirs.Samples[i])
+// per divides, and gives 0, which stands for unknown, if the divisor is unknown.
+func per(a, b float64) float64 {
+	if b == 0 {
+		return 0
 	}
-	return median(ratios)
-}
-
-// A verdict holds a row's results against its target.
-type verdict struct {
-	rival string  // the one that we do worst against
-	value float64 // what the target applies to; 0 if that is unknown
-	met   bool
-}
-
-func (r row) judge(got map[string]series) verdict {
-	var v verdict
-	ours := got[r.ours.name]
-	if len(r.rivals) == 0 {
-		v.value = ours.median(r.figure)
-	}
-	for _, p := range r.rivals {
-		ratio := r.ratio(ours, got[p.name])
-		if ratio == 0 {
-			return verdict{rival: p.name} // it might have been the best
-		}
-		if v.rival == "" || r.metric.atLeast(v.value, ratio) {
-			v.rival, v.value = p.name, ratio
-		}
-	}
-	v.met = v.value > 0 && r.metric.atLeast(v.value, r.target)
-	return v
+	return a / b
 }
 
 func median(values []float64) float64 {

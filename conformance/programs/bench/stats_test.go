@@ -1,7 +1,9 @@
 package main
 
 import (
-	"context"
+	"math"
+	"math/rand/v2"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -14,6 +16,9 @@ func rates(values ...float64) series {
 	}
 	return s
 }
+
+// steady is a series that is just long enough to give an interval.
+func steady(rate float64) series { return rates(slices.Repeat([]float64{rate}, fewestRounds)...) }
 
 func TestPercentiles(t *testing.T) {
 	assert.Zero(t, median(nil))
@@ -29,48 +34,42 @@ func TestPercentiles(t *testing.T) {
 	assert.Equal(t, 198.0, p99(values))
 }
 
-func TestJudge(t *testing.T) {
-	got := map[string]series{
-		"ours": rates(1e6, 4e6, 9e6),
-		"slow": rates(1e6, 1e6, 3e6), // ratios 1, 4 and 3, though that of the medians is 4
-		"fast": rates(2e6, 8e6, 9e6),
-		"gone": {Missing: true},
+func TestIntervalRanks(t *testing.T) {
+	// These are from the usual table for the sign test.
+	for n, want := range map[int]int{1: 0, fewestRounds - 1: 0, fewestRounds: 1, 8: 1, 9: 2, 17: 5, 20: 6, 30: 10, 100: 40, 2000: 956} {
+		assert.Equal(t, want, intervalRank(n), "%d values", n)
 	}
-	for _, c := range []struct {
-		metric metric
-		rivals []string
-		target float64
-		want   verdict
-	}{
-		{perSecond, []string{"slow"}, 3, verdict{"slow", 3, true}},
-		{perSecond, []string{"slow"}, 3.1, verdict{"slow", 3, false}},
-		{perSecond, []string{"slow", "fast"}, 0.8, verdict{"fast", 0.5, false}},
-		{perSecond, []string{"fast", "slow"}, 0.5, verdict{"fast", 0.5, true}},
-		{perSecond, []string{"slow", "gone"}, 1, verdict{"gone", 0, false}},
-		{timeEach, []string{"slow", "fast"}, 1.2, verdict{"fast", 2, false}},
-		{timeEach, []string{"fast"}, 2, verdict{"fast", 2, true}},
-		{timeEach, nil, 300, verdict{"", 250, true}},
-		{timeEach, nil, 200, verdict{"", 250, false}},
-	} {
-		r := row{metric: c.metric, target: c.target, ours: program{name: "ours"}}
-		for _, name := range c.rivals {
-			r.rivals = append(r.rivals, program{name: name})
-		}
-		assert.Equal(t, c.want, r.judge(got), "%+v", c)
-	}
-	assert.False(t, row{metric: timeEach, target: 300}.judge(nil).met, "no figure is not a short time")
+	assert.Equal(t, estimate{5, 2, 8}, estimateOf([]float64{9, 1, 8, 2, 7, 3, 6, 4, 5}))
+	assert.Equal(t, estimate{2, 0, math.Inf(1)}, estimateOf([]float64{3, 1, 2}))
+	assert.Zero(t, estimateOf(nil))
 }
 
-func TestRoundsAlternate(t *testing.T) {
-	var order string
-	named := func(name string) program {
-		return program{name, func(context.Context, trial) (sample, error) {
-			order += name
-			return sample{Rate: 1}, nil
-		}}
+func TestIntervalCoversTheMedian(t *testing.T) {
+	const trials = 4000
+	random := rand.New(rand.NewPCG(1, 2))
+	// Each has a median of 1.
+	for name, draw := range map[string]func() float64{
+		"skewed":       func() float64 { return random.ExpFloat64() / math.Ln2 },
+		"heavy-tailed": func() float64 { return random.ExpFloat64() / random.ExpFloat64() },
+		"two moods": func() float64 {
+			if random.IntN(3) == 0 {
+				return 4 + random.Float64()
+			}
+			return 0.25 + random.Float64()
+		},
+	} {
+		for _, n := range []int{fewestRounds, 9, 17, 44} {
+			var covered float64
+			for range trials {
+				values := make([]float64, n)
+				for i := range values {
+					values[i] = draw()
+				}
+				if e := estimateOf(values); e.low <= 1 && 1 <= e.high {
+					covered++
+				}
+			}
+			assert.InDelta(t, 0.96, covered/trials, 0.02, "%s, %d values", name, n)
+		}
 	}
-	r := row{ours: named("a"), rivals: []program{named("b")}, others: []program{named("c")}}
-	got := measureRow(t.Context(), settings{Rounds: 3, Peers: true}, r)
-	assert.Equal(t, "abccbaabc", order)
-	assert.Equal(t, rates(1, 1, 1), got["c"])
 }

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"strconv"
 	"syscall"
 	"time"
 
@@ -55,4 +56,51 @@ func mapShared(name string, size int) ([]byte, error) {
 	defer f.Close()
 	memory, err := unix.Mmap(int(f.Fd()), 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_POPULATE)
 	return memory, os.NewSyscallError("mmap", err)
+}
+
+// dieEvenIfStopped is for a command that may be suspended, when it would not act on SIGTERM.
+func dieEvenIfStopped(cmd *exec.Cmd) { cmd.SysProcAttr.Pdeathsig = syscall.SIGKILL }
+
+func suspend(p *os.Process) error { return p.Signal(syscall.SIGSTOP) }
+func resume(p *os.Process) error  { return p.Signal(syscall.SIGCONT) }
+
+// allowedCPUs returns the affinity of the calling thread.
+func allowedCPUs() ([]int, error) {
+	var set unix.CPUSet
+	if err := unix.SchedGetaffinity(0, &set); err != nil {
+		return nil, os.NewSyscallError("sched_getaffinity", err)
+	}
+	var cpus []int
+	for cpu := 0; len(cpus) < set.Count(); cpu++ {
+		if set.IsSet(cpu) {
+			cpus = append(cpus, cpu)
+		}
+	}
+	return cpus, nil
+}
+
+// confineThread sets the affinity of a thread, or with id 0 of the calling one.
+func confineThread(id int, cpus []int) error {
+	var set unix.CPUSet
+	for _, cpu := range cpus {
+		set.Set(cpu)
+	}
+	if err := unix.SchedSetaffinity(id, &set); err != unix.ESRCH { // it may have ended since it was listed
+		return os.NewSyscallError("sched_setaffinity", err)
+	}
+	return nil
+}
+
+func ownThreads() ([]int, error) {
+	tasks, err := os.ReadDir("/proc/self/task")
+	if err != nil {
+		return nil, err
+	}
+	ids := make([]int, len(tasks))
+	for i, task := range tasks {
+		if ids[i], err = strconv.Atoi(task.Name()); err != nil {
+			return nil, err
+		}
+	}
+	return ids, nil
 }

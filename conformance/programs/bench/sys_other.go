@@ -14,3 +14,9 @@ func cpuTime(int) (time.Duration, error)           { return 0, errors.ErrUnsuppo
 func newMetronome(time.Duration) (*os.File, error) { return nil, errors.ErrUnsupported }
 func createShared(int) (string, error)             { return "", errors.ErrUnsupported }
 func mapShared(string, int) ([]byte, error)        { return nil, errors.ErrUnsupported }
+func dieEvenIfStopped(*exec.Cmd)                   {}
+func suspend(*os.Process) error                    { return errors.ErrUnsupported }
+func resume(*os.Process) error                     { return errors.ErrUnsupported }
+func allowedCPUs() ([]int, error)                  { return nil, errors.ErrUnsupported }
+func confineThread(int, []int) error               { return errors.ErrUnsupported }
+func ownThreads() ([]int, error)                   { return nil, errors.ErrUnsupported }

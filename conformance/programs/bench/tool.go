@@ -30,7 +30,7 @@ type tool struct {
 
 const minSteps = 10
 
-func (t *tool) program(name string) program { return program{name, t.run} }
+func (t *tool) program(name string) program { return undivided(name, t.run) }
 
 // run repeats the tool with more steps until it lasts long enough.
 func (t *tool) run(ctx context.Context, tr trial) (sample, error) {
@@ -65,7 +65,7 @@ func (t *tool) runOnce(ctx context.Context, tr trial, steps int) (sample, time.D
 	client.Env = server.Env
 	var printed bytes.Buffer
 	server.Stdout, server.Stderr = &printed, &printed
-	if err := server.Start(); err != nil {
+	if err := startOn(tr.cpusOf(serverRole), server); err != nil {
 		return sample{}, 0, err
 	}
 	ended := make(chan error)
@@ -79,7 +79,7 @@ func (t *tool) runOnce(ctx context.Context, tr trial, steps int) (sample, time.D
 
 	var out string
 	if err = t.awaitServer(ctx, server.Process.Pid, port); err == nil {
-		out, err = output("client", client)
+		out, err = outputOn(tr.cpusOf(clientRole), "client", client)
 	}
 	if err != nil {
 		cancel()

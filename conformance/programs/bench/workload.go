@@ -40,3 +40,25 @@ func (w workload) listeners() int {
 	}
 	return 1
 }
+
+// threaded reports whether several goroutines are at work in each process.
+func (w workload) threaded() bool { return w.Conns > 1 || w.Kind == httpGets || w.Kind == grpcCalls }
+
+// pinning leaves both processors to a process that would use them. Its threads
+// would otherwise queue for one, which slows TCP and flatters us.
+func (w workload) pinning() pinning {
+	if w.threaded() || w.Kind == connects {
+		return together
+	}
+	return apart
+}
+
+func (w workload) schedule() schedule {
+	switch {
+	case w.threaded():
+		return threadedSchedule
+	case w.Kind == pacedTrips:
+		return pacedSchedule
+	}
+	return plainSchedule
+}
