@@ -10,9 +10,11 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sdpnet/sdpnet/sdp/internal/backlog"
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
 	"github.com/sdpnet/sdpnet/sdp/internal/proto"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma"
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/sdp/internal/rsocket"
 	"github.com/sdpnet/sdpnet/sdp/internal/shm"
 	"github.com/sdpnet/sdpnet/sdp/internal/stream"
@@ -25,6 +27,12 @@ type absence struct {
 	found time.Time
 }
 
+// The pauses between the tries of a dial that finds an RDMA listener's backlog full.
+const (
+	firstBacklogPause   = 10 * time.Millisecond
+	longestBacklogPause = time.Second
+)
+
 var errSettled = errors.New("the dial was settled without TCP")
 
 // dialAddr connects to one address, which text spells, on the best transport.
@@ -32,11 +40,13 @@ func (d *dialing) dialAddr(ctx context.Context, remote netip.AddrPort, text stri
 	var fast net.Conn
 	var why error
 	settled := func() bool {
-		quick := d.allowed.has(TCP)
-		if fast, why = d.dialFast(ctx, remote, quick); outOfDescriptors(why) {
-			shm.DropSpare()
-			fast, why = d.dialFast(ctx, remote, false)
-		}
+		realtime.DoContext(ctx, func(ctx context.Context) {
+			quick := d.allowed.has(TCP)
+			if fast, why = d.dialFast(ctx, remote, quick); outOfDescriptors(why) {
+				shm.DropSpare()
+				fast, why = d.dialFast(ctx, remote, false)
+			}
+		})
 		return why == nil || !d.allowed.has(TCP) || outOfDescriptors(why) || ctx.Err() != nil
 	}
 
@@ -90,7 +100,7 @@ func (d *dialing) fellBack(remote netip.AddrPort, why error) {
 }
 
 // dialFast tries the transports other than TCP. If none works, it returns the
-// error that says most.
+// error that says most. It must be called outside any synctest bubble.
 func (d *dialing) dialFast(ctx context.Context, remote netip.AddrPort, quick bool) (net.Conn, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
@@ -122,7 +132,7 @@ func (d *dialing) dialFast(ctx context.Context, remote netip.AddrPort, quick boo
 	if d.log.enabled(slog.LevelDebug) {
 		d.log.log(slog.LevelDebug, "sdp: connected", slog.String("peer", remote.String()), slog.String("transport", t.String()))
 	}
-	return d.newConn(s, t, d.network, newOptions(d.plain.KeepAlive, d.plain.KeepAliveConfig), nil), nil
+	return d.newConn(s, t, d.network, newOptions(d.plain.KeepAlive, d.plain.KeepAliveConfig), endsOf(s), nil), nil
 }
 
 // dialFabric tries RDMA, and keeps track of the hosts that it can't reach.
@@ -139,7 +149,7 @@ func (d *dialing) dialFabric(ctx context.Context, remote netip.AddrPort) (stream
 		route.Patience = func() time.Duration { return d.hosts.Patience(host) }
 	}
 
-	s, t, err := d.dialProtocols(ctx, f, route)
+	s, t, err := d.dialOrWait(ctx, f, route)
 	switch {
 	case err == nil || rejection(err) != nil:
 		d.hosts.Answered(host)
@@ -167,33 +177,43 @@ func (d *dialing) fabricSource(peer netip.Addr) netip.AddrPort {
 	return netip.AddrPortFrom(netip.IPv6Unspecified(), d.local.Port())
 }
 
+// dialOrWait waits for room if the backlog is full, as a TCP dial does, unless
+// the dial can go on to TCP.
+func (d *dialing) dialOrWait(ctx context.Context, f *fabric.Fabric, route fabric.Route) (s stream.Stream, t Transport, err error) {
+	if d.allowed.has(TCP) {
+		return d.dialProtocols(ctx, f, route)
+	}
+	try := func() (done bool) {
+		s, t, err = d.dialProtocols(ctx, f, route)
+		reject := rejection(err)
+		return reject == nil || reject.Reason != proto.BacklogFull
+	}
+	// Each try makes a queue pair, so a dial that finds others waiting joins them
+	// without one. Both protocols share the listener's one backlog.
+	key := backlog.Key{Transport: RDMA.String(), Addr: route.Remote}
+	if !backlog.Hurry(key) && try() {
+		return s, t, err
+	}
+	if ended := backlog.Wait(ctx, key, firstBacklogPause, longestBacklogPause, try); ended != nil {
+		return nil, t, fmt.Errorf("%w: %s", ended, (&fabric.RejectError{Reason: proto.BacklogFull}).Error())
+	}
+	return s, t, err
+}
+
 func (d *dialing) dialProtocols(ctx context.Context, f *fabric.Fabric, route fabric.Route) (stream.Stream, Transport, error) {
 	t := RDMA
 	if !d.allowed.has(RDMA) {
 		t = Rsocket
 	}
-	var foreign error
-	for pause := 10 * time.Millisecond; ; {
-		s, err := protocols[t](ctx, f, route)
-		switch reject := rejection(err); {
-		case foreign != nil && errors.Is(err, rsocket.ErrIWARP):
-			err = foreign // the refusal is the news
-		case reject == nil:
-		case reject.Foreign && t == RDMA && d.allowed.has(Rsocket):
-			t, foreign = Rsocket, err
-			continue
-		case reject.Reason == proto.BacklogFull && !d.allowed.has(TCP):
-			// A full backlog makes a TCP dial wait, not fail.
-			select {
-			case <-time.After(pause):
-				pause = min(2*pause, time.Second)
-				continue
-			case <-ctx.Done():
-				err = fmt.Errorf("%w: %s", ctx.Err(), reject.Error())
-			}
-		}
+	s, err := protocols[t](ctx, f, route)
+	if reject := rejection(err); reject == nil || !reject.Foreign || t != RDMA || !d.allowed.has(Rsocket) {
 		return s, t, err
 	}
+	s, second := protocols[Rsocket](ctx, f, route)
+	if errors.Is(second, rsocket.ErrIWARP) {
+		return nil, Rsocket, err // the refusal is the news
+	}
+	return s, Rsocket, second
 }
 
 func rejection(err error) *fabric.RejectError {

@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/sdp/internal/stream"
 )
 
@@ -31,7 +32,8 @@ type conn struct {
 	network       string
 	local, remote *net.TCPAddr
 	counters      *counters
-	gate          *stream.Gate
+	ends          addrPair
+	acceptedBy    *listener // nil if it was dialled
 
 	// failed is set once a call has reported the peer's reset, or the write that
 	// would have drawn one. Writes then give EPIPE.
@@ -42,11 +44,11 @@ type conn struct {
 	options   options
 }
 
-func (sc scope) newConn(s stream.Stream, t Transport, network string, o options, gate *stream.Gate) *Conn {
-	local, remote := s.Addrs()
+// newConn must be called outside any synctest bubble.
+func (sc scope) newConn(s stream.Stream, t Transport, network string, o options, ends addrPair, acceptedBy *listener) *Conn {
 	c := &conn{
-		stream: s, transport: t, network: network, counters: &sc.counters, gate: gate, options: o,
-		local: net.TCPAddrFromAddrPort(local), remote: net.TCPAddrFromAddrPort(remote),
+		stream: s, transport: t, network: network, counters: &sc.counters, options: o, ends: ends, acceptedBy: acceptedBy,
+		local: net.TCPAddrFromAddrPort(ends.local), remote: net.TCPAddrFromAddrPort(ends.remote),
 	}
 	c.in.init(s, stream.In, sc.env.Spin)
 	c.out.init(s, stream.Out, sc.env.Spin)
@@ -187,7 +189,9 @@ func (c *Conn) Close() error {
 		return syscall.EINVAL
 	}
 	c.cleanup.Stop()
-	if !c.c.close() {
+	var first bool
+	realtime.Do(func() { first = c.c.close() })
+	if !first {
 		return c.c.opError("close", net.ErrClosed)
 	}
 	return nil
@@ -217,7 +221,10 @@ func (c *conn) close() (first bool) {
 		c.stream.Close()
 	}
 	c.counters.close(c)
-	c.gate.Leave()
+	if l := c.acceptedBy; l != nil {
+		l.pairs.release(c.ends)
+		l.gate.Leave()
+	}
 	return true
 }
 

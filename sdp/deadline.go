@@ -3,6 +3,8 @@ package sdp
 import (
 	"sync"
 	"time"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 )
 
 // A deadline reports when a time has passed. Moving it allocates nothing.
@@ -21,23 +23,31 @@ const farOff = 100 * 365 * 24 * time.Hour
 func (d *deadline) set(t time.Time) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	var left time.Duration
+	var now time.Time
 	if !t.IsZero() {
-		now := time.Now()
-		if left = min(t.Sub(now), farOff); left > 0 {
-			d.when = now.Add(left)
-		}
+		now = time.Now()
 	}
+	left := min(t.Sub(now), farOff)
 	switch {
-	case left > 0 && d.timer == nil:
-		d.timer = time.AfterFunc(left, d.fire)
+	case left > 0 && realtime.IsFake(now):
+		// As in package net, what is left on a bubble's clock passes on the real one.
+		realtime.Do(func() { d.start(time.Now(), left) })
 	case left > 0:
-		d.timer.Reset(left)
+		d.start(now, left)
 	case !d.when.IsZero():
 		d.when = time.Time{}
 		d.timer.Stop()
 	}
 	d.changed(!t.IsZero() && left <= 0)
+}
+
+func (d *deadline) start(now time.Time, left time.Duration) {
+	d.when = now.Add(left)
+	if d.timer == nil {
+		d.timer = time.AfterFunc(left, d.fire)
+	} else {
+		d.timer.Reset(left)
+	}
 }
 
 func (d *deadline) fire() {

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/sdp/internal/shm"
 	"github.com/sdpnet/sdpnet/sdp/internal/stream"
 )
@@ -72,35 +73,41 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 		if err != nil {
 			return nil, err
 		}
-		l := lc.newListener(sc, network, tcp.(*net.TCPListener))
-		if _, zone, ok := strings.Cut(host, "%"); ok {
-			// A Multipath TCP socket doesn't report its zone.
-			l.bound = netip.AddrPortFrom(l.bound.Addr().WithZone(zone), l.bound.Port())
-		}
-		err = l.open(lc.Backlog)
-		// Each transport has its own ports, and TCP chose without asking the others.
-		if anyPort && l.portTaken() && attempt < portAttempts {
-			l.close()
+		var l *listener
+		var again bool
+		realtime.Do(func() {
+			l = lc.newListener(sc, network, host, tcp.(*net.TCPListener))
+			err = l.open(lc.Backlog)
+			// Each transport has its own ports, and TCP chose without asking the others.
+			if again = anyPort && l.portTaken() && attempt < portAttempts; again || err != nil {
+				l.close()
+			} else {
+				l.start()
+			}
+		})
+		if again {
 			continue
 		}
 		if err != nil {
-			l.close()
 			return nil, &net.OpError{Op: "listen", Net: network, Addr: l.addr, Err: err}
 		}
-		l.start()
 		outer := &Listener{l: l}
 		outer.cleanup = runtime.AddCleanup(outer, func(l *listener) { go l.close() }, l)
 		return outer, nil
 	}
 }
 
-func (lc *ListenConfig) newListener(sc scope, network string, tcp *net.TCPListener) *listener {
+func (lc *ListenConfig) newListener(sc scope, network, host string, tcp *net.TCPListener) *listener {
 	l := &listener{
 		scope: sc, network: network, tcp: tcp, addr: tcp.Addr().(*net.TCPAddr),
 		options:  newOptions(lc.KeepAlive, lc.KeepAliveConfig),
 		arrivals: make(chan arrival), done: make(chan struct{}), timedOut: make(chan struct{}),
 	}
 	l.bound = addrPort(l.addr)
+	if _, zone, ok := strings.Cut(host, "%"); ok {
+		// A Multipath TCP socket doesn't report its zone.
+		l.bound = netip.AddrPortFrom(l.bound.Addr().WithZone(zone), l.bound.Port())
+	}
 	l.gate = stream.NewGate(lc.MaxConns, func() { l.tcpConns.sweep(l.gate) })
 	l.deadline.changed = l.onDeadline
 	return l

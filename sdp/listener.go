@@ -14,6 +14,7 @@ import (
 	"weak"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/sdp/internal/shm"
 	"github.com/sdpnet/sdpnet/sdp/internal/stream"
 )
@@ -44,6 +45,7 @@ type listener struct {
 
 	gate     *stream.Gate
 	tcpConns tcpConns
+	pairs    pairTable
 	// Each transport offers one arrival at a time, so Accept takes them in turn.
 	arrivals chan arrival
 	closed   atomic.Bool
@@ -79,15 +81,33 @@ func (l *Listener) Accept() (net.Conn, error) {
 		return nil, syscall.EINVAL
 	}
 	defer runtime.KeepAlive(l)
-	a := l.l.next()
-	if a.err != nil {
-		return nil, &net.OpError{Op: "accept", Net: l.l.network, Addr: l.l.addr, Err: a.err}
+	for {
+		a := l.l.next()
+		if a.err != nil {
+			return nil, &net.OpError{Op: "accept", Net: l.l.network, Addr: l.l.addr, Err: a.err}
+		}
+		if a.tcp != nil {
+			l.l.counters.accepted[TCP].Add(1)
+			return a.tcp, nil
+		}
+		var c *Conn
+		if realtime.Do(func() { c = l.l.adopt(a.stream, a.transport) }); c != nil {
+			return c, nil
+		}
 	}
-	l.l.counters.accepted[a.transport].Add(1)
-	if a.tcp != nil {
-		return a.tcp, nil
+}
+
+// adopt makes a Conn of a stream that has arrived. If the client's address has
+// no port left to tell it apart by, it resets the stream and returns nil.
+func (l *listener) adopt(s stream.Stream, t Transport) *Conn {
+	ends, ok := l.pairs.claim(endsOf(s))
+	if !ok {
+		s.Abort()
+		l.gate.Leave()
+		return nil
 	}
-	return l.l.newConn(a.stream, a.transport, l.l.network, l.l.options, l.l.gate), nil
+	l.counters.accepted[t].Add(1)
+	return l.newConn(s, t, l.network, l.options, ends, l)
 }
 
 func (l *listener) next() arrival {
@@ -124,7 +144,7 @@ func (l *listener) onDeadline(passed bool) {
 	case passed && !was:
 		close(l.timedOut)
 	case was && !passed:
-		l.timedOut = make(chan struct{})
+		realtime.Do(func() { l.timedOut = make(chan struct{}) })
 	}
 }
 
@@ -193,7 +213,9 @@ func (l *Listener) Close() error {
 		return syscall.EINVAL
 	}
 	l.cleanup.Stop()
-	if !l.l.close() {
+	var first bool
+	realtime.Do(func() { first = l.l.close() })
+	if !first {
 		return &net.OpError{Op: "close", Net: l.l.network, Addr: l.l.addr, Err: net.ErrClosed}
 	}
 	return nil

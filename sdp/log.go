@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/sdp/internal/settings"
 )
 
@@ -26,7 +27,7 @@ type logger struct {
 }
 
 type quota struct {
-	since            time.Time
+	since            time.Duration // on the real clock
 	used, suppressed int
 }
 
@@ -43,8 +44,8 @@ func (l *logger) admit(level slog.Level) (ok bool, suppressed int) {
 		l.quotas = map[slog.Level]quota{}
 	}
 	q := l.quotas[level]
-	if time.Since(q.since) >= time.Second {
-		q.since, q.used = time.Now(), 0
+	if now := realtime.Now(); now-q.since >= time.Second {
+		q.since, q.used = now, 0
 	}
 	if ok = q.used < logBurst; ok {
 		q.used++

@@ -154,6 +154,23 @@ func eachRig(t *testing.T, test func(t *testing.T, r *rig)) {
 	t.Run("device", func(t *testing.T) { test(t, deviceRig(t, RDMA, "SDP_TEST_ADDR")) })
 }
 
+// eachFabricRig runs a test on both RDMA protocols, on the fake card and any real device.
+func eachFabricRig(t *testing.T, test func(t *testing.T, r *rig)) {
+	for _, want := range []Transport{RDMA, Rsocket} {
+		t.Run("fake "+want.String(), func(t *testing.T) {
+			t.Parallel() // most of its time goes on waiting for the device to be closed
+			test(t, fake{card: ordinary}.rig(t, want))
+		})
+		t.Run("device "+want.String(), func(t *testing.T) { test(t, deviceRig(t, want, "SDP_TEST_ADDR")) })
+	}
+}
+
+// eachFastRig runs a test on every transport but TCP.
+func eachFastRig(t *testing.T, test func(t *testing.T, r *rig)) {
+	t.Run("shm", func(t *testing.T) { test(t, localRig(SharedMemory)) })
+	eachFabricRig(t, test)
+}
+
 // pattern returns n bytes that depend only on the seed.
 func pattern(seed byte, n int) []byte {
 	b := make([]byte, n)

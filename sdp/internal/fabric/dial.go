@@ -67,7 +67,7 @@ func (l *Link) connect(ctx context.Context, route Route, factory Factory) error 
 			return fmt.Errorf("setting SDP_TOS: %w", err)
 		}
 	}
-	if err := l.id.ResolveAddr(route.Local, route.Remote, resolveTimeout); err != nil {
+	if err := l.resolveAddr(route); err != nil {
 		return routeError(err)
 	}
 	if err := l.await(ctx, route); err != nil {

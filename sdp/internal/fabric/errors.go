@@ -73,6 +73,10 @@ func eventError(event card.Event) error {
 	case verbs.EventUnreachable:
 		return fmt.Errorf("%w: %w", errno, ErrSilent)
 	case verbs.EventConnectError:
+		if errno == syscall.EINVAL {
+			// The peer withdrew its reply, and the kernel refused our answer to it.
+			errno = syscall.ECONNRESET
+		}
 		return fmt.Errorf("%w: the RDMA handshake failed", errno)
 	}
 	return nil

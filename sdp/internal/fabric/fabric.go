@@ -3,6 +3,10 @@
 // of messages to a Protocol.
 //
 // Locks are taken in this order: a Link's, then any one of the others.
+//
+// Dialling, listening and closing must happen outside any synctest bubble. A
+// stream's other methods may be called in one, so the timers and goroutines that
+// they can start come from package realtime.
 package fabric
 
 import (
@@ -39,6 +43,7 @@ type Fabric struct {
 	host   card.Host
 	config Config
 	memory memory
+	ports  sourcePorts
 	// slow bounds the goroutines that are making or destroying queues, since
 	// each holds a thread meanwhile.
 	slow chan struct{}

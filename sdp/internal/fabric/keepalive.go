@@ -5,6 +5,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/sdp/internal/stream"
 )
 
@@ -12,11 +13,11 @@ import (
 // peer's card answers the probes, as its kernel does for TCP.
 type keepalive struct {
 	idle, limit time.Duration
-	timer       *time.Timer
-	probed      time.Time
-	unanswered  bool // nothing has completed since the probe
+	timer       *realtime.Timer
+	probed      time.Duration // on the real clock
+	unanswered  bool          // nothing has completed since the probe
 
-	persist    *time.Timer
+	persist    *realtime.Timer
 	persisting bool
 }
 
@@ -31,15 +32,12 @@ func onBeat(d time.Duration) time.Duration {
 	if d < 8*beat {
 		return d
 	}
-	end := time.Now().Add(d)
-	return d + end.Truncate(beat).Add(beat).Sub(end)
+	return d + beat - (realtime.Now()+d)%beat
 }
 
-func stop(timers ...*time.Timer) {
+func stop(timers ...*realtime.Timer) {
 	for _, t := range timers {
-		if t != nil {
-			t.Stop()
-		}
+		t.Stop()
 	}
 }
 
@@ -47,7 +45,7 @@ func (l *Link) persist() {
 	switch k := &l.keepalive; {
 	case k.persisting:
 	case k.persist == nil:
-		k.persisting, k.persist = true, time.AfterFunc(persistInterval, l.onPersist)
+		k.persisting, k.persist = true, realtime.AfterFunc(persistInterval, l.onPersist)
 	default:
 		k.persisting = true
 		k.persist.Reset(persistInterval)
@@ -71,12 +69,12 @@ func (l *Link) SetKeepAlive(idle, limit time.Duration) {
 	if l.err != nil || idle == k.idle && limit == k.limit {
 		return
 	}
-	k.idle, k.limit, k.probed, k.unanswered = idle, limit, time.Now(), false
+	k.idle, k.limit, k.probed, k.unanswered = idle, limit, realtime.Now(), false
 	switch {
 	case idle == 0:
 		stop(k.timer)
 	case k.timer == nil:
-		k.timer = time.AfterFunc(onBeat(idle), l.onKeepAlive)
+		k.timer = realtime.AfterFunc(onBeat(idle), l.onKeepAlive)
 	default:
 		k.timer.Reset(onBeat(idle))
 	}
@@ -92,13 +90,13 @@ func (l *Link) onKeepAlive() {
 	if l.err != nil || k.idle == 0 {
 		return
 	}
-	since := time.Since(k.probed)
+	since := realtime.Now() - k.probed
 	switch {
 	case k.unanswered && since >= k.limit:
 		l.Fail(fmt.Errorf("%w: no answer to a keepalive probe", syscall.ETIMEDOUT))
 		return
 	case !k.unanswered && since >= k.idle:
-		k.probed, k.unanswered, since = time.Now(), true, 0
+		k.probed, k.unanswered, since = realtime.Now(), true, 0
 		if err := l.protocol.Probe(); err != nil {
 			l.Check(err)
 			return

@@ -4,9 +4,9 @@ import (
 	"context"
 	"net/netip"
 	"sync"
-	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/card"
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/sdp/internal/stream"
 	"github.com/sdpnet/sdpnet/verbs"
 )
@@ -69,11 +69,11 @@ type Link struct {
 
 	running     bool // completions go to the protocol
 	established bool
-	notice      *time.Timer     // see notifyLater
+	notice      *realtime.Timer // see notifyLater
 	onLive      func(live bool) // tells the listener how the handshake ended
 	closing     bool
-	deaf        bool        // the peer broke the rules, so the rest is ignored
-	timer       *time.Timer // bounds the handshake, and later the close
+	deaf        bool            // the peer broke the rules, so the rest is ignored
+	timer       *realtime.Timer // bounds the handshake, and later the close
 
 	// Until it is down, a running link is armed or covered, or both.
 	armed, covered bool

@@ -12,12 +12,18 @@ import (
 
 	"github.com/sdpnet/sdpnet/sdp/internal/card"
 	"github.com/sdpnet/sdpnet/sdp/internal/proto"
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/sdp/internal/stream"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
 // relistenInterval is how often a listener whose device is gone looks for it.
 const relistenInterval = 250 * time.Millisecond
+
+// kernelBacklog is the most that Linux allows by default. The kernel drops the
+// requests beyond its backlog, and their diallers wait for seconds to send them
+// again. So it gets a long one, and we reject those beyond the program's.
+const kernelBacklog = 1024
 
 // ListenConfig says where and how to listen.
 type ListenConfig struct {
@@ -83,7 +89,7 @@ func (ln *Listener) bind() error {
 		err = id.SetTOS(ln.f.config.TOS)
 	}
 	if err == nil {
-		err = id.Listen(ln.config.Backlog)
+		err = id.Listen(max(ln.config.Backlog, kernelBacklog))
 	}
 	if err != nil {
 		ln.f.closeID(id)
@@ -191,7 +197,7 @@ func (ln *Listener) accept(l *Link, factory Factory) {
 		return
 	}
 	l.running = true
-	l.timer = time.AfterFunc(ln.f.config.HandshakeTimeout, func() {
+	l.timer = realtime.AfterFunc(ln.f.config.HandshakeTimeout, func() {
 		l.Lock()
 		defer l.Unlock()
 		// It may be our own process that was stopped.

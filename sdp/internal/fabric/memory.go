@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet/bufpool"
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 )
 
 // A Share is a part of the budget for registered memory.
@@ -91,7 +92,7 @@ func (m *memory) changed() {
 	m.divide()
 	if !m.ticking {
 		m.ticking = true
-		time.AfterFunc(m.f.config.MemoryTick, m.tick)
+		realtime.AfterFunc(m.f.config.MemoryTick, m.tick)
 	}
 }
 

@@ -7,9 +7,9 @@ import (
 	"slices"
 	"strings"
 	"syscall"
-	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/card"
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
@@ -145,7 +145,7 @@ func (l *Link) notifyLater() {
 	if l.established || l.err != nil || l.notice != nil {
 		return
 	}
-	l.notice = time.AfterFunc(l.f.config.HandshakeTimeout, func() {
+	l.notice = realtime.AfterFunc(l.f.config.HandshakeTimeout, func() {
 		l.Lock()
 		defer l.Unlock()
 		if !l.established && l.err == nil {

@@ -7,6 +7,8 @@ import (
 	"net"
 	"syscall"
 	"time"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 )
 
 const (
@@ -50,7 +52,7 @@ func (l *Link) Fail(err error) {
 	nudge(l.wake[0])
 	nudge(l.wake[1])
 	if l.holds == 0 {
-		go l.teardown()
+		realtime.Go(l.teardown)
 	}
 }
 
@@ -66,7 +68,7 @@ func (l *Link) Hold() { l.holds++ }
 // Drop undoes Hold.
 func (l *Link) Drop() {
 	if l.holds--; l.holds == 0 && l.err != nil {
-		go l.teardown()
+		realtime.Go(l.teardown)
 	}
 }
 
@@ -80,7 +82,7 @@ func (l *Link) Linger() {
 		l.Unlock()
 		return
 	}
-	l.timer = time.AfterFunc(lingerLimit, func() {
+	l.timer = realtime.AfterFunc(lingerLimit, func() {
 		l.failLocking(fmt.Errorf("%w: the peer never took the last bytes", syscall.ETIMEDOUT))
 	})
 	l.Unlock()

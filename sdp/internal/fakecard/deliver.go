@@ -20,7 +20,7 @@ func (q *qp) advance() {
 		}
 	case !q.pumping && q.unsent():
 		q.pumping = true
-		go q.pump()
+		q.host.net.onOwnClock(q.startPump)
 	}
 }
 
@@ -168,9 +168,12 @@ func (q *qp) completeRecv(c verbs.Completion) {
 }
 
 func (q *qp) startStall() {
-	if q.stall != nil {
-		return
+	if q.stall == nil {
+		q.host.net.onOwnClock(q.timeStall)
 	}
+}
+
+func (q *qp) timeStall() {
 	var t *time.Timer
 	t = time.AfterFunc(q.host.timing.Load().Send, func() {
 		q.wire.Lock()

@@ -59,9 +59,12 @@ func (i *id) enter(s idState) {
 // persist enters s and calls send until the state changes or time runs out.
 func (i *id) persist(s idState, send, giveUp func()) {
 	i.enter(s)
-	if send(); i.state != s {
-		return
+	if send(); i.state == s {
+		i.host.net.onOwnClock(func() { i.resend(s, send, giveUp) })
 	}
+}
+
+func (i *id) resend(s idState, send, giveUp func()) {
 	timing := i.host.timing.Load()
 	deadline := time.Now().Add(timing.Connect)
 	i.timer = time.AfterFunc(min(timing.Resend, timing.Connect), func() {

@@ -16,10 +16,14 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 )
 
 // A Network is a set of hosts that can all reach each other.
 type Network struct {
+	inBubble bool
+
 	// mu guards the state of hosts, devices, managers and ids, and the making
 	// and closing of everything else.
 	mu     sync.Mutex
@@ -36,7 +40,19 @@ type violation struct {
 }
 
 // NewNetwork returns a network with no hosts.
-func NewNetwork() *Network { return &Network{owners: map[netip.Addr]*nic{}} }
+func NewNetwork() *Network {
+	return &Network{owners: map[netip.Addr]*nic{}, inBubble: realtime.InBubble()}
+}
+
+// onOwnClock runs f, which starts a timer or a goroutine. A network that was made
+// outside any synctest bubble stays out of its callers' bubbles, as hardware does.
+func (n *Network) onOwnClock(f func()) {
+	if n.inBubble {
+		f()
+	} else {
+		realtime.Do(f)
+	}
+}
 
 // Violations returns every rule that has been broken, oldest first.
 func (n *Network) Violations() []error { return n.violations(nil) }

@@ -32,11 +32,11 @@ type recvSlot struct {
 
 type qp struct {
 	guard
-	id   *id
-	pd   *pd
-	cq   *cq
-	seed maphash.Seed
-	pump func() // q.runPump, bound once so that starting it allocates nothing
+	id        *id
+	pd        *pd
+	cq        *cq
+	seed      maphash.Seed
+	startPump func() // made once, so that starting the pump allocates nothing
 
 	// wire is shared by both ends of the connection and guards the rest of both.
 	wire    *sync.Mutex
@@ -85,7 +85,8 @@ func (i *id) NewQP(domain card.PD, queue card.CQ, config verbs.QPConfig) (card.Q
 		guard: guard{host: h, checked: c.checked}, id: i, pd: p, cq: c, seed: maphash.MakeSeed(), wire: i.wire,
 		sq: newWorkQueue[sendSlot](config.SendDepth), rq: newWorkQueue[recvSlot](config.RecvDepth),
 	}
-	q.pump = q.runPump
+	pump := q.runPump
+	q.startPump = func() { go pump() }
 	i.qp = q
 	p.qps++
 	c.attached += slots

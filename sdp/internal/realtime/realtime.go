@@ -14,8 +14,10 @@ import (
 
 // InBubble reports whether the calling goroutine is in a bubble, where times
 // have no monotonic reading.
-func InBubble() bool {
-	now := time.Now()
+func InBubble() bool { return IsFake(time.Now()) }
+
+// IsFake reports whether now, a result of [time.Now], came from a bubble's clock.
+func IsFake(now time.Time) bool {
 	return now == now.Round(0) //nolint:staticcheck // Equal would ignore the monotonic reading
 }
 

@@ -1,6 +1,7 @@
 package realtime
 
 import (
+	"context"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -42,4 +43,27 @@ func TestTimersRunOnTheRealClock(t *testing.T) {
 	})
 	assert.Zero(t, testing.AllocsPerRun(10, func() { timer.Reset(time.Hour) }))
 	timer.Stop()
+}
+
+func TestAContextCrossesTheBubblesEdge(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var err error
+		timed, cancel := context.WithTimeout(t.Context(), time.Millisecond)
+		defer cancel()
+		DoContext(timed, func(ctx context.Context) { <-ctx.Done(); err = ctx.Err() })
+		assert.Equal(t, context.DeadlineExceeded, err)
+		assert.NoError(t, timed.Err(), "the bubble's clock has not moved")
+
+		cancel()
+		DoContext(timed, func(ctx context.Context) { err = ctx.Err() })
+		assert.Equal(t, context.Canceled, err)
+	})
+	started := make(chan struct{})
+	synctest.Test(t, func(t *testing.T) {
+		var err error
+		ctx, cancel := context.WithCancel(t.Context())
+		go func() { <-started; cancel() }()
+		DoContext(ctx, func(ctx context.Context) { close(started); <-ctx.Done(); err = ctx.Err() })
+		assert.Equal(t, context.Canceled, err)
+	})
 }

@@ -1,0 +1,112 @@
+package sdp
+
+import (
+	"context"
+	"net"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/card"
+	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+)
+
+// fullListener returns a listener whose backlog has no room.
+func (r *rig) fullListener(t *testing.T) *Listener {
+	lc := r.listenConfig()
+	lc.Backlog = 1
+	ln, d := r.listenWith(t, lc), r.dialer()
+	for dialled := 0; ; dialled++ {
+		if dialled == 2 { // one is queued and one is on offer to Accept; some transports take more
+			d.Timeout = 50 * time.Millisecond
+		}
+		c, err := d.Dial("tcp", ln.Addr().String())
+		if err != nil {
+			require.ErrorIs(t, err, context.DeadlineExceeded)
+			return ln
+		}
+		own(t, c, err, r.want)
+	}
+}
+
+// An idCounter counts the ids that are made on a host: one for each try of a dial.
+type idCounter struct {
+	card.Host
+	mu  sync.Mutex
+	ids int
+}
+
+func (h *idCounter) Open() (card.Manager, error) {
+	m, err := h.Host.Open()
+	return countedManager{m, h}, err
+}
+
+func (h *idCounter) add(n int) int {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.ids += n
+	return h.ids
+}
+
+type countedManager struct {
+	card.Manager
+	counter *idCounter
+}
+
+func (m countedManager) NewID() (card.ID, error) {
+	m.counter.add(1)
+	return m.Manager.NewID()
+}
+
+// startDials starts n dials, and returns a function that checks that all get in.
+func (r *rig) startDials(t *testing.T, ln net.Listener, n int) (acceptAll func()) {
+	var dials sync.WaitGroup
+	for range n {
+		dials.Go(func() {
+			if c, err := r.dialer().DialContext(t.Context(), "tcp", ln.Addr().String()); assert.NoError(t, err) {
+				assert.Equal(t, r.want, TransportOf(c))
+				assert.NoError(t, c.Close())
+			}
+		})
+	}
+	return func() {
+		var server sync.WaitGroup
+		server.Go(func() {
+			for c, err := ln.Accept(); err == nil; c, err = ln.Accept() {
+				assert.NoError(t, c.Close())
+			}
+		})
+		dials.Wait()
+		assert.NoError(t, ln.Close())
+		server.Wait()
+	}
+}
+
+func TestDialsThatWaitForRoomShareTheirTries(t *testing.T) {
+	const dials = 100
+	for _, want := range []Transport{RDMA, Rsocket} {
+		t.Run(want.String(), func(t *testing.T) {
+			r := fake{card: ordinary}.rig(t, want)
+			counter := &idCounter{Host: r.client.card}
+			r.client.fabric.Store(fabric.New(counter, fabric.Config{MaxPinned: 1 << 30, FakeNet: fakeNet}))
+			ln := r.fullListener(t)
+			before, start := counter.add(0), time.Now()
+			acceptAll := r.startDials(t, ln, dials)
+			time.Sleep(200 * time.Millisecond)
+			// Each may try once, and the head of the line once in its shortest pause.
+			assert.LessOrEqual(t, counter.add(0)-before, dials+int(time.Since(start)/(10*time.Millisecond)))
+			acceptAll()
+		})
+	}
+}
+
+func TestDialsThatWaitForRoomAllGetIn(t *testing.T) {
+	eachFastRig(t, func(t *testing.T, r *rig) {
+		acceptAll := r.startDials(t, r.fullListener(t), 10)
+		time.Sleep(20 * time.Millisecond)
+		acceptAll()
+	})
+}
