@@ -24,7 +24,9 @@ var host = tree{os.DirFS("/")}
 
 // text returns a file's contents, or nothing if it can't be read.
 func (t tree) text(path string) string {
-	b, _ := fs.ReadFile(t, strings.TrimPrefix(path, "/"))
+	// t itself lacks the ReadFile method, and without that the first read is of one
+	// byte, after which a file in /proc/sys has no more.
+	b, _ := fs.ReadFile(t.FS, strings.TrimPrefix(path, "/"))
 	return string(b)
 }
 
