@@ -6,14 +6,15 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/sdp/internal/stream"
 )
 
 const (
-	// A spin starts with tightPolls that neither yield nor read the clock, except
-	// that one spin in tightRun does without, to find out who else is waiting.
-	tightPolls = 256
-	tightRun   = 64
+	// A spin starts with tightPolls that neither yield nor read the clock, unless
+	// other goroutines have not had the processor for yieldInterval.
+	tightPolls    = 256
+	yieldInterval = 20 * time.Microsecond
 
 	// Even a wait that won't spin yields a little, since other goroutines' work
 	// passes the time for free.
@@ -22,13 +23,15 @@ const (
 	// busyLimit applies while more goroutines are waiting than there are processors.
 	busyLimit = 20 * time.Microsecond
 
+	// contendedLimit applies while other threads are waiting for our processor. It is
+	// about what parking and being woken costs, so such a spin takes nothing from them.
+	contendedLimit = 5 * time.Microsecond
+
 	// Where a parked wait takes dearPark or more, as under emulation, spins are so
 	// long that the peer or a software device is often queued behind us. After
 	// busyLimit we then offer the processor to the kernel between polls.
 	dearPark = 200 * time.Microsecond
 )
-
-var epoch = time.Now()
 
 // A Waiter waits for one side of one connection.
 type Waiter struct {
@@ -39,7 +42,7 @@ type Waiter struct {
 
 	policy  policy
 	crowded bool // the last yield ran other goroutines
-	streak  uint // waits since the last that ended in parking
+	yielded time.Duration
 	beat    uint32
 	waiters int // of the whole process, in the beat before
 }
@@ -62,43 +65,45 @@ func (w *Waiter) Wait(was uint32) {
 		w.stream.Wait(w.side)
 		return
 	}
-	if w.streak++; p.skip == 0 && !w.crowded && p.parked < dearPark && w.streak%tightRun != 0 {
-		for range tightPolls {
-			if w.stream.Ready(w.side) {
-				p.won()
-				return
-			}
-		}
-	}
-	start := time.Since(epoch)
-	newBeat := uint32(start/beatTime) != w.beat
-	if newBeat {
-		w.beat = uint32(start / beatTime)
-		w.waiters = enrol(w.beat)
+	start := realtime.Now()
+	if beat := uint32(start / beatTime); beat != w.beat {
+		w.beat, w.waiters = beat, enrol(beat)
 	}
 	switch {
-	case newBeat && w.waiters >= w.procs && w.streak > longStreak:
 	case p.skip > 0:
 		p.skip--
 		for range freeYields {
 			if yield(); w.stream.Ready(w.side) || w.stop.Load() != was {
+				letPollerRun(start, w.waiters)
 				return
 			}
 		}
-	default:
-		if !w.spin(start, was) {
-			w.park()
+	case process.maySpin(start):
+		if letPollerRun(start, w.waiters) {
+			return // time has passed, so the caller should look again
+		}
+		if !w.pollTightly(start) && !w.spin(start, was) {
+			w.stream.Wait(w.side)
 		}
 		return
 	}
-	if w.park(); w.stop.Load() == was {
-		p.slept(time.Since(epoch) - start)
+	if w.stream.Wait(w.side); w.stop.Load() == was {
+		p.slept(realtime.Now() - start)
 	}
 }
 
-func (w *Waiter) park() {
-	w.streak = 0
-	w.stream.Wait(w.side)
+// pollTightly reports whether the wait ended within a microsecond or so.
+func (w *Waiter) pollTightly(now time.Duration) bool {
+	if w.crowded || w.policy.parked >= dearPark || now-w.yielded >= yieldInterval {
+		return false
+	}
+	for range tightPolls {
+		if w.stream.Ready(w.side) {
+			w.policy.won()
+			return true
+		}
+	}
+	return false
 }
 
 // spin reports whether the wait ended within the limit.
@@ -107,10 +112,14 @@ func (w *Waiter) spin(start time.Duration, was uint32) bool {
 	if w.waiters > w.procs {
 		// Waits are then long because of the load, which spinning would add to.
 		limit = min(limit, busyLimit)
+	} else if process.contended(start) {
+		limit = min(limit, contendedLimit)
 	}
 	for first := true; ; first = false {
 		yield()
-		ready, spent := w.stream.Ready(w.side), time.Since(epoch)-start
+		ready := w.stream.Ready(w.side)
+		w.yielded = realtime.Now()
+		spent := w.yielded - start
 		if first {
 			w.crowded = spent > w.policy.limit/128
 		}
@@ -129,5 +138,6 @@ func (w *Waiter) spin(start time.Duration, was uint32) bool {
 		case spent > busyLimit && w.policy.parked >= dearPark:
 			yieldThread()
 		}
+		letPollerRun(w.yielded, w.waiters)
 	}
 }

@@ -133,17 +133,3 @@ func TestASpinnerRunsWhoeverWantsItsProcessor(t *testing.T) {
 	assert.Zero(t, s.parks)
 	assert.Less(t, s.polls, tightPolls+10, "it went on until it was preempted")
 }
-
-func TestSpinnersThatHoldEveryProcessorLetThePollerRun(t *testing.T) {
-	for procs, parks := range map[int]bool{1: true, 1000: false} {
-		var s counted
-		s.ready.Store(true)
-		w := Waiter{stream: &s, stop: new(atomic.Uint32), procs: procs, policy: newPolicy(-1)}
-		for beats, last := 0, w.beat; beats < 50 && s.parks == 0; w.Wait(0) {
-			if w.beat != last {
-				beats, last = beats+1, w.beat
-			}
-		}
-		assert.Equal(t, parks, s.parks > 0, "%d processors", procs)
-	}
-}

@@ -5,14 +5,9 @@ import (
 	"time"
 )
 
-// Go's poller is consulted only by a processor with nothing to run, so spinners
-// that held every processor, and kept winning, would starve the goroutines that
-// are parked there. When there are that many, they all park once a beat.
-const (
-	beatTime = 2 * time.Millisecond
-	// That is asked only of one that has gone this many waits without parking.
-	longStreak = 8
-)
+// Waiters are counted in beats of this length, which is long enough for each of
+// many busy connections to wait at least once.
+const beatTime = 2 * time.Millisecond
 
 // census has the latest beat in its high half, and its waiters in the low.
 var census, lastCensus atomic.Uint64

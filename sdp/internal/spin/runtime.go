@@ -8,3 +8,9 @@ import _ "unsafe" // for go:linkname
 //
 //go:linkname yield runtime.goyield
 func yield()
+
+// isPollDescriptor reports whether fd belongs to the runtime's poller. That name
+// is kept in the same way.
+//
+//go:linkname isPollDescriptor internal/poll.IsPollDescriptor
+func isPollDescriptor(fd uintptr) bool

@@ -1,0 +1,53 @@
+package spin
+
+import (
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// Go consults its poller when a processor has nothing to run, or else only every
+// 10 ms. A goroutine on a TCP connection parks for each message, and so gives the
+// others their turn. One that spins does not. So now and then a waiter looks
+// whether the poller has events that nobody is taking, and if so the waiters all
+// park until it has run.
+const (
+	// pollInterval is about the time of a TCP round trip. A look costs under 1% of it.
+	pollInterval = 50 * time.Microsecond
+	// pollDelay is added for each waiter. It is about what a message costs over TCP,
+	// where the poller waits for every runnable connection to have its turn.
+	pollDelay = 10 * time.Microsecond
+)
+
+var poller struct {
+	_    [64]byte
+	next atomic.Int64 // when to look, on realtime's clock, or parking
+	_    [64]byte
+	// running is held by the waiter that waits for the poller, and others park on it.
+	running sync.RWMutex
+}
+
+const parking = -1
+
+// letPollerRun reports whether it parked.
+func letPollerRun(now time.Duration, waiters int) bool {
+	return int64(now) >= poller.next.Load() && checkPoller(now, waiters)
+}
+
+func checkPoller(now time.Duration, waiters int) bool {
+	was, next := poller.next.Load(), int64(now+pollInterval+time.Duration(waiters)*pollDelay)
+	if was == parking {
+		poller.running.RLock()
+		defer poller.running.RUnlock()
+		return true
+	}
+	if int64(now) < was || !poller.next.CompareAndSwap(was, next) || !pollerHasEvents() {
+		return false
+	}
+	poller.running.Lock()
+	defer poller.running.Unlock()
+	poller.next.Store(parking)
+	awaitPoller()
+	poller.next.Store(next)
+	return true
+}

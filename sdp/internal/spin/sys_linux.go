@@ -1,0 +1,65 @@
+package spin
+
+import (
+	"encoding/binary"
+	"os"
+	"sync"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+func yieldThread() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
+
+// processorTime returns what all the threads of the process have used.
+func processorTime() time.Duration {
+	var t unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_PROCESS_CPUTIME_ID, &t) // every kernel has this clock
+	return time.Duration(t.Nano())
+}
+
+// pollerFD is the runtime's epoll descriptor, which it opens before its other one.
+var pollerFD = sync.OnceValue(func() int32 {
+	time.AfterFunc(time.Hour, func() {}).Stop() // the first timer starts the poller
+	var fd int32
+	for !isPollDescriptor(uintptr(fd)) {
+		fd++
+	}
+	return fd
+})
+
+// pollerHasEvents looks at the runtime's poller without taking anything from it.
+func pollerHasEvents() bool {
+	p := unix.PollFd{Fd: pollerFD(), Events: unix.POLLIN}
+	var now unix.Timespec
+	_, _, _ = unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&p)), 1, uintptr(unsafe.Pointer(&now)), 0, 0, 0)
+	return p.Revents&unix.POLLIN != 0
+}
+
+// awaitPoller parks until the poller has run, by waiting for an event that is
+// already there. With no descriptor free it leaves the polling to the runtime.
+func awaitPoller() {
+	fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	if err != nil {
+		return
+	}
+	file := os.NewFile(uintptr(fd), "sdpnet")
+	defer file.Close()
+	raw, err := file.SyscallConn()
+	if err != nil {
+		return
+	}
+	// Read forgets earlier events, so ours is raised from inside it.
+	raised := false
+	_ = raw.Read(func(fd uintptr) bool { // fails at once if the poller has no room
+		if raised {
+			return true
+		}
+		var one [8]byte
+		binary.NativeEndian.PutUint64(one[:], 1)
+		_, err := unix.Write(int(fd), one[:])
+		raised = true
+		return err != nil
+	})
+}

@@ -1,5 +1,0 @@
-package spin
-
-import "golang.org/x/sys/unix"
-
-func yieldThread() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }

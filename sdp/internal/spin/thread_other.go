@@ -1,6 +1,0 @@
-//go:build !linux
-
-package spin
-
-// yieldThread is never reached, since every connection here is TCP.
-func yieldThread() {}
