@@ -133,6 +133,9 @@ func (l *listener) open(backlog int) error {
 		ln, err := shm.Listen(l.bound, v6only, backlog)
 		if l.missing[SharedMemory] = err; err == nil {
 			l.shm = ln
+			if l.allowed.has(TCP) {
+				ln.AllowFallback()
+			}
 		}
 	}
 	if l.allowed.hasFabric() && device == "" {

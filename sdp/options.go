@@ -18,6 +18,7 @@ const (
 type options struct {
 	keepAlive    net.KeepAliveConfig
 	readBuffer   int
+	writeBuffer  int
 	abortOnClose bool
 }
 
@@ -54,7 +55,7 @@ func keepAliveTime(old, d time.Duration) time.Duration {
 }
 
 func (o *options) tuning() stream.Tuning {
-	t := stream.Tuning{ReadBuffer: o.readBuffer}
+	t := stream.Tuning{ReadBuffer: o.readBuffer, WriteBuffer: o.writeBuffer}
 	if k := o.keepAlive; k.Enable {
 		t.KeepAliveIdle, t.KeepAliveLimit = k.Idle, k.Interval*time.Duration(k.Count)
 	}
@@ -133,15 +134,20 @@ func (c *Conn) SetLinger(sec int) error {
 	return c.set(func(o *options) { o.abortOnClose = sec == 0 })
 }
 
-// SetReadBuffer sets how many bytes may arrive unread over the rdma transport.
-// Room that the peer has been granted already is not taken back. The other
-// transports' buffers are fixed.
+// SetReadBuffer limits how many bytes may arrive unread. Over rdma the limit is
+// bytes, and over shared memory it is as [Conn.SetWriteBuffer] says. Room that the
+// peer has been granted already is not taken back. An rsocket's buffer is fixed.
 func (c *Conn) SetReadBuffer(bytes int) error {
 	return c.set(func(o *options) { o.readBuffer = max(bytes, 1) })
 }
 
-// SetWriteBuffer has no effect: Write accepts only what the peer has room for.
-func (c *Conn) SetWriteBuffer(int) error { return c.settable() }
+// SetWriteBuffer limits how far Write may get ahead of the peer's reading over
+// shared memory. The limit is twice the sum of this end's write buffer and the
+// peer's read buffer, of those that have been set, and at least 128 KiB. Over RDMA
+// it has no effect: Write accepts only what the peer has room for.
+func (c *Conn) SetWriteBuffer(bytes int) error {
+	return c.set(func(o *options) { o.writeBuffer = max(bytes, 1) })
+}
 
 // SetNoDelay has no effect: writes are joined only when they outrun the network.
 func (c *Conn) SetNoDelay(bool) error { return c.settable() }

@@ -136,7 +136,7 @@ func TestWildcardCapturesNoOtherHost(t *testing.T) {
 			require.ErrorIs(t, err, ErrNoListener, other)
 		}
 	}
-	lie := hello{src: netip.MustParseAddrPort("10.1.0.1:2000"), dst: netip.MustParseAddrPort("10.1.0.9:80")}
+	lie := hello{version: version2, src: netip.MustParseAddrPort("10.1.0.1:2000"), dst: netip.MustParseAddrPort("10.1.0.9:80")}
 	fd := claim(t, netip.MustParseAddrPort("0.0.0.0:80"), lie, true)
 	expectNext(t, l, netip.MustParseAddrPort("10.1.0.1:80"))
 	require.True(t, hungUp(fd))

@@ -5,6 +5,8 @@ import (
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 )
 
 // A peer can send us a descriptor whose last close blocks for as long as it
@@ -15,9 +17,7 @@ import (
 // socket's owner, if it has one.
 func hangUp(fd int, file *os.File) {
 	shutdown(fd) // nothing arrives after the look
-	var b [4 * helloSize]byte
-	n, plain := peekPlain(fd, b[:])
-	switch safe := plain && n < len(b); {
+	switch safe := safeToClose(fd); {
 	case safe && file == nil:
 		closeSocket(fd)
 	case safe:
@@ -27,6 +27,13 @@ func hangUp(fd int, file *os.File) {
 	default:
 		closer.add(file.Close)
 	}
+}
+
+// safeToClose reports whether a socket that has ended carries no descriptor.
+func safeToClose(fd int) bool {
+	var b [4 * helloSize]byte
+	n, plain := peekPlain(fd, b[:])
+	return plain && n < len(b)
 }
 
 // closeDoor resets the clients in a listening socket's backlog, and closes it.
@@ -63,7 +70,7 @@ func (q *closeQueue) add(job func() error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if q.jobs = append(q.jobs, job); len(q.jobs) == 1 {
-		go q.run()
+		realtime.Go(q.run)
 	}
 }
 

@@ -79,7 +79,7 @@ func TestPassedDescriptorBlocksNobody(t *testing.T) {
 			l, addr := listen(t)
 			fd, h := stalledClient(t, addr)
 			passLingering(t, fd, bell, flags)
-			require.NoError(t, sendHello(fd, h, memfdWith(t, memorySize, seals)))
+			require.NoError(t, sendHello(fd, h, memfdWith(t, version2.fileSize(), seals)))
 			dialTo(t, addr).Close()
 			var s stream.Stream
 			var err error

@@ -3,11 +3,12 @@ package shm
 import (
 	"fmt"
 	"net/netip"
+	"sync"
 	"sync/atomic"
-	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/sdp/internal/stream"
 )
 
@@ -21,16 +22,24 @@ const (
 
 var errCorrupt = fmt.Errorf("the peer corrupted the shared memory: %w", unix.ECONNRESET)
 
-// A conn is one end of a connection.
+// A conn is one end of a connection. Its locks are taken in this order: its own,
+// the sleeper's, the writer's or the reader's, and last any that connections share.
 type conn struct {
 	mem           memory
 	own, peer     *words
 	fd            int
 	role          role
-	closed        bool
+	version       version
 	fate          atomic.Uint32
 	holds         atomic.Int32 // on mem after Close, by loans
+	watched       atomic.Bool  // by the sweep
 	local, remote netip.AddrPort
+	pair          *openPair // on the acceptor
+
+	// mu keeps Close apart from what may run at any time: Tune, the sweep and Accept.
+	mu     sync.Mutex
+	closed bool
+	sweep  sweepState
 
 	// The two sides may run on different processors.
 	_     [64]byte
@@ -42,15 +51,18 @@ type conn struct {
 }
 
 // newConn takes over the socket and the mapping, even if it fails.
-func newConn(fd int, mem memory, r role, local, remote netip.AddrPort) (*conn, error) {
-	c := &conn{mem: mem, own: mem.words(r), peer: mem.words(r.other()), fd: fd, role: r, local: local, remote: remote}
-	c.in.rings, c.out.rings = mem.rings(r.other()), mem.rings(r)
+func newConn(fd int, mem memory, r role, h hello) (*conn, error) {
+	c := &conn{mem: mem, own: mem.words(r), peer: mem.words(r.other()), fd: fd, role: r, version: h.version}
+	c.local, c.remote = withZone(fd, h.src, h.zone), withZone(fd, h.dst, h.zone)
+	c.in.rings, c.out.rings = mem.rings(r.other(), h.version), mem.rings(r, h.version)
+	c.out.chosen = inTurn
 	if err := c.initSleep(); err != nil {
 		mem.unmap()
 		return nil, err
 	}
-	c.out.checked = time.Since(epoch)
+	c.out.checked = realtime.Now()
 	if r == acceptor {
+		c.local, c.remote = c.remote, c.local
 		c.out.checked -= longSilence // the dialler may have exited long ago
 		c.own.state.Store(stateAccepted)
 	}
@@ -107,7 +119,12 @@ func (c *conn) Abort() {
 }
 
 func (c *conn) finish(how uint32) {
+	c.mu.Lock()
 	c.closed = true
+	c.mu.Unlock()
+	// Once the socket is closed it can't tell us whether anyone is left to read our blocks.
+	c.sweep.peerDead = c.out.held > 0 && hungUp(c.fd)
+	c.pair.forget()
 	raceRelease()
 	c.own.state.Or(stateClosed | how)
 	hangUp(c.fd, c.sleep.file) // which wakes the peer
@@ -123,15 +140,39 @@ func (c *conn) finish(how uint32) {
 
 func (c *conn) release() {
 	if c.holds.Add(-1) == 0 {
-		c.mem.unmap()
+		c.free()
 	}
 }
 
-// Tune does nothing: the rings have one size, and the kernel reports a dead peer.
-func (*conn) Tune(stream.Tuning) {}
+// Tune implements stream.Stream. There is no keepalive, since the kernel reports a dead peer.
+func (c *conn) Tune(t stream.Tuning) {
+	read, write := uint32(min(t.ReadBuffer, int(c.version.capacity()))), uint32(min(t.WriteBuffer, int(c.version.capacity())))
+	if c.out.writeBuffer.Swap(write) != write {
+		c.Wake(stream.Out)
+	}
+	if read == 0 || c.version == version1 {
+		return
+	}
+	c.whileOpen(func() {
+		if c.own.readBuffer.Swap(read) != read {
+			c.ring(stream.Out, c.own.tail.Load())
+		}
+	})
+}
+
+// whileOpen calls f unless the connection is closed, and holds Close off meanwhile.
+func (c *conn) whileOpen(f func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.closed {
+		f()
+	}
+}
 
 // Stalls implements stream.Stream. Full rings count as a lack of credit.
-func (c *conn) Stalls() (credit, memory uint64) { return c.out.stalls.Load(), 0 }
+func (c *conn) Stalls() (credit, memory uint64) {
+	return c.out.creditStalls.Load(), c.out.memoryStalls.Load()
+}
 
 // Addrs implements stream.Stream.
 func (c *conn) Addrs() (local, remote netip.AddrPort) { return c.local, c.remote }

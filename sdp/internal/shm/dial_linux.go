@@ -1,6 +1,7 @@
 package shm
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/sdp/internal/backlog"
 	"github.com/sdpnet/sdpnet/sdp/internal/stream"
 )
 
@@ -32,6 +34,7 @@ func Dial(ctx context.Context, local, remote netip.AddrPort) (stream.Stream, err
 
 // DialQuickly is Dial with a spare socket that is kept between calls. That holds
 // a descriptor for a moment, and may miss a listener, so the caller needs a fallback.
+// It also leaves the connection to that fallback while buffer memory is short.
 func DialQuickly(ctx context.Context, local, remote netip.AddrPort) (stream.Stream, error) {
 	d := dial{local: local, remote: remote, quick: true}
 	return d.run(ctx)
@@ -47,9 +50,20 @@ func (d *dial) run(ctx context.Context) (stream.Stream, error) {
 	if err := d.lookForSign(); err != nil {
 		return nil, err
 	}
-	if crowded() {
-		return nil, errTooManyMappings
+	if err := checkKernel(); err != nil && !exhausted(err) {
+		return nil, err
 	}
+	switch {
+	case crowded():
+		return nil, errTooManyMappings
+	case d.quick && memoryShort():
+		return nil, errMemoryShort
+	}
+	return d.connect(ctx)
+}
+
+// connect is the rest of a dial, once a listener's sign has been found.
+func (d *dial) connect(ctx context.Context) (stream.Stream, error) {
 	var err error
 	if d.fd, err = newSocket(); err != nil {
 		return nil, err
@@ -94,10 +108,10 @@ func (d *dial) lookForSign() error {
 		return ErrNoListener
 	}
 	var buf [maxName]byte
-	errno := connect(fd, signName(d.appendName(buf[:0])))
+	errno := connect(fd, signName(d.appendName(buf[:0], version1)))
 	if errno == unix.ECONNREFUSED {
 		d.wildcard = true
-		errno = connect(fd, signName(d.appendName(buf[:0])))
+		errno = connect(fd, signName(d.appendName(buf[:0], version1)))
 	}
 	if errno == unix.EPERM {
 		return errSignDown
@@ -105,12 +119,12 @@ func (d *dial) lookForSign() error {
 	return connectError(errno)
 }
 
-func (d *dial) appendName(b []byte) []byte {
+func (d *dial) appendName(b []byte, v version) []byte {
 	dst := d.hello.dst
 	if d.wildcard {
-		return appendListenName(b, netip.AddrPortFrom(wildcardOf(dst.Addr()), dst.Port()), 0)
+		return v.appendListenName(b, netip.AddrPortFrom(wildcardOf(dst.Addr()), dst.Port()), 0)
 	}
-	return appendListenName(b, dst, d.hello.zone)
+	return v.appendListenName(b, dst, d.hello.zone)
 }
 
 func connectError(errno unix.Errno) error {
@@ -184,37 +198,48 @@ func (d *dial) chooseSource() error {
 	return nil
 }
 
-// enterBacklog connects. While it has to wait it checks who holds the name, or
-// else a squatter with a full backlog could keep us here for ever.
+// enterBacklog connects, with the newest version that the listener has a name for.
 func (d *dial) enterBacklog(ctx context.Context) error {
-	name := d.appendName(make([]byte, 0, maxName))
+	var name []byte
+	var errno unix.Errno
+	for _, d.hello.version = range []version{version2, version1} {
+		name = d.appendName(make([]byte, 0, maxName), d.hello.version)
+		if errno = connect(d.fd, name); errno != unix.ECONNREFUSED {
+			break
+		}
+	}
+	if errno != unix.EAGAIN {
+		return connectError(errno)
+	}
+	return d.awaitRoom(ctx, name)
+}
+
+// awaitRoom connects once the backlog has room. Meanwhile it checks who holds the
+// name, or else a squatter with a full backlog could keep us here for ever.
+func (d *dial) awaitRoom(ctx context.Context, name []byte) (err error) {
 	var checked time.Time
-	for delay := firstRetry; ; delay = min(2*delay, longestRetry) {
-		if errno := connect(d.fd, name); errno != unix.EAGAIN {
-			return connectError(errno)
+	fd, h := d.fd, d.hello
+	gaveUp := backlog.Wait(ctx, backlog.Key{Transport: "shm", Addr: h.dst}, firstRetry, longestRetry, func() bool {
+		if errno := connect(fd, name); errno != unix.EAGAIN {
+			err = connectError(errno)
+			return true
 		}
 		if time.Since(checked) >= ownerRecheck {
-			uid, err := nameOwner(name)
-			if err == nil {
-				err = checkOwner(uid, d.hello.dst, d.hello.zone)
-			}
-			if err != nil {
-				return err
+			var uid uint32
+			if uid, err = nameOwner(name); err == nil {
+				err = checkOwner(uid, h.dst, h.zone)
 			}
 			checked = time.Now()
 		}
-		select {
-		case <-ctx.Done():
-			return ctx.Err()
-		case <-time.After(delay):
-		}
-	}
+		return err != nil
+	})
+	return cmp.Or(gaveUp, err)
 }
 
 // offer makes the memory and sends it. It takes over the socket, even if it fails.
 func (d *dial) offer() (*conn, error) {
 	h := d.hello
-	memfd, err := newMemfd()
+	memfd, err := newMemfd(h.version)
 	if err != nil {
 		hangUp(d.fd, nil)
 		return nil, err
@@ -225,7 +250,7 @@ func (d *dial) offer() (*conn, error) {
 		hangUp(d.fd, nil)
 		return nil, err
 	}
-	c, err := newConn(d.fd, mem, dialler, withZone(d.fd, h.src, h.zone), withZone(d.fd, h.dst, h.zone))
+	c, err := newConn(d.fd, mem, dialler, h)
 	if err != nil {
 		return nil, err
 	}

@@ -11,6 +11,7 @@ import (
 var (
 	errNoHelloYet = errors.New("the hello has not arrived")
 	errBadMemory  = errors.New("the hello did not bring exactly one sealed memfd of the right size")
+	errUrgent     = errors.New("the hello came with out-of-band data")
 	errWithheld   = errors.New("a security module withheld the memfd")
 	errBadAddress = errors.New("the hello claims an address that it has no right to")
 )
@@ -23,17 +24,17 @@ func (l *Listener) handshake(fd int) (hello, memory, error) {
 	if err != nil {
 		return hello{}, nil, err
 	}
-	if !safeToMap(memfd) {
+	h, err := parseHello(buf[:n])
+	if err == nil && !safeToMap(memfd, h.version) {
+		err = errBadMemory
+	}
+	if err != nil {
 		closeAside(memfd)
-		return hello{}, nil, errBadMemory
+		return hello{}, nil, err
 	}
 	l.received = true
-	h, err := parseHello(buf[:n])
-	if err == nil && hasUrgent(fd) {
-		err = errBadHello
-	}
 	var mem memory
-	if err == nil {
+	if err = errUrgent; !hasUrgent(fd) {
 		mem, err = mapMemory(memfd)
 	}
 	_ = unix.Close(memfd) // before checkAddresses, which may need a descriptor

@@ -44,18 +44,22 @@ type Listener struct {
 	raw     syscall.RawConn
 	timeout time.Duration
 	closed  atomic.Bool
+	// hasFallback is set if the clients that we turn away can use TCP instead.
+	hasFallback bool
+	pairs       openPairs
 
-	mu        sync.Mutex
-	pending   []client // oldest first
-	deadline  time.Time
-	downUntil time.Time // zero while the signs are up
-	received  bool      // a memfd has reached us
-	turn      int
-	events    [64]unix.EpollEvent
+	mu          sync.Mutex
+	pending     []client // oldest first
+	deadline    time.Time
+	downUntil   time.Time // zero while the signs are up
+	received    bool      // a memfd has reached us
+	lastFailure error     // of a handshake
+	turn        int
+	events      [64]unix.EpollEvent
 }
 
-// A door is a listening socket. Dual stack has one for each family, which
-// saves every failing dial a third attempt.
+// A door is a listening socket, for one version. Dual stack has them for each
+// family, which saves every failing dial a third attempt.
 type door struct {
 	fd   int
 	addr netip.AddrPort
@@ -80,6 +84,17 @@ func Listen(addr netip.AddrPort, v6only bool, backlog int) (*Listener, error) {
 	if !addr.IsValid() || addr.Port() == 0 {
 		return nil, fmt.Errorf("shared memory needs a bound address, not %v: %w", addr, unix.EINVAL)
 	}
+	if err := checkKernel(); err != nil {
+		return nil, err
+	}
+	return newListener(addr, v6only, backlog)
+}
+
+// AllowFallback has the listener send new clients to TCP while buffer memory is
+// short. It must be called before Accept.
+func (l *Listener) AllowFallback() { l.hasFallback = true }
+
+func newListener(addr netip.AddrPort, v6only bool, backlog int) (*Listener, error) {
 	if backlog <= 0 || backlog > math.MaxInt32 {
 		backlog = math.MaxInt32 // the kernel lowers it to somaxconn
 	}
@@ -111,23 +126,15 @@ func Listen(addr netip.AddrPort, v6only bool, backlog int) (*Listener, error) {
 	return l, nil
 }
 
+// open takes the names of one family. Version 1's comes first, because that is the
+// one for which listeners of every release compete.
 func (l *Listener) open(addr netip.AddrPort, backlog int) error {
-	fd, err := newSocket()
+	name, err := l.openDoor(version1, addr, backlog)
+	if err == nil {
+		_, err = l.openDoor(version2, addr, backlog)
+	}
 	if err != nil {
 		return err
-	}
-	d := door{fd: fd, addr: netip.AddrPortFrom(bare(addr.Addr()), addr.Port())}
-	d.zone, err = zoneIndex(fd, addr.Addr())
-	l.doors = append(l.doors, d)
-	if err != nil {
-		return err
-	}
-	name := appendListenName(nil, d.addr, d.zone)
-	if err := takeName(fd, name); err != nil {
-		return err
-	}
-	if err := unix.Listen(fd, backlog); err != nil {
-		return os.NewSyscallError("listen", err)
 	}
 	s := sign{name: signName(name)}
 	if s.fd, err = unixSocket(unix.SOCK_DGRAM); err != nil {
@@ -135,10 +142,28 @@ func (l *Listener) open(addr netip.AddrPort, backlog int) error {
 	}
 	l.signs = append(l.signs, s)
 	_ = unix.Shutdown(s.fd, unix.SHUT_RD) // so that nobody can queue anything on it
-	if err := takeName(s.fd, s.name); err != nil {
-		return err
+	return takeName(s.fd, s.name)
+}
+
+func (l *Listener) openDoor(v version, addr netip.AddrPort, backlog int) (name []byte, err error) {
+	fd, err := newSocket()
+	if err != nil {
+		return nil, err
 	}
-	return l.watch(fd)
+	d := door{fd: fd, addr: netip.AddrPortFrom(bare(addr.Addr()), addr.Port())}
+	d.zone, err = zoneIndex(fd, addr.Addr())
+	l.doors = append(l.doors, d)
+	if err != nil {
+		return nil, err
+	}
+	name = v.appendListenName(nil, d.addr, d.zone)
+	if err := takeName(fd, name); err != nil {
+		return nil, err
+	}
+	if err := unix.Listen(fd, backlog); err != nil {
+		return nil, os.NewSyscallError("listen", err)
+	}
+	return name, l.watch(fd)
 }
 
 func takeName(fd int, name []byte) error {
@@ -215,7 +240,7 @@ func (l *Listener) next() (*conn, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for dropped := false; !l.closed.Load(); {
-		if crowded() {
+		if crowded() || l.hasFallback && memoryShort() {
 			l.lowerSigns(shortageRetry)
 		}
 		n, err := unix.EpollWait(l.epoll, l.events[:], 0)
@@ -232,6 +257,7 @@ func (l *Listener) next() (*conn, error) {
 			return c, nil
 		case err == nil || errors.Is(err, unix.EINTR):
 		case !outOfDescriptors(err):
+			l.lastFailure = err
 			l.lowerSigns(shortageRetry)
 			l.setDeadline(time.Now().Add(shortageRetry))
 			return nil, nil
@@ -344,10 +370,15 @@ func (l *Listener) conclude(fd int, h hello, mem memory, failure error) (*conn, 
 		l.lowerSigns(forever)
 	}
 	if failure != nil {
+		l.lastFailure = failure
 		hangUp(fd, nil)
 		return nil, nil
 	}
-	return newConn(fd, mem, acceptor, withZone(fd, h.dst, h.zone), withZone(fd, h.src, h.zone))
+	c, err := newConn(fd, mem, acceptor, h)
+	if err == nil {
+		l.pairs.add(c, h)
+	}
+	return c, err
 }
 
 // Close frees the names and resets the connections that were not accepted.

@@ -65,19 +65,20 @@ func expectNext(t *testing.T, l *Listener, addr netip.AddrPort) {
 }
 
 func TestBadMemoryIsDropped(t *testing.T) {
-	good := memfdWith(t, memorySize, seals)
+	good := memfdWith(t, version2.fileSize(), seals)
 	plain, err := unix.Open(t.TempDir()+"/file", unix.O_RDWR|unix.O_CREAT|unix.O_CLOEXEC, 0o600)
-	require.NoError(t, unix.Ftruncate(closeLater(t, plain, err), memorySize))
+	require.NoError(t, unix.Ftruncate(closeLater(t, plain, err), version2.fileSize()))
 	for name, files := range map[string][]int{
-		"none":       {},
-		"two":        {good, good},
-		"many":       {good, good, good, good, good},
-		"plain file": {plain},
-		"unsealed":   {memfdWith(t, memorySize, 0)},
-		"shrinkable": {memfdWith(t, memorySize, seals&^unix.F_SEAL_SHRINK)},
-		"read-only":  {memfdWith(t, memorySize, seals|unix.F_SEAL_WRITE)},
-		"short":      {memfdWith(t, pageSize, seals)},
-		"long":       {memfdWith(t, 2*memorySize, seals)},
+		"none":                {},
+		"two":                 {good, good},
+		"many":                {good, good, good, good, good},
+		"plain file":          {plain},
+		"unsealed":            {memfdWith(t, version2.fileSize(), 0)},
+		"shrinkable":          {memfdWith(t, version2.fileSize(), seals&^unix.F_SEAL_SHRINK)},
+		"read-only":           {memfdWith(t, version2.fileSize(), seals|unix.F_SEAL_WRITE)},
+		"short":               {memfdWith(t, pageSize, seals)},
+		"the other version's": {memfdWith(t, version1.fileSize(), seals)},
+		"long":                {memfdWith(t, 2*version2.fileSize(), seals)},
 	} {
 		t.Run(name, func(t *testing.T) {
 			l, addr := listen(t)
@@ -99,14 +100,15 @@ func TestFalseAddressesAreDropped(t *testing.T) {
 		h                 hello
 		unnamed, accepted bool
 	}{
-		"true, with unknown features": {h: hello{features: 1 << 31, src: at("127.0.0.1:2000"), dst: addr}, accepted: true},
-		"pair not reserved":           {h: hello{src: at("127.0.0.1:2001"), dst: addr}, unnamed: true},
-		"foreign source":              {h: hello{src: at("198.51.100.1:2000"), dst: addr}},
-		"privileged source":           {h: hello{src: at("127.0.0.1:1023"), dst: addr}},
-		"mixed families":              {h: hello{src: at("[::1]:2000"), dst: addr}},
-		"needless zone":               {h: hello{src: at("127.0.0.1:2002"), dst: addr, zone: 1}},
-		"other address":               {h: hello{src: at("127.0.0.1:2000"), dst: netip.AddrPortFrom(loopback4.Next(), addr.Port())}},
-		"other port":                  {h: hello{src: at("127.0.0.1:2000"), dst: netip.AddrPortFrom(loopback4, addr.Port()^1)}},
+		"true, with unknown features": {h: hello{version: version2, features: 1 << 31, src: at("127.0.0.1:2000"), dst: addr}, accepted: true},
+		"unknown version":             {h: hello{version: 3, src: at("127.0.0.1:2003"), dst: addr}},
+		"pair not reserved":           {h: hello{version: version2, src: at("127.0.0.1:2001"), dst: addr}, unnamed: true},
+		"foreign source":              {h: hello{version: version2, src: at("198.51.100.1:2000"), dst: addr}},
+		"privileged source":           {h: hello{version: version2, src: at("127.0.0.1:1023"), dst: addr}},
+		"mixed families":              {h: hello{version: version2, src: at("[::1]:2000"), dst: addr}},
+		"needless zone":               {h: hello{version: version2, src: at("127.0.0.1:2002"), dst: addr, zone: 1}},
+		"other address":               {h: hello{version: version2, src: at("127.0.0.1:2000"), dst: netip.AddrPortFrom(loopback4.Next(), addr.Port())}},
+		"other port":                  {h: hello{version: version2, src: at("127.0.0.1:2000"), dst: netip.AddrPortFrom(loopback4, addr.Port()^1)}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			fd := claim(t, addr, c.h, !c.unnamed)
@@ -123,21 +125,21 @@ func TestFalseAddressesAreDropped(t *testing.T) {
 func claim(t *testing.T, door netip.AddrPort, h hello, named bool) int {
 	t.Helper()
 	fd, err := newSocket()
-	require.Zero(t, connect(closeLater(t, fd, err), appendListenName(nil, door, 0)))
+	require.Zero(t, connect(closeLater(t, fd, err), version2.appendListenName(nil, door, 0)))
 	if named {
 		require.Zero(t, bind(fd, h.appendDialName(nil)))
 	}
-	require.NoError(t, sendHello(fd, h, memfdWith(t, memorySize, seals)))
+	require.NoError(t, sendHello(fd, h, memfdWith(t, version2.fileSize(), seals)))
 	return fd
 }
 
 func TestOtherVersionIsNotMet(t *testing.T) {
 	addr := reserve(t)
 	fd, err := newSocket()
-	require.Zero(t, bind(closeLater(t, fd, err), []byte("\x00sdpnet/2/"+addr.String())))
+	require.Zero(t, bind(closeLater(t, fd, err), []byte("\x00sdpnet/3/"+addr.String())))
 	require.NoError(t, unix.Listen(fd, 1))
 	sign, err := unixSocket(unix.SOCK_DGRAM)
-	require.Zero(t, bind(closeLater(t, sign, err), []byte("\x00sdpnet/2/"+addr.String()+"?")))
+	require.Zero(t, bind(closeLater(t, sign, err), []byte("\x00sdpnet/3/"+addr.String()+"?")))
 	_, err = Dial(t.Context(), netip.AddrPort{}, addr)
 	require.ErrorIs(t, err, ErrNoListener)
 }
@@ -165,7 +167,7 @@ func TestStalledClients(t *testing.T) {
 		expectNext(t, l, addr)
 		require.Len(t, l.pending, maxPending)
 		require.True(t, hungUp(oldest))
-		require.NoError(t, sendHello(slow, h, memfdWith(t, memorySize, seals)))
+		require.NoError(t, sendHello(slow, h, memfdWith(t, version2.fileSize(), seals)))
 		require.Equal(t, h.src, accept(t, l).remote)
 	})
 	t.Run("time out", func(t *testing.T) {

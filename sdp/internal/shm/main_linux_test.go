@@ -142,9 +142,33 @@ func accept(t testing.TB, l *Listener) *conn {
 
 func pair(t testing.TB) (client, server *conn) {
 	t.Helper()
-	l, addr := listen(t)
+	return pairOf(t, version2)
+}
+
+// pairOf connects to a listener whose newest version is v.
+func pairOf(t testing.TB, v version) (client, server *conn) {
+	t.Helper()
+	l, addr := listenUpTo(t, v)
 	client = dialTo(t, addr)
-	return client, accept(t, l)
+	server = accept(t, l)
+	require.Equal(t, [2]version{v, v}, [2]version{client.version, server.version})
+	return client, server
+}
+
+func listenUpTo(t testing.TB, v version) (*Listener, netip.AddrPort) {
+	t.Helper()
+	l, addr := listen(t)
+	for _, d := range l.doors[v:] {
+		closeDoor(d.fd)
+	}
+	l.doors = l.doors[:v]
+	return l, addr
+}
+
+func eachVersion(t *testing.T, test func(*testing.T, version)) {
+	for _, v := range []version{version1, version2} {
+		t.Run(fmt.Sprint("version ", v), func(t *testing.T) { test(t, v) })
+	}
 }
 
 // blocking is a stream as an io.ReadWriter. It polls spin times before it waits.
@@ -206,13 +230,27 @@ func expectEnd(t testing.TB, s stream.Stream, want error) {
 	}
 }
 
-func fillUp(t testing.TB, s stream.Stream) {
+// stuff writes zeros until Write would have to sleep, and returns how many.
+func stuff(t testing.TB, c *conn) (total int) {
 	t.Helper()
-	n, err := s.Write(make([]byte, 2*largeSize))
-	require.NoError(t, err)
-	require.GreaterOrEqual(t, n, largeSize)
-	require.False(t, s.Ready(stream.Out))
+	for zeros := make([]byte, 2*largeSize); ; {
+		c.allowOverflow()
+		n, err := c.Write(zeros)
+		require.NoError(t, err)
+		if total += n; n == 0 {
+			require.False(t, c.Ready(stream.Out))
+			return total
+		}
+	}
 }
+
+func fillUp(t testing.TB, c *conn) {
+	t.Helper()
+	require.GreaterOrEqual(t, stuff(t, c), int(c.version.capacity()))
+}
+
+// wakingRoom is how much must be read from a full ring to wake its writer.
+func (v version) wakingRoom() int { return int(v.capacity() / 4) }
 
 func background(f func() error) <-chan error {
 	done := make(chan error, 1)

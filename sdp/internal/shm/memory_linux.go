@@ -9,117 +9,13 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/limits"
 )
 
-// Each direction has a small ring, which light traffic never leaves, and a
-// large one. The header lies between the small rings, and the dialler's starts
-// near its end, so that a short connection touches a single page.
-const (
-	pageSize  = 4 << 10
-	smallSize = 8 << 10
-	largeSize = 256 << 10
+const seals = unix.F_SEAL_SHRINK | unix.F_SEAL_GROW | unix.F_SEAL_SEAL
 
-	firstBytes = 1536 // of each small ring, in the header's page
-	wordsSize  = 512
-
-	diallerSmall  = firstBytes
-	headerOffset  = diallerSmall + smallSize
-	acceptorSmall = headerOffset + 2*wordsSize
-	diallerLarge  = 5 * pageSize
-	acceptorLarge = diallerLarge + largeSize
-	memorySize    = acceptorLarge + largeSize
-
-	seals = unix.F_SEAL_SHRINK | unix.F_SEAL_GROW | unix.F_SEAL_SEAL
-)
-
-// Bits of words.state. Others are ignored.
-const (
-	stateAccepted = 1 << iota // the listener has taken the connection
-	stateEnded                // no bytes follow those in the rings
-	stateClosed               // this end reads no more
-	stateReset                // this end gave up, or closed with bytes unread
-)
-
-// words is one end's half of the header. The three groups change at different
-// times, and are 128 bytes apart because processors fetch lines in pairs.
-type words struct {
-	tail atomic.Uint64 // the position written
-	base atomic.Uint32 // the large count that lies at the large ring's start
-	_    [116]byte
-
-	head atomic.Uint64 // the position read, in the other end's rings
-	_    [120]byte
-
-	state  atomic.Uint32
-	asleep [2]atomic.Uint32 // by stream.Side; cleared by the other end as it rings
-	_      [244]byte
-}
-
-// A position counts the bytes that have gone through each ring, modulo 2^32.
-// It is published as one word, so that the two counts are always consistent.
-type position struct{ small, large uint32 }
-
-func unpack(w uint64) position  { return position{uint32(w), uint32(w >> 32)} }
-func (p position) pack() uint64 { return uint64(p.small) | uint64(p.large)<<32 }
-
-func (p position) minus(q position) position { return position{p.small - q.small, p.large - q.large} }
-func (p position) within(q position) bool    { return p.small <= q.small && p.large <= q.large }
-
-func (p *position) advance(n int, large bool) {
-	if large {
-		p.large += uint32(n)
-	} else {
-		p.small += uint32(n)
-	}
-}
-
-// rings is one direction's bytes. The small ring is written only while the
-// large one is empty, so its unread bytes are always the older.
-type rings struct {
-	small, large []byte
-	start        uint32 // where the small ring's first byte lies
-	base         uint32 // our copy of words.base
-}
-
-// smallSpan returns at most n contiguous bytes, from the given count on.
-func (r *rings) smallSpan(count, n uint32) []byte {
-	at := (count + r.start) % smallSize
-	return r.small[at:min(at+n, smallSize)]
-}
-
-// largeSpan is smallSpan for the large ring.
-func (r *rings) largeSpan(count, n uint32) []byte {
-	at := (count - r.base) % largeSize
-	return r.large[at:min(at+n, largeSize)]
-}
-
-// A role is an end of a connection.
-type role uint8
-
-const (
-	dialler role = iota
-	acceptor
-)
-
-func (r role) other() role { return r ^ 1 }
-
-// memory is a connection's mapping. It and the rings are slices because the nil
-// check on a pointer to an array would touch the first page.
-type memory []byte
-
-func (m memory) words(r role) *words {
-	return (*words)(unsafe.Pointer(&m[headerOffset+int(r)*wordsSize]))
-}
-
-// rings returns the rings that r writes.
-func (m memory) rings(r role) rings {
-	if r == dialler {
-		return rings{small: m[diallerSmall:][:smallSize], large: m[diallerLarge:][:largeSize], start: smallSize - firstBytes}
-	}
-	return rings{small: m[acceptorSmall:][:smallSize], large: m[acceptorLarge:][:largeSize]}
-}
-
-func newMemfd() (int, error) {
+func newMemfd(v version) (int, error) {
 	const name, flags = "sdpnet", unix.MFD_CLOEXEC | unix.MFD_ALLOW_SEALING
 	fd, err := unix.MemfdCreate(name, flags|unix.MFD_NOEXEC_SEAL)
 	if errors.Is(err, unix.EINVAL) { // before Linux 6.3
@@ -128,7 +24,7 @@ func newMemfd() (int, error) {
 	if err != nil {
 		return -1, os.NewSyscallError("memfd_create", err)
 	}
-	if err = os.NewSyscallError("ftruncate", unix.Ftruncate(fd, memorySize)); err == nil {
+	if err = os.NewSyscallError("ftruncate", unix.Ftruncate(fd, v.fileSize())); err == nil {
 		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, seals)
 		err = os.NewSyscallError("fcntl", err)
 	}
@@ -141,12 +37,12 @@ func newMemfd() (int, error) {
 
 // safeToMap reports whether a peer's file can never fault under us. Huge pages
 // can be sealed too, but they raise SIGBUS when their pool runs dry.
-func safeToMap(fd int) bool {
+func safeToMap(fd int, v version) bool {
 	var st unix.Stat_t
 	var fs unix.Statfs_t
 	got, err := unix.FcntlInt(uintptr(fd), unix.F_GET_SEALS, 0)
 	return err == nil && got&seals == seals &&
-		unix.Fstat(fd, &st) == nil && st.Size == memorySize &&
+		unix.Fstat(fd, &st) == nil && st.Size == v.fileSize() &&
 		unix.Fstatfs(fd, &fs) == nil && fs.Type == unix.TMPFS_MAGIC
 }
 
@@ -155,7 +51,7 @@ func safeToMap(fd int) bool {
 var (
 	mapped    atomic.Int64
 	maxMapped = sync.OnceValue(func() int64 {
-		if n := procFields("/proc/sys/vm/max_map_count"); len(n) == 1 {
+		if n := limits.Numbers("/proc/sys/vm/max_map_count"); len(n) == 1 {
 			return n[0] / 2
 		}
 		return 65530 / 2
@@ -182,10 +78,82 @@ func mapMemory(fd int) (memory, error) {
 	// A transparent huge page would make the first byte cost megabytes. This
 	// fails only where the kernel has none.
 	_ = unix.Madvise(m, unix.MADV_NOHUGEPAGE)
+	if err := populate(m[headerOffset:][:2*wordsSize]); err != nil {
+		memory(m).unmap()
+		return nil, err
+	}
 	return m, nil
 }
 
 func (m memory) unmap() {
 	_ = unix.MunmapPtr(unsafe.Pointer(&m[0]), memorySize)
 	mapped.Add(-1)
+}
+
+// An overflow is the blocks of one direction that lie beyond the mapping.
+type overflow struct {
+	of     memory
+	offset int    // in the file
+	view   []byte // the file up to the last of the blocks, or nil
+}
+
+func (o *overflow) blocks() []byte { return o.view[o.offset:] }
+
+// mapIn maps the blocks, unless they are mapped. The memfd was closed long ago,
+// but mremap with an old size of 0 makes a second mapping of the same file.
+func (o *overflow) mapIn() error {
+	if o.view != nil {
+		return nil
+	}
+	size := o.offset + overflowSize
+	p, err := unix.MremapPtr(unsafe.Pointer(&o.of[0]), 0, nil, uintptr(size), unix.MREMAP_MAYMOVE)
+	if err != nil {
+		return os.NewSyscallError("mremap", err)
+	}
+	mapped.Add(1)
+	o.view = unsafe.Slice((*byte)(p), size)
+	return nil
+}
+
+// unmap also frees the page tables, which would outlast the pages.
+func (o *overflow) unmap() {
+	if o.view != nil {
+		_ = unix.MunmapPtr(unsafe.Pointer(&o.view[0]), uintptr(len(o.view)))
+		mapped.Add(-1)
+		o.view = nil
+	}
+}
+
+var strictOvercommit = sync.OnceValue(limits.StrictOvercommit)
+
+// populate gives memory to the pages that b touches. Left to a page fault, a
+// refusal under strict overcommit would be a SIGBUS.
+func populate(b []byte) error {
+	page, start := uintptr(os.Getpagesize()), uintptr(unsafe.Pointer(&b[0]))
+	switch errno := madvise(start&^(page-1), start+uintptr(len(b)), unix.MADV_POPULATE_WRITE); {
+	case errno == 0, errno == unix.EINVAL && !strictOvercommit(): // before Linux 5.14
+		return nil
+	case errno == unix.EFAULT:
+		return os.NewSyscallError("madvise", unix.ENOMEM)
+	default:
+		return os.NewSyscallError("madvise", errno)
+	}
+}
+
+// punch frees the memory of the pages that lie wholly in b, at both ends.
+func punch(b []byte) error {
+	page, start := uintptr(os.Getpagesize()), uintptr(unsafe.Pointer(&b[0]))
+	from, to := (start+page-1)&^(page-1), (start+uintptr(len(b)))&^(page-1)
+	if from >= to {
+		return nil
+	}
+	if errno := madvise(from, to, unix.MADV_REMOVE); errno != 0 {
+		return os.NewSyscallError("madvise", errno)
+	}
+	return nil
+}
+
+func madvise(from, to uintptr, advice int) unix.Errno {
+	_, _, errno := unix.Syscall(unix.SYS_MADVISE, from, to-from, uintptr(advice))
+	return errno
 }

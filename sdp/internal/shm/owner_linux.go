@@ -7,11 +7,11 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
-	"strconv"
-	"strings"
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/limits"
 )
 
 // From linux/inet_diag.h and linux/unix_diag.h.
@@ -89,28 +89,11 @@ func nameOwner(name []byte) (uint32, error) {
 // unmappedUID is the number that stands for every user whom our user namespace
 // doesn't map, and so identifies nobody. It is -1 if all are mapped.
 var unmappedUID = sync.OnceValue(func() int64 {
-	if m := procFields("/proc/self/uid_map"); len(m) == 3 && m[2] == 1<<32-1 {
+	if m := limits.Numbers("/proc/self/uid_map"); len(m) == 3 && m[2] == 1<<32-1 {
 		return -1
 	}
-	if uid := procFields("/proc/sys/kernel/overflowuid"); len(uid) == 1 {
+	if uid := limits.Numbers("/proc/sys/kernel/overflowuid"); len(uid) == 1 {
 		return uid[0]
 	}
 	return 65534
 })
-
-// procFields returns the numbers in a file, or none if it can't be read.
-func procFields(path string) []int64 {
-	text, err := os.ReadFile(path)
-	if err != nil {
-		return nil
-	}
-	var numbers []int64
-	for field := range strings.FieldsSeq(string(text)) {
-		n, err := strconv.ParseInt(field, 10, 64)
-		if err != nil {
-			return nil
-		}
-		numbers = append(numbers, n)
-	}
-	return numbers
-}

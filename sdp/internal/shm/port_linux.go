@@ -9,6 +9,8 @@ import (
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/limits"
 )
 
 const (
@@ -24,10 +26,8 @@ type portPicker struct {
 }
 
 var sourcePorts = sync.OnceValue(func() *portPicker {
-	low, high := int64(32768), int64(60999)
-	if r := procFields("/proc/sys/net/ipv4/ip_local_port_range"); len(r) == 2 {
-		low, high = max(r[0], firstUnprivilegedPort), r[1]
-	}
+	first, last := limits.EphemeralPorts()
+	low, high := max(int(first), firstUnprivilegedPort), int(last)
 	p := &portPicker{}
 	if size := high - low + 1; size > 0 && 1<<16-firstUnprivilegedPort-size >= minPorts {
 		p.gapStart, p.gapSize = uint32(low), uint32(size)

@@ -45,7 +45,7 @@ var children = map[string]func(netip.AddrPort){
 	"shrink": func(addr netip.AddrPort) {
 		fd, h, err := rawDial(addr)
 		must(err)
-		memfd, err := newMemfd()
+		memfd, err := newMemfd(h.version)
 		must(err)
 		must(sendHello(fd, h, memfd))
 		must(unix.SetNonblock(fd, false))
@@ -84,7 +84,7 @@ func squat(addr netip.AddrPort, full bool) {
 	for full {
 		fd, err := newSocket()
 		must(err)
-		full = connect(fd, appendListenName(nil, addr, 0)) == 0
+		full = connect(fd, version2.appendListenName(nil, addr, 0)) == 0
 	}
 	linger("squatting")
 	must(l.Close())
@@ -193,7 +193,7 @@ func TestRubbishEndsOnlyItsOwnConnection(t *testing.T) {
 	a, b := dialTo(t, addr), accept(t, l)
 	peer := startChild(t, "scribble", addr)
 	c := accept(t, l)
-	_, err := rw(c).Write(make([]byte, 4*largeSize))
+	_, err := rw(c).Write(make([]byte, 4*version2.capacity()))
 	require.Error(t, err)
 	require.NoError(t, result(background(func() error { _, _ = io.Copy(io.Discard, rw(c)); return nil })))
 	c.Close()

@@ -1,7 +1,10 @@
 package shm
 
 import (
+	"fmt"
 	"io"
+	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -11,9 +14,9 @@ import (
 const (
 	// Long copies are published a chunk at a time, so that both ends copy at once.
 	chunkSize = 16 << 10
-	// A loan leaves the peer most of the ring to work in.
+	// No version lends more than this, which leaves the peer most of the ring to work in.
 	maxLoan = largeSize / 4
-	// A sleeping writer is woken once this much is free.
+	// In version 1 a sleeping writer is woken once this much is free.
 	usefulRoom = largeSize / 4
 
 	// A reader hangs back after a read of less than trickle bytes, once longRun
@@ -34,6 +37,10 @@ type reader struct {
 	ownTail  uint64
 	run      int
 
+	mu         sync.Mutex  // keeps the sweep from unmapping the overflow as we enter it
+	inOverflow atomic.Bool // next returned bytes there, which are not yet consumed
+	overflowed bool        // the peer has used its overflow; under mu
+
 	touched byte // keeps the compiler from dropping readable's loads and hangBack's steps
 }
 
@@ -48,7 +55,13 @@ func (c *conn) Read(p []byte) (int, error) {
 	}
 	n := 0
 	for n < len(p) && r.head != r.tail {
-		k := copy(p[n:], r.next(chunkSize))
+		b := c.next(chunkSize)
+		if b == nil && n == 0 {
+			return 0, r.err
+		} else if b == nil {
+			break
+		}
+		k := copy(p[n:], b)
 		c.consume(k)
 		n += k
 	}
@@ -79,9 +92,9 @@ func (c *conn) Peek() ([]byte, error) {
 	if err := c.fill(maxLoan); err != nil {
 		return nil, err
 	}
-	b := c.in.next(maxLoan)
+	b := c.next(maxLoan)
 	c.in.lent = len(b)
-	return b[:len(b):len(b)], nil
+	return b[:len(b):len(b)], c.in.err
 }
 
 // Consume implements stream.Stream.
@@ -94,26 +107,65 @@ func (c *conn) Consume(n int) {
 		c.release()
 	} else if n > 0 {
 		c.consume(n)
+	} else {
+		c.in.leaveOverflow()
 	}
 }
 
-// next returns the oldest unread bytes.
-func (r *reader) next(limit uint32) []byte {
+// next returns the oldest unread bytes, or nil if there are none or it has failed.
+func (c *conn) next(limit uint32) []byte {
+	r := &c.in
 	unread := r.tail.minus(r.head)
 	if unread.small > 0 {
 		return r.smallSpan(r.head.small, unread.small)
 	}
-	return r.largeSpan(r.head.large, min(unread.large, limit))
+	if unread.large == 0 {
+		return nil
+	}
+	at := r.head.large - r.base
+	i := r.table[slot(at)] % maxBlocks // whatever the peer wrote there, it is a block
+	if i >= baseBlocks {
+		if err := r.enterOverflow(); err != nil {
+			r.err = fmt.Errorf("mapping the shared memory that holds the next bytes: %w", err)
+			return nil
+		}
+	}
+	c.watch()
+	at %= blockSize
+	return r.block(i)[at:min(at+min(unread.large, limit), blockSize)]
+}
+
+func (r *reader) enterOverflow() error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.overflowed = true
+	err := r.overflow.mapIn()
+	r.inOverflow.Store(err == nil)
+	return err
+}
+
+func (r *reader) leaveOverflow() {
+	if r.inOverflow.Load() {
+		r.inOverflow.Store(false)
+	}
 }
 
 func (c *conn) consume(n int) {
 	r := &c.in
+	r.leaveOverflow()
 	r.head.advance(n, r.head.small == r.tail.small)
 	c.own.head.Store(r.head.pack())
-	if c.peer.asleep[stream.Out].Load() != 0 &&
-		unpack(c.peer.tail.Load()).large-r.head.large <= largeSize-usefulRoom {
+	if c.peer.asleep[stream.Out].Load() != 0 && c.writerWantsWaking() {
 		c.ring(stream.Out, c.own.tail.Load())
 	}
+}
+
+func (c *conn) writerWantsWaking() bool {
+	unread := unpack(c.peer.tail.Load()).minus(c.in.head)
+	if c.version == version1 {
+		return unread.large <= largeSize-usefulRoom
+	}
+	return unread.small+unread.large <= c.peer.wakeAt.Load()
 }
 
 // fill looks for more bytes, unless want of them are known to be there.
@@ -127,7 +179,7 @@ func (c *conn) fill(want int) error {
 	tail := unpack(c.peer.tail.Load())
 	unread := tail.minus(r.head)
 	switch {
-	case !unread.within(position{smallSize, largeSize}) || !known.within(unread):
+	case !unread.within(position{smallSize, c.version.capacity()}) || !known.within(unread):
 		r.err = c.corrupt()
 	case tail != r.head:
 		// The base moves only while the large ring is empty. Any value is safe.
@@ -161,7 +213,8 @@ func (c *conn) readable() bool {
 	r := &c.in
 	// Polling the place of the next bytes as well as the tail lets their cache
 	// lines travel together, instead of one after the other.
-	at := r.head.small + r.start
-	r.touched = r.small[at%smallSize] + r.small[(at+63)%smallSize]
+	if b := r.restOfPage(r.head.small); len(b) > 0 {
+		r.touched = b[0] + b[min(63, len(b)-1)]
+	}
 	return r.head != r.tail || c.peer.tail.Load() != r.head.pack() || r.err != nil || c.readEnd() != nil
 }

@@ -18,27 +18,43 @@ import (
 func startAt(from, to *conn, count uint32) {
 	p := position{count, count}
 	from.out.tail, from.out.head, to.in.tail, to.in.head = p, p, p, p
+	from.out.smallBacked = true
 	from.own.tail.Store(p.pack())
 	to.own.head.Store(p.pack())
 }
 
-func TestRingsAgreeWithAQueue(t *testing.T) {
+func TestRingsAgreeWithAQueue(t *testing.T) { eachVersion(t, testRingsAgreeWithAQueue) }
+
+func testRingsAgreeWithAQueue(t *testing.T, v version) {
 	n := seed(t)
 	rng := rand.New(rand.NewPCG(n, 0))
 	source, buf := noise(n, 1<<20), make([]byte, 1<<19)
-	a, b := pair(t)
+	a, b := pairOf(t, v)
+	full := int(v.capacity())
+	if v != version1 {
+		full -= blockSize - 1 // a block comes free only when all of it has been read
+	}
 	for _, ends := range [][2]*conn{{a, b}, {b, a}} {
 		from, to := ends[0], ends[1]
-		startAt(from, to, 1<<32-largeSize) // the counts wrap on the way
+		from.whileOpen(func() { startAt(from, to, 1<<32-largeSize) }) // the counts wrap on the way
 		var queue bytes.Buffer
 		for i := range 20000 {
 			size := 1 + rng.IntN(1<<rng.IntN(8+i/100%12))
 			p := source[rng.IntN(len(source)-size):][:size]
-			switch rng.IntN(4) {
+			if rng.IntN(200) == 0 {
+				sweeper.sweep([]*conn{a, b}, true)
+			}
+			step := rng.IntN(4)
+			if i/1200%3 == 1 && rng.IntN(4) > 0 {
+				step %= 2 // the writer gets ahead for a while
+			} else if i/1200%3 == 2 && rng.IntN(4) > 0 {
+				step = 2
+			}
+			switch from.out.overflowLeft = maxBlocks; step {
 			case 0:
 				k, err := from.Write(p)
 				require.NoError(t, err)
-				require.True(t, k == size || queue.Len()+k >= largeSize, "a short write with room left")
+				require.True(t, k == size || queue.Len()+k >= full, "a short write with room left")
 				queue.Write(p[:k])
 			case 1:
 				room, err := from.Reserve()
@@ -64,8 +80,10 @@ func TestRingsAgreeWithAQueue(t *testing.T) {
 	}
 }
 
-func TestSingleBytesFillTheWindow(t *testing.T) {
-	a, b := pair(t)
+func TestSingleBytesFillTheWindow(t *testing.T) { eachVersion(t, testSingleBytesFillTheWindow) }
+
+func testSingleBytesFillTheWindow(t *testing.T, v version) {
+	a, b := pairOf(t, v)
 	data := noise(1, 2*largeSize)
 	n := 0
 	for ; a.Ready(stream.Out); n++ {
@@ -126,12 +144,16 @@ func TestLoansOutliveClose(t *testing.T) {
 	b.Wake(stream.In)
 }
 
+// resident returns the memory of a connection's file, whoever has it mapped.
 func resident(t *testing.T, c *conn) int {
 	t.Helper()
-	var pages [memorySize / pageSize]byte
-	_, _, errno := unix.Syscall(unix.SYS_MINCORE, uintptr(unsafe.Pointer(&c.mem[0])), memorySize, uintptr(unsafe.Pointer(&pages)))
+	whole := overflow{of: c.mem, offset: int(c.version.fileSize()) - overflowSize}
+	require.NoError(t, whole.mapIn())
+	defer whole.unmap()
+	pages := make([]byte, len(whole.view)/pageSize)
+	_, _, errno := unix.Syscall(unix.SYS_MINCORE, uintptr(unsafe.Pointer(&whole.view[0])), uintptr(len(whole.view)), uintptr(unsafe.Pointer(&pages[0])))
 	require.Zero(t, errno)
-	return bytes.Count(pages[:], []byte{1}) * unix.Getpagesize()
+	return bytes.Count(pages, []byte{1}) * unix.Getpagesize()
 }
 
 func TestSmallMessagesStayInFewPages(t *testing.T) {
@@ -169,15 +191,17 @@ func TestSmallMessagesStayInFewPages(t *testing.T) {
 	require.LessOrEqual(t, resident(t, a), 32<<10)
 }
 
-func TestImpossiblePositionsFailBothSides(t *testing.T) {
+func TestImpossiblePositionsFailBothSides(t *testing.T) { eachVersion(t, testImpossiblePositions) }
+
+func testImpossiblePositions(t *testing.T, v version) {
 	for name, lie := range map[string]func(*words){
 		"tail beyond the small ring": func(w *words) { w.tail.Store(position{smallSize + 100, 0}.pack()) },
-		"tail beyond the large ring": func(w *words) { w.tail.Store(position{2, largeSize + 1}.pack()) },
+		"tail beyond the large ring": func(w *words) { w.tail.Store(position{2, v.capacity() + 1}.pack()) },
 		"tail moves back":            func(w *words) { w.tail.Store(position{1, 0}.pack()) },
 		"head passes the tail":       func(w *words) { w.head.Store(position{0, largeSize + 1}.pack()) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			a, b := pair(t)
+			a, b := pairOf(t, v)
 			send(t, a, []byte("ab"))
 			expect(t, b, []byte("a"))
 			lie(a.own)
@@ -194,15 +218,19 @@ func TestImpossiblePositionsFailBothSides(t *testing.T) {
 func FuzzRing(f *testing.F) {
 	f.Add([]byte{0, 0, 200, 1, 0, 5, 3, 2, 0, 128, 9, 3, 4, 0, 1, 0})
 	f.Add(noise(3, 256))
-	l, addr := listen(f)
+	f.Add(noise(4, 257))
 	buf := make([]byte, 2*largeSize)
 	f.Fuzz(func(t *testing.T, script []byte) {
-		a := dialTo(t, addr)
-		b := accept(t, l)
+		v := version1 + version(len(script)%2)
+		a, b := pairOf(t, v)
 		var ended [2]error
 		for ; len(script) >= 4; script = script[4:] {
 			group := int(script[0]) % 8 * 128
-			a.mem[headerOffset+group+int(script[1])%12] = script[2]
+			a.mem[headerOffset+group+int(script[1])%20] = script[2]
+			if script[0] >= 224 {
+				b.allowOverflow()
+				sweeper.sweep([]*conn{b}, true)
+			}
 			p := buf[:1<<(script[3]/4%20)]
 			var n int
 			var err error
@@ -222,7 +250,7 @@ func FuzzRing(f *testing.F) {
 				n = copy(loan, p)
 				err = errors.Join(err, b.Commit(n))
 			}
-			require.LessOrEqual(t, n, smallSize+largeSize)
+			require.LessOrEqual(t, n, smallSize+int(v.capacity()))
 			if ended[side] != nil {
 				require.Zero(t, n)
 				require.Error(t, err, "errors last")

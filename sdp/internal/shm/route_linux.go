@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 )
 
 var (
@@ -99,7 +101,7 @@ var foreignSeed = sync.OnceValue(maphash.MakeSeed)
 
 type foreignHost struct {
 	addr  netip.Addr
-	until time.Duration // since epoch
+	until time.Duration // on realtime's clock
 }
 
 func foreignSlot(a netip.Addr) *atomic.Pointer[foreignHost] {
@@ -108,10 +110,10 @@ func foreignSlot(a netip.Addr) *atomic.Pointer[foreignHost] {
 }
 
 func noteForeign(a netip.Addr) {
-	foreignSlot(a).Store(&foreignHost{a, time.Since(epoch) + time.Second})
+	foreignSlot(a).Store(&foreignHost{a, realtime.Now() + time.Second})
 }
 
 func latelyForeign(a netip.Addr) bool {
 	h := foreignSlot(a).Load()
-	return h != nil && h.addr == a && time.Since(epoch) < h.until
+	return h != nil && h.addr == a && realtime.Now() < h.until
 }

@@ -19,6 +19,9 @@ type Listener struct{}
 // Listen fails: the transport needs Linux.
 func Listen(netip.AddrPort, bool, int) (*Listener, error) { return nil, errNotLinux }
 
+// AllowFallback does nothing.
+func (*Listener) AllowFallback() {}
+
 // Accept fails: the transport needs Linux.
 func (*Listener) Accept() (stream.Stream, error) { return nil, errNotLinux }
 

@@ -85,10 +85,10 @@ func TestClientThatCannotBeWatchedIsKept(t *testing.T) {
 	fd, h := stalledClient(t, addr)
 	epoll := l.epoll
 	l.epoll = -1
-	_, err := l.admit(l.doors[0].fd)
+	_, err := l.admit(l.doors[1].fd)
 	l.epoll = epoll
 	require.ErrorContains(t, err, "epoll_ctl")
-	require.NoError(t, sendHello(fd, h, memfdWith(t, memorySize, seals)))
+	require.NoError(t, sendHello(fd, h, memfdWith(t, version2.fileSize(), seals)))
 	require.Equal(t, h.src, accept(t, l).remote)
 }
 
@@ -103,7 +103,7 @@ func TestWithheldMemfdTakesTheSignsDown(t *testing.T) {
 		require.NoError(t, err)
 		// Credentials crowd the memfd out of the control buffer, which looks the same.
 		require.NoError(t, unix.SetsockoptInt(l.pending[0].fd, unix.SOL_SOCKET, unix.SO_PASSCRED, 1))
-		require.NoError(t, sendHello(fd, h, memfdWith(t, memorySize, seals)))
+		require.NoError(t, sendHello(fd, h, memfdWith(t, version2.fileSize(), seals)))
 		done := acceptAndClose(l)
 		awaitSign(t, addr, errSignDown)
 		require.NoError(t, l.Close())

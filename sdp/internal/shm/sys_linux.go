@@ -115,13 +115,24 @@ func hungUp(fd int) bool {
 		if errno == unix.EINVAL {
 			// poll refuses even one descriptor under a limit of none. A send
 			// tells us too, at the price of waking the peer.
-			return sendBell(fd) == unix.EPIPE
+			return disconnected(sendBell(fd))
 		}
 		if errno != unix.EINTR {
 			return p.Revents != 0
 		}
 	}
 }
+
+// disconnected reports whether a send failed because the peer is gone.
+func disconnected(errno unix.Errno) bool {
+	return errno == unix.EPIPE || errno == unix.ECONNRESET || errno == unix.ENOTCONN
+}
+
+// wakeSysmon is for a goroutine that the poller has just woken. The runtime's
+// monitor thread, which preempts goroutines and polls for the others meanwhile,
+// sleeps while the process is idle, and only a system call made through the
+// scheduler wakes it. With package net that is the read that follows.
+func wakeSysmon() { _, _, _ = unix.Syscall(unix.SYS_GETPID, 0, 0, 0) }
 
 // exhausted reports whether err is a shortage of ours, which may pass.
 func exhausted(err error) bool {

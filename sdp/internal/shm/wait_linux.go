@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/sdp/internal/stream"
 )
 
@@ -18,6 +19,17 @@ import (
 // unread. Bells are therefore read in batches, far smaller than a socket's
 // buffer. That also spares the peer's poller the event that each read causes.
 const bellBatch = 16
+
+// An unread bell takes nearly 1 KiB of the kernel's memory. So in a process with
+// many connections the batches shrink, to keep the total near this many.
+const maxUnreadBells = 2048
+
+func batchSize() int32 {
+	return int32(min(max(maxUnreadBells/max(mapped.Load(), 1), idleBells), bellBatch))
+}
+
+// idleBells is how many may stay unread on an idle connection.
+const idleBells = 2
 
 // What a side is doing in Wait.
 const (
@@ -66,6 +78,9 @@ func (c *conn) initSleep() (err error) {
 // Wait implements stream.Stream.
 func (c *conn) Wait(s stream.Side) {
 	z := &c.sleep
+	if s == stream.Out {
+		c.allowOverflow()
+	}
 	z.mu.Lock()
 	for !z.woken[s] && !c.Ready(s) {
 		if z.doing[s^1] == leading {
@@ -77,6 +92,9 @@ func (c *conn) Wait(s stream.Side) {
 	z.woken[s] = false
 	z.mu.Unlock()
 	c.own.asleep[s].Store(0)
+	if z.bells.Load() > idleBells {
+		c.watch()
+	}
 }
 
 // lead parks in the poller. It is called with the lock, and drops it meanwhile.
@@ -87,6 +105,7 @@ func (c *conn) lead(s stream.Side) {
 	if err := z.raw.Read(z.poll[s]); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
 		c.fate.CompareAndSwap(fateNone, fateReset)
 	}
+	wakeSysmon()
 	z.mu.Lock()
 	z.doing[s] = running
 	if z.interrupted {
@@ -104,7 +123,7 @@ func (c *conn) follow(s stream.Side) {
 		return
 	}
 	if z.nudge[s] == nil {
-		z.nudge[s] = make(chan struct{}, 1)
+		realtime.Do(func() { z.nudge[s] = make(chan struct{}, 1) })
 	}
 	z.doing[s] = following
 	z.mu.Unlock()
@@ -125,17 +144,14 @@ func (z *sleeper) nudgeFollower(s stream.Side) {
 // bell, or one that is discarded here, announced must be looked for here.
 func (c *conn) poll(s stream.Side) bool {
 	z := &c.sleep
-	if z.bells.Load() < 2*bellBatch && c.Ready(s) {
+	batch := batchSize()
+	if z.bells.Load() < 2*batch && c.Ready(s) {
 		return true // reading bells can wait until there is nothing better to do
 	}
-	if z.bells.Load() >= bellBatch {
-		z.bells.Store(0)
-		if !discard(c.fd) {
-			_ = c.corrupt() // the side finds out from the fate
-			return true
-		}
-	}
 	z.mu.Lock()
+	if z.bells.Load() >= batch {
+		c.discardBells()
+	}
 	if c.own.asleep[s^1].Load() == 0 {
 		z.nudgeFollower(s ^ 1)
 	}
@@ -153,7 +169,34 @@ func (c *conn) poll(s stream.Side) bool {
 	return false
 }
 
+// discardBells needs the lock, so that nobody reads between our peek and our read.
+func (c *conn) discardBells() {
+	c.sleep.bells.Store(0)
+	if !discard(c.fd) {
+		_ = c.corrupt() // the sides find out from the fate
+	}
+}
+
+// discardIdleBells is for the sweep. The poller may never report a bell that is
+// gone by the time it looks, so a side that has been rung is woken from here.
+func (c *conn) discardIdleBells() {
+	z := &c.sleep
+	z.mu.Lock()
+	defer z.mu.Unlock()
+	c.discardBells()
+	for _, s := range []stream.Side{stream.In, stream.Out} {
+		if z.doing[s] != running && c.own.asleep[s].Load() == 0 {
+			z.wake(s)
+		}
+	}
+}
+
 func (c *conn) arm(s stream.Side) {
+	if s == stream.Out && c.version != version1 {
+		// A quarter of what is unread is room enough to be worth a wake-up.
+		unread := c.out.tail.minus(c.out.head)
+		c.own.wakeAt.Store((unread.small + unread.large) / 4 * 3)
+	}
 	if c.own.asleep[s].Swap(1) == 0 {
 		c.sleep.bells.Add(1)
 	}
@@ -164,6 +207,11 @@ func (c *conn) Wake(s stream.Side) {
 	z := &c.sleep
 	z.mu.Lock()
 	defer z.mu.Unlock()
+	z.wake(s)
+}
+
+// wake needs the lock.
+func (z *sleeper) wake(s stream.Side) {
 	z.woken[s] = true
 	z.nudgeFollower(s)
 	if z.doing[s] == leading && !z.interrupted {
@@ -178,9 +226,9 @@ func (c *conn) ring(s stream.Side, tail uint64) {
 	if c.peer.asleep[s].Swap(0) == 0 {
 		return
 	}
-	switch sendBell(c.fd) {
-	case 0:
-	case unix.EPIPE, unix.ECONNRESET:
+	switch errno := sendBell(c.fd); {
+	case errno == 0:
+	case disconnected(errno):
 		c.peerGone(tail)
 	default:
 		c.sleep.ringLater(firstRetry)
@@ -193,10 +241,10 @@ func (z *sleeper) ringLater(delay time.Duration) {
 	if z.owing.Swap(true) {
 		return
 	}
-	time.AfterFunc(delay, func() {
+	realtime.AfterFunc(delay, func() {
 		z.owing.Store(false)
 		_ = z.raw.Control(func(fd uintptr) { // not after Close
-			if errno := sendBell(int(fd)); errno != 0 && errno != unix.EPIPE && errno != unix.ECONNRESET {
+			if errno := sendBell(int(fd)); errno != 0 && !disconnected(errno) {
 				z.ringLater(min(2*delay, longestRetry))
 			}
 		})

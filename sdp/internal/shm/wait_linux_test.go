@@ -31,7 +31,9 @@ func TestWakeBeforeWaitIsKept(t *testing.T) {
 	require.NoError(t, result(done))
 }
 
-func TestBothSidesWait(t *testing.T) {
+func TestBothSidesWait(t *testing.T) { eachVersion(t, testBothSidesWait) }
+
+func testBothSidesWait(t *testing.T, v version) {
 	for name, release := range map[string]func(t *testing.T, a, b *conn, s stream.Side){
 		"Wake": func(_ *testing.T, a, _ *conn, s stream.Side) { a.Wake(s) },
 		"peer": func(t *testing.T, _, b *conn, s stream.Side) {
@@ -39,14 +41,14 @@ func TestBothSidesWait(t *testing.T) {
 			if s == stream.In {
 				send(t, b, []byte("x"))
 			} else {
-				expect(t, b, make([]byte, usefulRoom))
+				expect(t, b, make([]byte, v.wakingRoom()))
 			}
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			for order := range stream.Side(4) {
 				leader, first := order&1, order>>1
-				a, b := pair(t)
+				a, b := pairOf(t, v)
 				fillUp(t, a)
 				var done [2]<-chan error
 				done[leader] = park(t, a, leader, leading)
@@ -61,8 +63,10 @@ func TestBothSidesWait(t *testing.T) {
 	}
 }
 
-func TestOneBellForEachSleep(t *testing.T) {
-	a, b := pair(t)
+func TestOneBellForEachSleep(t *testing.T) { eachVersion(t, testOneBellForEachSleep) }
+
+func testOneBellForEachSleep(t *testing.T, v version) {
+	a, b := pairOf(t, v)
 	send(t, a, []byte("awake"))
 	require.Zero(t, unreadBells(t, b))
 	b.arm(stream.In)
@@ -73,7 +77,7 @@ func TestOneBellForEachSleep(t *testing.T) {
 
 	fillUp(t, b)
 	b.arm(stream.Out)
-	expect(t, a, make([]byte, usefulRoom-1))
+	expect(t, a, make([]byte, v.wakingRoom()-1))
 	require.Equal(t, 1, unreadBells(t, b))
 	expect(t, a, make([]byte, 1))
 	require.Equal(t, 2, unreadBells(t, b))
@@ -123,9 +127,11 @@ func echoChild(addr netip.AddrPort) {
 }
 
 // Nothing here has a timer or spins, so a lost wake-up stops it for good.
-func TestNoWakeUpIsLost(t *testing.T) {
+func TestNoWakeUpIsLost(t *testing.T) { eachVersion(t, testNoWakeUpIsLost) }
+
+func testNoWakeUpIsLost(t *testing.T, v version) {
 	n := seed(t)
-	l, addr := listen(t)
+	l, addr := listenUpTo(t, v)
 	startChild(t, "echo", addr)
 	c := accept(t, l)
 

@@ -7,11 +7,17 @@ import (
 	"strconv"
 )
 
+// A version is one of the wire format. A listener has a name for each, so a
+// dialler knows which to use without waiting for an answer.
+type version uint16
+
 const (
-	// The version is part of every name, so peers that share none never meet.
-	version    = 1
-	namePrefix = "\x00sdpnet/1/"
-	maxName    = 108
+	version1 version = 1
+	version2 version = 2 // adds the block table, and with it the overflow
+)
+
+const (
+	maxName = 108
 
 	helloMagic = "SDPM"
 	helloSize  = 64
@@ -24,6 +30,7 @@ var errBadHello = errors.New("malformed hello")
 
 // A hello is the dialler's only message. The memfd travels with it.
 type hello struct {
+	version  version
 	features uint32         // none is defined; unknown bits are ignored
 	src, dst netip.AddrPort // without zones
 	zone     uint32         // the interface's index if dst needs one, else 0
@@ -31,7 +38,7 @@ type hello struct {
 
 func (h hello) encode() (b [helloSize]byte) {
 	copy(b[:], helloMagic)
-	binary.BigEndian.PutUint16(b[4:], version)
+	binary.BigEndian.PutUint16(b[4:], uint16(h.version))
 	binary.BigEndian.PutUint32(b[8:], h.features)
 	binary.BigEndian.PutUint16(b[12:], h.src.Port())
 	binary.BigEndian.PutUint16(b[14:], h.dst.Port())
@@ -42,18 +49,20 @@ func (h hello) encode() (b [helloSize]byte) {
 }
 
 func parseHello(b []byte) (hello, error) {
-	if len(b) != helloSize || string(b[:4]) != helloMagic || binary.BigEndian.Uint16(b[4:]) != version {
+	if len(b) != helloSize || string(b[:4]) != helloMagic {
 		return hello{}, errBadHello
 	}
 	src := netip.AddrFrom16([16]byte(b[16:])).Unmap()
 	dst := netip.AddrFrom16([16]byte(b[32:])).Unmap()
 	h := hello{
+		version:  version(binary.BigEndian.Uint16(b[4:])),
 		features: binary.BigEndian.Uint32(b[8:]),
 		src:      netip.AddrPortFrom(src, binary.BigEndian.Uint16(b[12:])),
 		dst:      netip.AddrPortFrom(dst, binary.BigEndian.Uint16(b[14:])),
 		zone:     binary.BigEndian.Uint32(b[48:]),
 	}
-	if !canPair(src, dst) || needsZone(dst) != (h.zone != 0) || h.src.Port() < firstUnprivilegedPort {
+	if h.version != version1 && h.version != version2 ||
+		!canPair(src, dst) || needsZone(dst) != (h.zone != 0) || h.src.Port() < firstUnprivilegedPort {
 		return hello{}, errBadHello
 	}
 	return h, nil
@@ -77,22 +86,27 @@ func wildcardOf(a netip.Addr) netip.Addr {
 	return netip.IPv6Unspecified()
 }
 
+func (v version) appendPrefix(b []byte) []byte {
+	return append(append(b, "\x00sdpnet/"...), '0'+byte(v), '/')
+}
+
 // appendListenName appends the abstract name of the listener on addr.
-func appendListenName(b []byte, addr netip.AddrPort, zone uint32) []byte {
-	b = addr.AppendTo(append(b, namePrefix...))
+func (v version) appendListenName(b []byte, addr netip.AddrPort, zone uint32) []byte {
+	b = addr.AppendTo(v.appendPrefix(b))
 	if zone != 0 {
 		b = strconv.AppendUint(append(b, '%'), uint64(zone), 10)
 	}
 	return b
 }
 
-// signName extends a listener's name to that of its sign: a datagram socket
+// signName extends a listener's version 1 name to that of its sign: a datagram socket
 // that only shows that the listener is there. A failing connect is several times
 // cheaper on datagram sockets, and every plain TCP dial pays for two.
 func signName(listenName []byte) []byte { return append(listenName, '?') }
 
 // appendDialName appends the abstract name that reserves the pair of addresses.
+// It is the same in every version, since a listener's clients share the ports.
 func (h hello) appendDialName(b []byte) []byte {
-	b = h.src.AppendTo(append(b, namePrefix...))
+	b = h.src.AppendTo(version1.appendPrefix(b))
 	return h.dst.AppendTo(append(b, '>'))
 }

@@ -6,9 +6,12 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/stream"
 )
 
 var goldenHello = hello{
+	version:  version1,
 	features: 0x01020304,
 	src:      netip.MustParseAddrPort("127.0.0.1:61000"),
 	dst:      netip.MustParseAddrPort("127.0.0.2:8080"),
@@ -23,19 +26,25 @@ func TestGoldenHello(t *testing.T) {
 	got, err := parseHello(b[:])
 	require.NoError(t, err)
 	require.Equal(t, goldenHello, got)
+
+	got.version, b[5], b[6], b[63] = version2, 2, 0, 0
+	require.Equal(t, b, got.encode(), "version 2 differs only in its number")
 }
 
 func TestGoldenNames(t *testing.T) {
-	require.Equal(t, "\x00sdpnet/1/127.0.0.2:8080", string(appendListenName(nil, goldenHello.dst, 0)))
-	require.Equal(t, "\x00sdpnet/1/[fe80::1]:80%3", string(appendListenName(nil, netip.MustParseAddrPort("[fe80::1]:80"), 3)))
+	require.Equal(t, "\x00sdpnet/1/127.0.0.2:8080", string(version1.appendListenName(nil, goldenHello.dst, 0)))
+	require.Equal(t, "\x00sdpnet/1/[fe80::1]:80%3", string(version1.appendListenName(nil, netip.MustParseAddrPort("[fe80::1]:80"), 3)))
 	require.Equal(t, "\x00sdpnet/1/127.0.0.1:61000>127.0.0.2:8080", string(goldenHello.appendDialName(nil)))
-	require.Equal(t, "\x00sdpnet/1/127.0.0.2:8080?", string(signName(appendListenName(nil, goldenHello.dst, 0))))
+	require.Equal(t, "\x00sdpnet/1/127.0.0.2:8080?", string(signName(version1.appendListenName(nil, goldenHello.dst, 0))))
+	require.Equal(t, "\x00sdpnet/2/127.0.0.2:8080", string(version2.appendListenName(nil, goldenHello.dst, 0)))
 	longest := netip.MustParseAddrPort("[1111:2222:3333:4444:5555:6666:7777:8888]:65535")
 	require.LessOrEqual(t, len(hello{src: longest, dst: longest}.appendDialName(nil)), maxName)
 }
 
-func TestGoldenLayout(t *testing.T) {
-	a, b := pair(t)
+func TestGoldenLayout(t *testing.T) { eachVersion(t, testGoldenLayout) }
+
+func testGoldenLayout(t *testing.T, v version) {
+	a, b := pairOf(t, v)
 	require.Len(t, a.mem, 544768)
 	for _, end := range []struct {
 		from, to            *conn
@@ -56,6 +65,36 @@ func TestGoldenLayout(t *testing.T) {
 		require.Equal(t, "02000000"+"00300000", at(9728+10240-end.words+128, 8))
 		require.Equal(t, end.state+"000000"+"00000000"+"01000000", at(end.words+256, 12))
 	}
+}
+
+func TestGoldenOverflow(t *testing.T) {
+	require.EqualValues(t, 544768, version1.fileSize())
+	require.EqualValues(t, 8409088, version2.fileSize())
+	a, b := pair(t)
+	for _, end := range []struct {
+		from, to        *conn
+		words, overflow int
+	}{{a, b, 9728, 544768}, {b, a, 10240, 4476928}} {
+		data := noise(7, 0x48000)
+		send(t, end.from, data)
+		expect(t, end.to, data[:0x8000])
+		send(t, end.from, []byte("hi")) // into block 0, which has just come free
+		end.from.Tune(stream.Tuning{ReadBuffer: 0x123456})
+		end.from.arm(stream.Out)
+		at := func(offset, n int) string { return hex.EncodeToString(end.from.out.overflow.view[offset:][:n]) }
+		require.Equal(t, "00000300"+"56341200", at(end.words+268, 8))
+		require.Equal(t, "000102030405060708"+"00", at(end.words+384, 10))
+		require.Equal(t, hex.EncodeToString(data[0x40000:][:8]), at(end.overflow, 8))
+		expect(t, end.to, append(data[0x8000:], "hi"...))
+	}
+}
+
+func TestVersion1LeavesTheNewFieldsAlone(t *testing.T) {
+	a, b := pairOf(t, version1)
+	fillUp(t, a)
+	a.Tune(stream.Tuning{ReadBuffer: 1})
+	a.arm(stream.Out)
+	require.Equal(t, make([]byte, 512-268), []byte(b.mem[9728+268:10240]))
 }
 
 func FuzzHello(f *testing.F) {

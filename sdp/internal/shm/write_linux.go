@@ -1,11 +1,13 @@
 package shm
 
 import (
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/sdp/internal/stream"
 )
 
@@ -19,23 +21,29 @@ const (
 	clockStride  = 4
 )
 
-var epoch = time.Now()
-
 type writer struct {
+	// mu keeps the sweep from freeing memory as it is being written. It guards the
+	// fields of this group, though the writing side may read tail and base without it.
+	mu sync.Mutex
 	rings
 	tail position // the truth; the mapping has a copy
+	lent int      // the length of the loan
+	pages
+
 	head position // the peer's, when last checked
 	err  error
+	// overflowLeft is how many more blocks of the overflow may be started.
+	overflowLeft int
+	writeBuffer  atomic.Uint32 // from SetWriteBuffer, or 0
 
-	lent      int // the length of the loan
 	lentLarge bool
 	bulk      bool // the last loan was well used
 
 	skip        int           // writes until the clock is read
-	checked     time.Duration // since epoch
+	checked     time.Duration // on realtime's clock
 	checkedHead position
 
-	stalls atomic.Uint64
+	creditStalls, memoryStalls atomic.Uint64
 }
 
 // Write implements stream.Stream.
@@ -44,6 +52,7 @@ func (c *conn) Write(p []byte) (int, error) {
 		return 0, err
 	}
 	n := 0
+	c.out.mu.Lock()
 	for n < len(p) {
 		b, large := c.room(uint32(min(len(p)-n, chunkSize)))
 		if len(b) == 0 {
@@ -53,6 +62,7 @@ func (c *conn) Write(p []byte) (int, error) {
 		c.publish(k, large)
 		n += k
 	}
+	c.out.mu.Unlock()
 	return n, c.out.err
 }
 
@@ -66,6 +76,8 @@ func (c *conn) Reserve() ([]byte, error) {
 	if w.bulk {
 		want = maxLoan
 	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
 	b, large := c.room(want)
 	w.lent, w.lentLarge = len(b), large
 	return b[:len(b):len(b)], w.err
@@ -75,11 +87,12 @@ func (c *conn) Reserve() ([]byte, error) {
 func (c *conn) Commit(n int) error {
 	w := &c.out
 	lent := w.lent
-	w.lent = 0
 	if c.closed && lent > 0 {
-		c.release()
+		defer c.release()
 	}
-	if c.closed || n == 0 {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.lent = 0; c.closed || n == 0 {
 		return nil
 	}
 	// The loan may have been out for a long time.
@@ -103,35 +116,6 @@ func (c *conn) CloseWrite() error {
 	c.own.state.Or(stateEnded)
 	c.ring(stream.In, c.out.tail.pack())
 	return nil
-}
-
-// room returns contiguous room for at most want bytes, and which ring it is in.
-func (c *conn) room(want uint32) (b []byte, large bool) {
-	w := &c.out
-	used := w.tail.minus(w.head)
-	// The peer's head costs a cache miss. Look at it only when out of room, or
-	// when the alternative is to touch another page of the large ring.
-	stale := used.small+want > smallSize
-	if used.large > 0 {
-		stale = used.large+want > largeSize || (w.tail.large-w.base-1)%pageSize+want >= pageSize
-	}
-	if stale {
-		if !c.loadHead() {
-			return nil, false
-		}
-		used = w.tail.minus(w.head)
-	}
-	switch {
-	case used.large == 0 && used.small+want <= smallSize:
-		return w.smallSpan(w.tail.small, want), false
-	case used.large == 0:
-		// Rewind, so that only as many pages are touched as were ever in use at once.
-		w.base = w.tail.large
-		c.own.base.Store(w.base)
-	case used.large == largeSize:
-		w.stalls.Add(1)
-	}
-	return w.largeSpan(w.tail.large, min(want, largeSize-used.large)), true
 }
 
 // loadHead reports whether the peer's head is a possible one.
@@ -166,7 +150,7 @@ func (c *conn) beginWrite() error {
 
 func (c *conn) checkPeer() {
 	w := &c.out
-	now := time.Since(epoch)
+	now := realtime.Now()
 	silence := now - w.checked
 	if silence < shortSilence {
 		w.skip = clockStride - 1
@@ -197,10 +181,4 @@ func (c *conn) writeErr() error {
 		w.err = unix.ECONNRESET
 	}
 	return w.err
-}
-
-func (c *conn) writable() bool {
-	w := &c.out
-	return c.writeErr() != nil || w.tail.large-w.head.large < largeSize ||
-		!c.loadHead() || w.tail.large-w.head.large < largeSize
 }

@@ -72,7 +72,9 @@ type Stream interface {
 
 // Tuning holds the settings of a connection.
 type Tuning struct {
-	ReadBuffer int // most unread bytes; 0 leaves it to the transport
+	// ReadBuffer and WriteBuffer limit the unread bytes in each direction. 0 leaves
+	// that to the transport.
+	ReadBuffer, WriteBuffer int
 	// A connection that is silent for KeepAliveIdle is probed, and fails if the
 	// probe has no answer within KeepAliveLimit. An idle time of 0 never probes.
 	KeepAliveIdle  time.Duration

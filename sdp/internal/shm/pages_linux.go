@@ -1,0 +1,140 @@
+package shm
+
+import (
+	"fmt"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/limits"
+)
+
+// A writer gives its rings memory before it writes there, and takes that of the
+// large ring from the process's account. The sweep gives both back. Everything
+// here needs the writer's lock.
+
+// modestHolding is as much as programs assume that a connection will buffer. The last
+// quarter of the account is kept for writers that hold less, so that a few stalled
+// readers can't leave all the others with nothing.
+const modestHolding = 64 << 10
+
+var errMemoryShort = fmt.Errorf("unread bytes have taken the memory that this process allows for shared-memory buffers: %w", unix.ENOMEM)
+
+// pages records which parts of a writer's rings have memory.
+type pages struct {
+	smallBacked bool     // all of the small ring has
+	backed      blockSet // the blocks that have any
+	firstBacked uint32   // how much of block 0 has; the others get theirs all at once
+	held        int64    // the sum, as charged to the account
+
+	// Memory was refused for the large ring, or the small. The sweep says when to try again.
+	refused, smallRefused bool
+
+	chosen blockTable // our copy of the table, which the peer can't change
+	recent blockSet   // those started since the last sweep
+}
+
+func (p *pages) backedBytes(i uint8) uint32 {
+	switch {
+	case i == 0:
+		return p.firstBacked
+	case p.backed.has(i):
+		return blockSize
+	}
+	return 0
+}
+
+// hasMemoryFor reports whether the account has n more bytes for a writer that holds so much.
+func hasMemoryFor(held, n int64) bool {
+	limit := limits.MemoryLimit()
+	if held >= modestHolding {
+		limit -= limit / 4
+	}
+	return limits.MemoryTaken()+n <= limit
+}
+
+// back tries to give memory to a block as far as end, and returns how much of it has some.
+func (c *conn) back(i uint8, end uint32) uint32 {
+	w := &c.out
+	c.watch()
+	had, want := w.backedBytes(i), uint32(blockSize)
+	if i == 0 {
+		// Traffic that barely spills out of the small ring should cost a page or two.
+		want = (end + pageSize - 1) &^ (pageSize - 1)
+	}
+	n := int64(want - had)
+	if !hasMemoryFor(w.held, n) || !limits.TakeMemory(n) {
+		if w.refuse(&w.refused) {
+			sweeper.hurry()
+		}
+		return had
+	}
+	if i >= baseBlocks && w.overflow.mapIn() != nil || populate(w.block(i)[had:want]) != nil {
+		limits.ReturnMemory(n)
+		w.refuse(&w.refused)
+		return had
+	}
+	if w.backed.add(i); i == 0 {
+		w.firstBacked = want
+	}
+	w.held, w.refused = w.held+n, false
+	return want
+}
+
+// backSmall reports whether the small ring's next n bytes have memory, or could be given it.
+func (c *conn) backSmall(n int) bool {
+	w := &c.out
+	if w.tail.small == 0 && n <= firstBytes || n <= len(w.restOfPage(w.tail.small)) {
+		return true
+	}
+	c.watch()
+	if populate(w.small) != nil {
+		w.refuse(&w.smallRefused)
+		return false
+	}
+	w.smallBacked, w.smallRefused = true, false
+	return true
+}
+
+// refuse sets a flag, and reports whether that is news.
+func (w *writer) refuse(flag *bool) bool {
+	if *flag {
+		return false
+	}
+	*flag = true
+	w.memoryStalls.Add(1)
+	return true
+}
+
+// freeBlocks frees the memory of blocks that hold no unread byte.
+func (w *writer) freeBlocks(set blockSet) {
+	for set = set.and(w.backed); !set.empty(); {
+		// Each call flushes the TLBs of both processes, so neighbours go together.
+		first := set.lowest()
+		run := w.block(first)[:0]
+		for i := first; set.has(i) && (i == first || i != baseBlocks); i++ {
+			run = run[:len(run)+blockSize]
+			w.held -= int64(w.backedBytes(i))
+			limits.ReturnMemory(int64(w.backedBytes(i)))
+			set.remove(i)
+			if w.backed.remove(i); i == 0 {
+				w.firstBacked = 0
+			}
+		}
+		_ = punch(run) // checkKernel saw it work, and the pages go at Close in any case
+	}
+	if w.backed.without(baseSet).empty() {
+		w.overflow.unmap()
+	}
+}
+
+// freeSmall frees an empty small ring's pages, but for the header's and the one
+// with the last byte, which the reader polls.
+func (w *writer) freeSmall(mem memory) {
+	last := w.smallOffset + (w.tail.small-1+w.start)%smallSize
+	for page := w.smallOffset / pageSize; page*pageSize < w.smallOffset+smallSize; page++ {
+		if page != headerOffset/pageSize && page != last/pageSize {
+			_ = punch(mem[page*pageSize:][:pageSize]) // as above
+		}
+	}
+	w.smallBacked = false
+}

@@ -1,0 +1,83 @@
+package shm
+
+import (
+	"container/list"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
+	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+)
+
+// A dialler keeps others off its pair of addresses by holding the pair's name, but
+// only until it closes. If our end stays open, we take the name over. Nothing tells
+// us of the close while the program isn't reading, so each Accept looks at one of
+// the open connections in turn. A dialler goes through many thousands of ports
+// before it repeats one, and that leaves time to look at them all.
+
+// takeOverAge spares the work for connections that are about to be closed anyway.
+const takeOverAge = 100 * time.Millisecond
+
+// openPairs are a listener's open connections whose diallers may still hold their names.
+type openPairs struct {
+	mu   sync.Mutex
+	list list.List // of *openPair
+}
+
+type openPair struct {
+	of       *openPairs
+	element  *list.Element
+	conn     *conn
+	hello    hello
+	accepted time.Duration
+}
+
+func (o *openPairs) add(c *conn, h hello) {
+	p := &openPair{of: o, conn: c, hello: h, accepted: realtime.Now()}
+	c.pair = p
+	o.mu.Lock()
+	p.element = o.list.PushBack(p)
+	next := o.list.Front().Value.(*openPair)
+	o.list.MoveToBack(next.element)
+	o.mu.Unlock()
+	if p.accepted-next.accepted >= takeOverAge {
+		next.conn.whileOpen(next.takeOverName)
+	}
+}
+
+// forget may be called twice, and on nil.
+func (p *openPair) forget() {
+	if p != nil {
+		p.of.mu.Lock()
+		defer p.of.mu.Unlock()
+		p.of.list.Remove(p.element)
+	}
+}
+
+// takeOverName does nothing unless the dialler has gone. Our socket is of no more
+// use then, so one that holds the name takes its place and no descriptor is added.
+func (p *openPair) takeOverName() {
+	c := p.conn
+	if !hungUp(c.fd) || !safeToClose(c.fd) {
+		return
+	}
+	fd, err := newSocket()
+	if err != nil {
+		return
+	}
+	defer closeSocket(fd)
+	var name [maxName]byte
+	if bind(fd, p.hello.appendDialName(name[:0])) != 0 {
+		return
+	}
+	shutdown(fd) // so that it too looks hung up
+	// The poller may lose the old socket's last event, so we pass the news on ourselves.
+	c.peerGone(c.own.tail.Load())
+	c.Wake(stream.In)
+	c.Wake(stream.Out)
+	if unix.Dup3(fd, c.fd, unix.O_CLOEXEC) == nil {
+		p.forget()
+	}
+}

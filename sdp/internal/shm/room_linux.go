@@ -1,0 +1,162 @@
+package shm
+
+// This file decides where a writer's next bytes go.
+
+const (
+	// overflowGrant is how many blocks of the overflow a writer may start each time
+	// that it would have gone to sleep. Until then it keeps to the base blocks, which
+	// stay in the processor's cache, and it returns to them when the reader catches up.
+	overflowGrant = 16
+
+	// minWindow is Linux's default receive buffer, which a TCP peer has however
+	// small the buffers that a program asks for at one end.
+	minWindow = 128 << 10
+)
+
+// window returns the most bytes that may be unread in the large ring.
+func (c *conn) window() uint32 {
+	asked := uint64(c.out.writeBuffer.Load())
+	if c.version != version1 {
+		asked += uint64(c.peer.readBuffer.Load())
+	}
+	if asked == 0 {
+		return c.version.capacity()
+	}
+	return uint32(min(max(2*asked, minWindow), uint64(c.version.capacity()))) // Linux doubles them too
+}
+
+func (c *conn) allowOverflow() { c.out.overflowLeft = overflowGrant }
+
+// room returns contiguous room for at most want bytes, and which ring it is in.
+// The caller holds the writer's lock.
+func (c *conn) room(want uint32) (b []byte, large bool) {
+	w := &c.out
+	used := w.tail.minus(w.head)
+	// The peer's head costs a cache miss. Look at it only when out of room, or
+	// when the alternative is to touch another page of the large ring.
+	stale := used.small+want > smallSize
+	if used.large > 0 {
+		stale = used.large+want > c.window() || (w.tail.large-w.base-1)%pageSize+want >= pageSize
+	}
+	if stale {
+		if !c.loadHead() {
+			return nil, false
+		}
+		used = w.tail.minus(w.head)
+	}
+	if used.large > 0 || used.small+want > smallSize {
+		if b := c.largeRoom(want); len(b) > 0 {
+			return b, true
+		}
+	}
+	// Without memory for the large ring, the small one keeps the connection moving.
+	if used.large == 0 && used.small < smallSize {
+		return c.smallRoom(min(want, smallSize-used.small)), false
+	}
+	if !w.refused {
+		w.creditStalls.Add(1)
+	}
+	return nil, false
+}
+
+func (c *conn) smallRoom(want uint32) []byte {
+	w := &c.out
+	b := w.smallSpan(w.tail.small, want)
+	if !w.smallBacked && !c.backSmall(len(b)) {
+		return nil
+	}
+	return b
+}
+
+func (c *conn) largeRoom(want uint32) []byte {
+	w := &c.out
+	used, window := w.tail.large-w.head.large, c.window()
+	if used >= window {
+		return nil
+	}
+	i, at, ok := c.nextBlock()
+	if !ok {
+		return nil
+	}
+	end := min(at+min(want, window-used), blockSize)
+	if end > w.backedBytes(i) {
+		if end = min(end, c.back(i, end)); end <= at {
+			return nil
+		}
+	}
+	if used == 0 {
+		// Rewind, so that only as many pages are touched as were ever in use at once.
+		w.base = w.tail.large
+		c.own.base.Store(w.base)
+	}
+	if at == 0 {
+		c.startBlock(i)
+	}
+	return w.block(i)[at:end]
+}
+
+// nextBlock returns the block and the offset in it for the next byte of the large
+// ring, if there is one to be had.
+func (c *conn) nextBlock() (i uint8, at uint32, ok bool) {
+	w := &c.out
+	if w.tail.large != w.head.large {
+		at = w.tail.large - w.base
+	}
+	if at%blockSize != 0 || c.version == version1 {
+		return w.chosen[slot(at)], at % blockSize, true
+	}
+	free := w.blocksBetween(w.head.large, w.tail.large).complement()
+	if w.overflowLeft == 0 {
+		free = free.and(baseSet)
+	}
+	if backed := free.and(w.backed); !backed.empty() {
+		free = backed
+	}
+	return free.lowest(), 0, !free.empty()
+}
+
+// startBlock records that the bytes at the tail go to block i.
+func (c *conn) startBlock(i uint8) {
+	w := &c.out
+	w.recent.add(i)
+	if c.version == version1 {
+		return
+	}
+	if i >= baseBlocks {
+		w.overflowLeft--
+	}
+	// A store would take the table's cache line from the reader even if it changed nothing.
+	if s := slot(w.tail.large - w.base); w.table[s] != i || w.chosen[s] != i {
+		w.table[s], w.chosen[s] = i, i
+	}
+}
+
+// blocksBetween returns the blocks that hold the bytes from one large count to another.
+func (w *writer) blocksBetween(from, to uint32) (set blockSet) {
+	if from == to {
+		return set
+	}
+	first := (from - w.base) &^ (blockSize - 1)
+	for n := uint32(0); n < to-w.base-first; n += blockSize {
+		set.add(w.chosen[slot(first+n)])
+	}
+	return set
+}
+
+func (c *conn) writable() bool {
+	w := &c.out
+	if c.writeErr() != nil || !c.loadHead() {
+		return true
+	}
+	used := w.tail.minus(w.head)
+	if used.large >= c.window() {
+		return false
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if used.large == 0 && used.small < smallSize {
+		return !w.smallRefused
+	}
+	i, at, ok := c.nextBlock()
+	return ok && (!w.refused || w.backedBytes(i) > at)
+}

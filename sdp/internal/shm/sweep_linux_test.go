@@ -1,0 +1,295 @@
+package shm
+
+import (
+	"io"
+	"net/netip"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/limits"
+	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+)
+
+// idle runs the sweeps that a quiet spell would.
+func idle(conns ...*conn) {
+	for range quietSweeps + 1 {
+		sweeper.sweep(conns, true)
+	}
+}
+
+// emptyAccount clears what earlier tests' orphans have left on the account.
+func emptyAccount(t *testing.T) {
+	t.Helper()
+	if unix.Getpagesize() != pageSize {
+		t.Skip("the figures are for 4 KiB pages")
+	}
+	sweeper.running.Lock()
+	defer sweeper.running.Unlock()
+	for c := orphans.pop(); c != nil; c = orphans.pop() {
+		c.sweep.orphaned -= orphanTimeout
+		require.True(t, c.freeIfRead())
+		orphans.count.Add(-1)
+	}
+	require.Zero(t, limits.MemoryTaken())
+}
+
+// leaveMemory takes all of the account but n bytes, until undo or the test's end.
+func leaveMemory(t *testing.T, n int64) (undo func()) {
+	t.Helper()
+	taken := limits.MemoryLimit() - limits.MemoryTaken() - n
+	require.True(t, limits.TakeMemory(taken))
+	undo = func() { limits.ReturnMemory(taken); taken = 0 }
+	t.Cleanup(undo)
+	return undo
+}
+
+func TestMemoryFollowsTraffic(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v version) {
+		emptyAccount(t)
+		a, b := pairOf(t, v)
+		before := mapped.Load()
+		for round := range 3 { // each ends elsewhere in the small rings
+			for _, ends := range [][2]*conn{{a, b}, {b, a}} {
+				from, to := ends[0], ends[1]
+				data := noise(uint64(round), int(v.capacity()))
+				for range 11 {
+					send(t, from, data[:1000])
+					expect(t, to, data[:1000])
+				}
+				send(t, from, data)
+				idle(a, b)
+				require.EqualValues(t, len(data), limits.MemoryTaken(), "unread bytes keep their memory")
+				half := len(data) / 2
+				expect(t, to, data[:half])
+				idle(a, b)
+				require.EqualValues(t, half, limits.MemoryTaken())
+				expect(t, to, data[half:])
+			}
+			idle(a, b)
+			require.False(t, a.Ready(stream.In) || b.Ready(stream.In)) // which must touch no freed page
+			require.LessOrEqual(t, resident(t, a), 3*pageSize)
+			require.Zero(t, limits.MemoryTaken())
+			require.Equal(t, before, mapped.Load())
+			require.False(t, a.watched.Load() || b.watched.Load())
+		}
+	})
+}
+
+func TestTheSweepRunsByItselfAndThenStops(t *testing.T) {
+	emptyAccount(t)
+	a, b := pair(t)
+	send(t, a, parting)
+	expect(t, b, parting)
+	require.Eventually(t, func() bool {
+		sweeper.mu.Lock()
+		defer sweeper.mu.Unlock()
+		return len(sweeper.watched) == 0 && sweeper.due == 0
+	}, patience, 10*time.Millisecond)
+	require.Equal(t, pageSize, resident(t, a))
+}
+
+func TestASteadyStreamKeepsToTheBaseBlocks(t *testing.T) {
+	emptyAccount(t)
+	a, b := pair(t)
+	buf := make([]byte, 100_000)
+	fillUp(t, a) // the reader was away once
+	for range 200 {
+		_, err := b.Read(buf)
+		require.NoError(t, err)
+		_, err = a.Write(buf)
+		require.NoError(t, err)
+		sweeper.sweep([]*conn{a}, true)
+	}
+	require.LessOrEqual(t, limits.MemoryTaken(), int64(largeSize))
+}
+
+func TestLentMemoryIsNotFreed(t *testing.T) {
+	a, b := pair(t)
+	data := noise(8, 1<<20)
+	send(t, a, data)
+	expect(t, b, data[:1<<19])
+	in, err := b.Peek()
+	require.NoError(t, err)
+	out, err := a.Reserve()
+	require.NoError(t, err)
+	n := copy(out, parting)
+	idle(a, b)
+	require.NoError(t, a.Commit(n))
+	require.Equal(t, data[1<<19:][:len(in)], in)
+	b.Consume(len(in))
+	expect(t, b, append(data[1<<19+len(in):], parting[:n]...))
+
+	send(t, a, data)
+	in, err = b.Peek()
+	require.NoError(t, err)
+	b.Close()
+	idle(a)
+	require.Equal(t, data[:len(in)], in, "even after Close")
+	require.LessOrEqual(t, a.out.held, int64(maxLoan))
+	b.Consume(len(in))
+}
+
+func TestAShortageIsBackPressure(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v version) {
+		emptyAccount(t)
+		a, b := pairOf(t, v)
+		undo := leaveMemory(t, 0)
+		data := noise(9, 1<<20)
+		wrote := background(func() error { _, err := rw(a).Write(data); return err })
+		expect(t, b, data)
+		require.NoError(t, result(wrote))
+		require.LessOrEqual(t, resident(t, a), 3*pageSize)
+		_, stalls := a.Stalls()
+		require.NotZero(t, stalls)
+
+		require.Equal(t, smallSize, stuff(t, a))
+		wrote = background(func() error { _, err := rw(a).Write(parting); return err })
+		awaitDoing(t, a, stream.Out, leading)
+		undo()
+		sweeper.hurry()
+		require.NoError(t, result(wrote), "memory that comes free wakes the writer")
+		expect(t, b, append(make([]byte, smallSize), parting...))
+	})
+}
+
+func TestStalledReadersLeaveMemoryForOthers(t *testing.T) {
+	emptyAccount(t)
+	leaveMemory(t, 4*modestHolding)
+	for range 4 {
+		a, _ := pair(t)
+		require.Equal(t, modestHolding, stuff(t, a))
+	}
+}
+
+func TestAShortageCallsBackUnusedBlocks(t *testing.T) {
+	emptyAccount(t)
+	a, b := pair(t)
+	send(t, a, parting)
+	expect(t, b, parting)
+	leaveMemory(t, 0)
+	sweeper.sweep([]*conn{a}, false)
+	require.Equal(t, pageSize, resident(t, a))
+}
+
+func TestAShortageSendsNewConnectionsToTCP(t *testing.T) {
+	emptyAccount(t)
+	l, addr := listen(t)
+	l.AllowFallback()
+	undo := leaveMemory(t, 0)
+	sweeper.sweep(nil, false)
+	_, err := DialQuickly(t.Context(), netip.AddrPort{}, addr)
+	DropSpare()
+	require.ErrorIs(t, err, errMemoryShort)
+	expectNext(t, l, addr) // a dial that has no fallback goes ahead
+	awaitSign(t, addr, errSignDown)
+
+	done := acceptAndClose(l)
+	undo()
+	awaitSign(t, addr, nil)
+	dialTo(t, addr)
+	require.NoError(t, result(done))
+}
+
+func TestOrphansStayOnTheAccountUntilRead(t *testing.T) {
+	data := noise(10, 1<<20)
+	for name, end := range map[string]func(a, b *conn){
+		"read":   func(_, b *conn) { expect(t, b, data); expectEnd(t, b, io.EOF) },
+		"closed": func(_, b *conn) { b.Close() },
+		"timed out": func(a, b *conn) {
+			sweeper.running.Lock()
+			a.sweep.orphaned -= orphanTimeout
+			sweeper.running.Unlock()
+			idle()
+			require.Zero(t, limits.MemoryTaken())
+			expect(t, b, data)
+			idle(b)
+			require.Equal(t, pageSize, resident(t, b), "the reader frees what the writer left")
+		},
+	} {
+		emptyAccount(t)
+		a, b := pair(t)
+		fds := descriptors(t)
+		send(t, a, data)
+		a.Close()
+		idle()
+		require.Equal(t, fds-1, descriptors(t), name)
+		require.EqualValues(t, len(data), limits.MemoryTaken(), name)
+		end(a, b)
+		idle()
+		require.Zero(t, limits.MemoryTaken(), name)
+		require.Zero(t, orphans.count.Load(), name)
+	}
+}
+
+func TestBuffersBoundWhatIsUnread(t *testing.T) {
+	const kib = 1 << 10
+	for _, c := range []struct{ write, read, want int }{
+		{0, 0, 4096 * kib}, {100 * kib, 0, 200 * kib}, {0, 300 * kib, 600 * kib},
+		{100 * kib, 300 * kib, 800 * kib}, {1, 1, 128 * kib}, {1 << 30, 1 << 30, 4096 * kib},
+	} {
+		a, b := pair(t)
+		a.Tune(stream.Tuning{WriteBuffer: c.write})
+		b.Tune(stream.Tuning{ReadBuffer: c.read})
+		require.Equal(t, c.want, stuff(t, a), "%+v", c)
+		b.Close()
+		a.Close()
+		a.Tune(stream.Tuning{ReadBuffer: 1}) // which must not touch the mapping
+	}
+	for _, raise := range []func(a, b *conn){
+		func(a, _ *conn) { a.Tune(stream.Tuning{WriteBuffer: 1 << 20}) },
+		func(_, b *conn) { b.Tune(stream.Tuning{ReadBuffer: 1 << 20}) },
+	} {
+		a, b := pair(t)
+		a.Tune(stream.Tuning{WriteBuffer: 1})
+		a.Wait(stream.Out) // uses up Tune's wake-up
+		stuff(t, a)
+		done := park(t, a, stream.Out, leading)
+		raise(a, b)
+		require.NoError(t, result(done))
+		require.True(t, a.Ready(stream.Out))
+	}
+}
+
+func TestIdleConnectionsKeepNoBells(t *testing.T) {
+	a, b := pair(t)
+	for range idleBells + 1 {
+		done := park(t, b, stream.In, leading)
+		send(t, a, []byte("x"))
+		require.NoError(t, result(done))
+		expect(t, b, []byte("x"))
+	}
+	require.True(t, b.watched.Load())
+	done := park(t, b, stream.In, leading)
+	idle(b)
+	require.Zero(t, unreadBells(t, b))
+	require.Empty(t, done, "the sweep woke a side that nobody had rung")
+
+	// This is a bell that the sweep takes before the poller has seen it.
+	b.own.asleep[stream.In].Store(0)
+	b.discardIdleBells()
+	require.NoError(t, result(done))
+}
+
+func TestTheAcceptorTakesOverAClosedDiallersName(t *testing.T) {
+	l, addr := listen(t)
+	a := dialTo(t, addr)
+	b := accept(t, l)
+	send(t, a, parting)
+	a.Close()
+	fds := descriptors(t)
+	b.pair.accepted -= takeOverAge
+	expectNext(t, l, addr)
+	_, err := Dial(t.Context(), a.local, addr)
+	require.ErrorIs(t, err, unix.EADDRINUSE)
+	require.Equal(t, fds, descriptors(t))
+	expect(t, b, parting)
+	expectEnd(t, b, io.EOF)
+
+	b.Close()
+	require.Zero(t, l.pairs.list.Len())
+	s, err := Dial(t.Context(), a.local, addr)
+	own(t, s, err)
+}
