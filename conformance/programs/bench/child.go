@@ -7,6 +7,7 @@ import (
 	"os"
 	"runtime"
 	"runtime/pprof"
+	"time"
 )
 
 // childMark is the first argument of the processes that this program starts from itself.
@@ -16,9 +17,10 @@ const childMark = "child"
 type role string
 
 const (
-	serverRole role = "server"
-	clientRole role = "client"
-	guestRole  role = "guest"
+	serverRole    role = "server"
+	clientRole    role = "client"
+	neighbourRole role = "neighbour"
+	guestRole     role = "guest"
 )
 
 func isChild() bool { return len(os.Args) == 4 && os.Args[1] == childMark }
@@ -39,6 +41,9 @@ func runChild(r role, orders string) error {
 	var j job
 	if err := json.Unmarshal([]byte(orders), &j); err != nil {
 		return err
+	}
+	if r == neighbourRole {
+		return beNeighbour()
 	}
 	procs := runtime.GOMAXPROCS(0)
 	if j.Pin == apart {
@@ -112,4 +117,18 @@ func (j job) beClient() error {
 		return err
 	}
 	return answers.Encode(got)
+}
+
+// beNeighbour keeps one processor busy until its input ends.
+func beNeighbour() error {
+	if err := json.NewEncoder(os.Stdout).Encode(ready{}); err != nil {
+		return err
+	}
+	go func() {
+		for {
+			compute(time.Hour)
+		}
+	}()
+	_, err := io.Copy(io.Discard, os.Stdin)
+	return err
 }

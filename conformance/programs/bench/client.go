@@ -18,8 +18,11 @@ import (
 
 // newMeter returns the client's side of a session, connected and warmed up.
 func (j job) newMeter() (session, error) {
-	if j.Kind == dialsInTurn {
+	switch j.Kind {
+	case dialsInTurn:
 		return &dialMeter{job: j}, nil
+	case stalledDials:
+		return &stallMeter{job: j}, nil
 	}
 	m := &loopMeter{turn: j.turnTime(), serverPID: j.ServerPID}
 	for range j.Conns {
@@ -49,6 +52,13 @@ func (j job) newLoop() (l loop, release func(), err error) {
 	switch j.Kind {
 	case oneWay:
 		l = writeLoop(c, j.Size)
+		l.untimed = !j.TimeWrites
+	case dialogues:
+		l = dialogueLoop(c, j.Size, j.Think)
+	case longRequests:
+		l = longLoop(c, j.Size)
+	case bystanding:
+		l, err = openLoop(tripLoop(c, j.Size), bystanderPeriod)
 	case pacedTrips:
 		l, err = paced(tripLoop(c, j.Size), time.Millisecond)
 	default:
@@ -104,7 +114,6 @@ func paced(l loop, period time.Duration) (loop, error) {
 func writeLoop(c io.ReadWriter, size int) loop {
 	message := payload(size)
 	return loop{
-		untimed: true,
 		step: func() error {
 			_, err := c.Write(message)
 			return err

@@ -39,6 +39,8 @@ func (m metric) format(v float64) string {
 	switch m {
 	case bytesPerSecond:
 		return scaled(v, " B/s", " kB/s", " MB/s", " GB/s")
+	case neighboursShare:
+		return fmt.Sprintf("%.2f CPUs", v)
 	case perCPUSecond:
 		return scaled(v, " /CPU s", " k/CPU s", " M/CPU s")
 	}

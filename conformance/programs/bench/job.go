@@ -9,7 +9,8 @@ import (
 type job struct {
 	workload
 	trial
-	Via path
+	Via    path
+	cgroup cgroup
 
 	// For the client.
 	Addresses []string
@@ -37,6 +38,7 @@ type crew struct {
 	server  *worker
 	clients []*worker // the first is the one that is measured
 	spins   bool      // the server never sleeps, so it is stopped between turns
+	cgroup  cgroup
 	cancel  context.CancelFunc
 }
 
@@ -51,6 +53,12 @@ func (j job) start(ctx context.Context) (session, error) {
 }
 
 func (c *crew) assemble(ctx context.Context, j job) (err error) {
+	if j.Quota > 0 {
+		if c.cgroup, err = newCgroup(j.Quota); err != nil {
+			return err
+		}
+		j.cgroup = c.cgroup
+	}
 	// One failure ends them all, since a client that spins would never notice.
 	if c.server, err = startWorker(ctx, serverRole, j, c.cancel); err != nil {
 		return err
@@ -59,11 +67,18 @@ func (c *crew) assemble(ctx context.Context, j job) (err error) {
 	if j.Addresses, err = answerOf[[]string](c.server); err != nil {
 		return err
 	}
-	client, err := startWorker(ctx, clientRole, j, c.cancel)
-	if err != nil {
-		return err
+	jobs := []job{j}
+	if j.Load != "" {
+		j.Kind, j.Profile = j.Load, ""
+		jobs = append(jobs, j)
 	}
-	c.clients = append(c.clients, client)
+	for _, j := range jobs {
+		client, err := startWorker(ctx, clientRole, j, c.cancel)
+		if err != nil {
+			return err
+		}
+		c.clients = append(c.clients, client)
+	}
 	return c.awaitClients()
 }
 
@@ -104,11 +119,11 @@ func (c *crew) disband() (err error) {
 	for _, client := range c.clients {
 		err = errors.Join(err, client.end())
 	}
-	if c.server == nil {
-		return err
+	if c.server != nil {
+		if c.spins {
+			_ = resume(c.server.process) // if it has died, end says why
+		}
+		err = errors.Join(err, c.server.end())
 	}
-	if c.spins {
-		_ = resume(c.server.process) // if it has died, end says why
-	}
-	return errors.Join(err, c.server.end())
+	return errors.Join(err, c.cgroup.remove())
 }

@@ -10,6 +10,8 @@ import (
 
 // A loop is one client's work.
 type loop struct {
+	begin   func() error          // if set, precedes the steps of each turn
+	due     func() time.Time      // if set, says when the step should have begun, and it is timed from then
 	wait    func() error          // if set, precedes each step and is no part of its latency
 	step    func() error          // one operation
 	finish  func(steps int) error // if set, confirms the steps; the clock is still running
@@ -92,7 +94,9 @@ func (m *loopMeter) finish() (outcome, error) {
 	}
 	t := total(m.tallies)
 	steps := float64(t.steps)
-	return outcome{Sample: sample{Rate: per(steps, m.elapsed.Seconds()), P99: p99(t.latencies), CPU: per(float64(m.cpu), steps)}}, nil
+	return outcome{Sample: sample{
+		Rate: per(steps, m.elapsed.Seconds()), P50: median(t.latencies), P99: p99(t.latencies), CPU: per(float64(m.cpu), steps),
+	}}, nil
 }
 
 func total(tallies []tally) (sum tally) {
@@ -151,8 +155,16 @@ func runLoops(loops []loop, d time.Duration, stride int, tallies []tally) (time.
 // d or more from the start. A timer would be late while a goroutine spins, and
 // would wake another thread.
 func (l loop) run(start time.Time, d time.Duration, stride int, t *tally) error {
+	if l.begin != nil {
+		if err := l.begin(); err != nil {
+			return err
+		}
+	}
+	if l.due != nil {
+		stride = 1
+	}
 	var steps int
-	for began, ended := time.Duration(0), time.Duration(-1); ended < d; steps += stride {
+	for began, done := time.Duration(0), false; !done; steps += stride {
 		for left := stride; left > 0; left-- {
 			if l.wait != nil {
 				if err := l.wait(); err != nil {
@@ -166,7 +178,12 @@ func (l loop) run(start time.Time, d time.Duration, stride int, t *tally) error 
 				return err
 			}
 		}
-		if ended = time.Since(start); !l.untimed {
+		ended := time.Since(start)
+		if done = ended >= d; l.due != nil {
+			began = l.due().Sub(start)
+			done = began >= d // the steps that a stall held back count too
+		}
+		if !l.untimed {
 			t.latencies = append(t.latencies, float64(ended-began))
 		}
 	}

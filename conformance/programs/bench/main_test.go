@@ -10,6 +10,7 @@ import (
 	"runtime"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -43,6 +44,16 @@ func benchInto(t *testing.T, dir string, args ...string) (string, error) {
 	var out strings.Builder
 	err = o.run(t.Context(), &out, io.Discard)
 	return out.String(), err
+}
+
+// shortTrial is a round of one brief turn, for copies of the test binary.
+func shortTrial(t *testing.T) trial {
+	t.Setenv("GORACE", "atexit_sleep_ms=0")
+	cpus, err := chooseCPUs()
+	require.NoError(t, err)
+	self, err := builder{}.workingTree(t.Context())
+	require.NoError(t, err)
+	return trial{Host: loopback, Time: time.Millisecond, Turns: 1, Pin: together, CPUs: cpus, Build: self}
 }
 
 func TestEveryWorkloadRuns(t *testing.T) {

@@ -3,8 +3,11 @@ package main
 // A sample is what one program did in one round. Zero stands for a figure that it doesn't give.
 type sample struct {
 	Rate float64 // operations a second
+	P50  float64 // nanoseconds
 	P99  float64 // nanoseconds
 	CPU  float64 // nanoseconds for each operation, in both processes
+
+	Neighbours float64 // the processors' worth of time that busy processes got
 }
 
 // A metric is a figure by which a row is judged.
@@ -14,8 +17,18 @@ const (
 	perSecond metric = iota
 	bytesPerSecond
 	perCPUSecond
+	neighboursShare
+
+	// The rest are times.
 	timeEach
+	medianLatency
+	tailLatency
+	cpuEach
 )
+
+func (m metric) String() string {
+	return [...]string{"rate", "rate", "rate for the CPU", "CPU left to the busy", "time", "median", "p99", "CPU for each"}[m]
+}
 
 // isTime reports whether the figure is in nanoseconds, so that less is better.
 func (m metric) isTime() bool { return m >= timeEach }
@@ -36,6 +49,14 @@ func (r row) figure(s sample) float64 {
 		return per(1e9, s.CPU)
 	case timeEach:
 		return per(1e9, s.Rate)
+	case neighboursShare:
+		return s.Neighbours
+	case medianLatency:
+		return s.P50
+	case tailLatency:
+		return s.P99
+	case cpuEach:
+		return s.CPU
 	}
 	return s.Rate
 }

@@ -34,28 +34,34 @@ func (p path) transports() []sdp.Transport {
 	return nil
 }
 
-// listen opens the process's nth listener.
-func (p path) listen(host netip.Addr, n int) (ln net.Listener, err error) {
+// listen opens the process's nth listener. A backlog of 0 is the default.
+func (p path) listen(host netip.Addr, n, backlog int) (ln net.Listener, err error) {
 	address := netip.AddrPortFrom(host, 0).String()
 	switch p {
 	case viaTCP:
-		ln, err = net.Listen("tcp", address)
+		if ln, err = net.Listen("tcp", address); err == nil && backlog > 0 {
+			err = setBacklog(ln.(*net.TCPListener), backlog)
+		}
 	case viaUnix:
 		ln, err = net.Listen("unix", fmt.Sprintf("@sdpnet-bench-%d-%d", os.Getpid(), n))
 	default:
-		config := sdp.ListenConfig{Transports: p.transports()}
+		config := sdp.ListenConfig{Transports: p.transports(), Backlog: backlog}
 		ln, err = config.Listen(context.Background(), "tcp", address)
 	}
 	return checkedListener{ln, p}, err
 }
 
 func (p path) dial(address string) (net.Conn, error) {
+	return p.dialContext(context.Background(), address)
+}
+
+func (p path) dialContext(ctx context.Context, address string) (net.Conn, error) {
 	switch p {
 	case viaTCP, viaUnix:
-		return p.check(net.Dial(string(p), address))
+		return p.check(new(net.Dialer).DialContext(ctx, string(p), address))
 	}
 	dialer := sdp.Dialer{Transports: p.transports()}
-	return p.check(dialer.Dial("tcp", address))
+	return p.check(dialer.DialContext(ctx, "tcp", address))
 }
 
 // check passes on a connection only if it took this path.

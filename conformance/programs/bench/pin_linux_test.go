@@ -4,22 +4,11 @@ import (
 	"os"
 	"strconv"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 )
-
-// shortTrial is a round of one brief turn, for copies of the test binary.
-func shortTrial(t *testing.T) trial {
-	t.Setenv("GORACE", "atexit_sleep_ms=0")
-	cpus, err := chooseCPUs()
-	require.NoError(t, err)
-	self, err := builder{}.workingTree(t.Context())
-	require.NoError(t, err)
-	return trial{Host: loopback, Time: time.Millisecond, Turns: 1, Pin: together, CPUs: cpus, Build: self}
-}
 
 func TestEveryThreadIsPinned(t *testing.T) {
 	tr := shortTrial(t)

@@ -60,7 +60,7 @@ func startWorker(ctx context.Context, r role, j job, failed func()) (*worker, er
 	if err != nil {
 		return nil, err
 	}
-	cmd := command(ctx, args...)
+	cmd := command(ctx, j.cgroup.enclose(args)...)
 	dieEvenIfStopped(cmd)
 	// Wait would close the pipe of StdoutPipe before the last answer is read.
 	out, theirs, err := os.Pipe()

@@ -77,13 +77,15 @@ func (r row) resultText(v verdict) string {
 }
 
 func (r report) markdown() string {
-	var main, sizes [][]string
+	var main, sizes, harm [][]string
 	for _, row := range r.rows {
 		switch row.section {
 		case mainSection:
 			main = append(main, r.lines(row)...)
 		case sweepSection:
 			sizes = append(sizes, r.sweepLine(row))
+		case harmSection:
+			harm = append(harm, r.harmLines(row)...)
 		}
 	}
 
@@ -97,6 +99,9 @@ func (r report) markdown() string {
 	}
 	if len(sizes) > 0 {
 		parts = append(parts, table([]string{"Workload", "Transport", "Median", "p99", "CPU", "TCP", "Ours to TCP", intervalHeading, "Result"}, sizes))
+	}
+	if len(harm) > 0 {
+		parts = append(parts, table([]string{"Row", "Workload", "Figure", "shm", "TCP", "Ours to TCP", intervalHeading, "Target", "Result"}, harm))
 	}
 	parts = append(parts, r.conclusion())
 	if r.Against.Commit != "" {
@@ -159,19 +164,39 @@ func (r report) sweepLine(row row) []string {
 	return []string{row.title, r.label(row, row.ours), row.cell(ours), ours.tail(), ours.cost(), tcp, ratio, interval, row.resultText(v)}
 }
 
+// harmLines has one for each of a row's figures.
+func (r report) harmLines(of row) [][]string {
+	got, name, title := r.results[of.name], of.name, of.title
+	var lines [][]string
+	for _, row := range of.aspects() {
+		v := row.judge(got)
+		lines = append(lines, []string{
+			name, title, row.metric.String(), row.cell(got[row.ours.name]), row.cell(got[v.rival]),
+			row.metric.formatRatio(v.value), formatInterval(v.estimate), row.targetText(), row.resultText(v),
+		})
+		name, title = "", ""
+	}
+	return lines
+}
+
 func (r report) conclusion() string {
 	var targets int
 	var slower []string
 	names := map[result][]string{}
-	for _, row := range r.rows {
-		if row.target == 0 {
-			continue
-		}
-		targets++
-		if result := row.judge(r.results[row.name]).result; result == missed && row.section == sweepSection {
-			slower = append(slower, row.title)
-		} else {
-			names[result] = append(names[result], row.name)
+	for _, of := range r.rows {
+		for i, row := range of.aspects() {
+			if row.target == 0 {
+				continue
+			}
+			targets++
+			switch result := row.judge(r.results[row.name]).result; {
+			case result == missed && row.section == sweepSection:
+				slower = append(slower, row.title)
+			case i > 0:
+				names[result] = append(names[result], row.name+" "+row.metric.String())
+			default:
+				names[result] = append(names[result], row.name)
+			}
 		}
 	}
 	return fmt.Sprintf("Targets met: %d of %d.\n", len(names[met]), targets) + list("Missed", names[missed]) +

@@ -10,6 +10,7 @@ import (
 type row struct {
 	name, title string
 	metric      metric
+	also        []metric // further figures that are held against the same target
 	size        int
 	fabric      bool // it needs an RDMA device
 	section     section
@@ -28,6 +29,7 @@ type section int
 const (
 	mainSection section = iota
 	sweepSection
+	harmSection
 )
 
 const (
@@ -43,6 +45,19 @@ func (r row) programs(s settings) []program {
 	}
 	if s.Control {
 		all = slices.Insert(all, 1, r.ours.renamed(controlName))
+	}
+	return all
+}
+
+// aspects returns a copy of the row for each of its figures.
+func (r row) aspects() []row {
+	all := []row{r}
+	for _, m := range r.also {
+		other := r
+		if other.metric = m; m == neighboursShare {
+			other.target = 0 // a faster transport may fairly use its whole share
+		}
+		all = append(all, other)
 	}
 	return all
 }
@@ -77,6 +92,7 @@ func allRows() []row {
 	return slices.Concat(
 		hostRows(),
 		sweep(viaShm, 1, 4, 16, 64, 256, kib, 4*kib, 16*kib, 64*kib, 256*kib, mib, 4*mib),
+		harmRows(),
 		fabricRows(),
 		sweep(viaRDMA, 1, 64, 4*kib, 256*kib, 4*mib),
 	)

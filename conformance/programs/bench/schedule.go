@@ -24,6 +24,12 @@ var (
 	threadedSchedule = schedule{"many goroutines", 51, 60 * time.Millisecond, 30 * time.Millisecond}
 	pacedSchedule    = schedule{"paced", 30, 80 * time.Millisecond, 20 * time.Millisecond}
 
+	// Turns are long beside the kernel's time slices, a quota's period, or a long request.
+	busySchedule      = schedule{"busy host", 12, 200 * time.Millisecond, 100 * time.Millisecond}
+	quotaSchedule     = schedule{"quota", 9, 6 * quotaPeriod, 6 * quotaPeriod}
+	bystanderSchedule = schedule{"bystanders", 9, 300 * time.Millisecond, 300 * time.Millisecond}
+	backlogSchedule   = schedule{"backlog", 6, time.Second, whole}
+
 	fakeCardSchedule    = schedule{"fake card", 30, 50 * time.Millisecond, whole}
 	fabricSchedule      = schedule{"RDMA", 9, 400 * time.Millisecond, 50 * time.Millisecond}
 	fabricSweepSchedule = schedule{"RDMA size sweeps", 6, 150 * time.Millisecond, 50 * time.Millisecond}

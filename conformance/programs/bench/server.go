@@ -28,7 +28,7 @@ func (j job) startServing(failed chan<- error) ([]string, error) {
 	}
 	var addresses []string
 	for n := range j.listeners() {
-		ln, err := j.Via.listen(j.Host, n)
+		ln, err := j.Via.listen(j.Host, n, j.backlog())
 		if err != nil {
 			return nil, err
 		}
@@ -47,6 +47,9 @@ func (w workload) serve(ln net.Listener, failed chan<- error) error {
 			rw.Header().Set("Content-Length", length)
 			_, _ = rw.Write(body) // the client checks what arrives
 		}))
+	case stalledDials:
+		defer ln.Close() // which also keeps the collector from closing it
+		select {}
 	case grpcCalls:
 		server := grpc.NewServer()
 		healthpb.RegisterHealthServer(server, health.NewServer())
@@ -70,17 +73,22 @@ func (w workload) answer(c io.ReadWriteCloser, failed chan<- error) {
 	case oneWay:
 		err = count(c, make([]byte, w.Read))
 	default:
-		err = echo(c, make([]byte, w.Size))
+		err = w.echo(c, make([]byte, w.Size))
 	}
 	if err != io.EOF {
 		failed <- err
 	}
 }
 
-func echo(c io.ReadWriter, message []byte) error {
+func (w workload) echo(c io.ReadWriter, message []byte) error {
 	for {
 		if _, err := io.ReadFull(c, message); err != nil {
 			return err
+		}
+		if w.Think > 0 {
+			compute(w.Think)
+		} else if w.Load == longRequests && message[0] == longMark {
+			compute(longSpell)
 		}
 		if _, err := c.Write(message); err != nil {
 			return err

@@ -104,3 +104,27 @@ func ownThreads() ([]int, error) {
 	}
 	return ids, nil
 }
+
+// restartMetronome forgets the ticks so far. The next comes after one period.
+func restartMetronome(metronome *os.File, period time.Duration) error {
+	every := unix.NsecToTimespec(period.Nanoseconds())
+	return control(metronome, "timerfd_settime", func(fd int) error {
+		return unix.TimerfdSettime(fd, 0, &unix.ItimerSpec{Interval: every, Value: every}, nil)
+	})
+}
+
+// setBacklog changes that of a socket that is listening already.
+func setBacklog(ln syscall.Conn, backlog int) error {
+	return control(ln, "listen", func(fd int) error { return unix.Listen(fd, backlog) })
+}
+
+func control(c syscall.Conn, name string, call func(fd int) error) error {
+	raw, err := c.SyscallConn()
+	if err != nil {
+		return err
+	}
+	if closed := raw.Control(func(fd uintptr) { err = call(int(fd)) }); closed != nil {
+		return closed
+	}
+	return os.NewSyscallError(name, err)
+}

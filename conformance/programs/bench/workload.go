@@ -1,6 +1,9 @@
 package main
 
-import "bytes"
+import (
+	"bytes"
+	"time"
+)
 
 // A workload is what a client and a server do, on whichever path.
 type workload struct {
@@ -8,18 +11,27 @@ type workload struct {
 	Size  int // of a message
 	Conns int // clients at once
 	Read  int // the receiver's buffer in a one-way run
+
+	TimeWrites bool          // each Write of a one-way run has a latency
+	Think      time.Duration // for which each end computes on a message
+	Quota      float64       // the processors' worth of time that both ends may use; 0 for no limit
+	Load       kind          // what a second client process does meanwhile, if there is one
 }
 
 type kind string
 
 const (
-	roundTrips  kind = "round trips"
-	pacedTrips  kind = "paced round trips"
-	oneWay      kind = "one way"
-	connects    kind = "connects"
-	dialsInTurn kind = "dials in turn"
-	httpGets    kind = "http"
-	grpcCalls   kind = "grpc"
+	roundTrips   kind = "round trips"
+	pacedTrips   kind = "paced round trips"
+	oneWay       kind = "one way"
+	connects     kind = "connects"
+	dialsInTurn  kind = "dials in turn"
+	httpGets     kind = "http"
+	grpcCalls    kind = "grpc"
+	dialogues    kind = "dialogues"
+	stalledDials kind = "stalled dials"
+	bystanding   kind = "bystanding"
+	longRequests kind = "long requests"
 )
 
 // A one-way stream is filler up to its last byte. The sender then waits for the
@@ -28,6 +40,9 @@ const (
 	filler   = 0x55
 	lastByte = 0xff
 )
+
+// longMark starts a request on which the server computes for a long spell.
+const longMark = 0xaa
 
 // payload returns bytes on pages of their own, which zeros might not be.
 func payload(size int) []byte { return bytes.Repeat([]byte{filler}, size) }
@@ -39,6 +54,14 @@ func (w workload) listeners() int {
 		return 16
 	}
 	return 1
+}
+
+// backlog is that of the server's listeners, or 0 for the default.
+func (w workload) backlog() int {
+	if w.Kind == stalledDials {
+		return shortBacklog
+	}
+	return 0
 }
 
 // threaded reports whether several goroutines are at work in each process.
