@@ -91,7 +91,7 @@ func TestDialsThatWaitForRoomShareTheirTries(t *testing.T) {
 		t.Run(want.String(), func(t *testing.T) {
 			r := fake{card: ordinary}.rig(t, want)
 			counter := &idCounter{Host: r.client.card}
-			r.client.fabric.Store(fabric.New(counter, fabric.Config{MaxPinned: 1 << 30, FakeNet: fakeNet}))
+			r.client.fabric.Store(fabric.New(counter, fabric.Config{MaxPinned: 1 << 30, FakeNet: fakeNet, Account: unconfined{}}))
 			ln := r.fullListener(t)
 			before, start := counter.add(0), time.Now()
 			acceptAll := r.startDials(t, ln, dials)

@@ -50,6 +50,11 @@ type fake struct {
 	tweak  func(*fabric.Config)
 }
 
+// unconfined keeps a memory limit on the tests from changing what fake nodes do.
+type unconfined struct{ fabric.Account }
+
+func (unconfined) Confined() bool { return false }
+
 var ordinary = fakecard.Options{Inline: 236}
 
 func (f fake) node(t testing.TB, network *fakecard.Network, addr netip.Addr) node {
@@ -58,7 +63,7 @@ func (f fake) node(t testing.TB, network *fakecard.Network, addr netip.Addr) nod
 		// The peer hears of an early close only when the id goes, and must not time out first.
 		n.card.SetTiming(fakecard.Timing{Send: patience})
 	}
-	config := fabric.Config{MaxPinned: 1 << 30, FakeNet: fakeNet, Fault: n.log.fault}
+	config := fabric.Config{MaxPinned: 1 << 30, FakeNet: fakeNet, Fault: n.log.fault, Account: unconfined{}}
 	if f.budget > 0 {
 		config.MaxPinned = f.budget
 	}

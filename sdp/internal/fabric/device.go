@@ -160,6 +160,9 @@ func (d *device) pool(spec PoolSpec) *bufpool.Pool {
 	p := d.pools[spec]
 	if p == nil {
 		register := func(mem []byte) (bufpool.Registration, error) { return d.pd.Register(mem, verbs.AccessLocal) }
+		if spec.Share != Base {
+			register = d.f.memory.charging(register)
+		}
 		p = bufpool.NewPool(d.f.memory.shares[spec.Share], register, spec.Size, spec.PerSlab)
 		d.pools[spec] = p
 	}

@@ -33,6 +33,8 @@ type Config struct {
 	HandshakeTimeout time.Duration
 	// MemoryTick is how often idle memory is given back; 0 means 2 s.
 	MemoryTick time.Duration
+	// Account is nil, for the process's, except in tests.
+	Account Account
 	// FakeNet holds the loopback addresses that a test has given to fake cards.
 	FakeNet netip.Prefix
 }
@@ -51,9 +53,11 @@ type Fabric struct {
 	// to destroy holds up no new connection.
 	retiring chan struct{}
 
-	mu       sync.Mutex
-	manager  card.Manager
-	handlers map[card.ID]func(card.Event) // has every open id
+	mu        sync.Mutex
+	manager   card.Manager
+	handlers  map[card.ID]func(card.Event) // has every open id
+	listeners map[card.ID]string           // the name of each one's device, or none for a wildcard
+	watches   map[string]*removalWatch     // by the name of each device that has been used
 
 	devicesMu sync.Mutex
 	devices   map[card.Device]*device
@@ -67,13 +71,18 @@ func New(host card.Host, config Config) *Fabric {
 	if config.MemoryTick == 0 {
 		config.MemoryTick = 2 * time.Second
 	}
+	if config.Account == nil {
+		config.Account = processAccount{}
+	}
 	f := &Fabric{
-		host:     host,
-		config:   config,
-		slow:     make(chan struct{}, 2),
-		retiring: make(chan struct{}, 2),
-		handlers: map[card.ID]func(card.Event){},
-		devices:  map[card.Device]*device{},
+		host:      host,
+		config:    config,
+		slow:      make(chan struct{}, 2),
+		retiring:  make(chan struct{}, 2),
+		handlers:  map[card.ID]func(card.Event){},
+		listeners: map[card.ID]string{},
+		watches:   map[string]*removalWatch{},
+		devices:   map[card.Device]*device{},
 	}
 	f.memory.init(f)
 	return f
@@ -107,10 +116,13 @@ func (f *Fabric) setHandler(id card.ID, handle func(card.Event)) {
 }
 
 func (f *Fabric) closeID(id card.ID) {
+	f.noteDevice(id)
 	_ = id.Close() // fails only on a device that is gone, and frees the id even so
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	delete(f.handlers, id)
+	delete(f.listeners, id)
+	f.updateWatches()
 	f.closeIfIdle()
 }
 

@@ -41,9 +41,10 @@ type Protocol interface {
 	Probe() error
 	// Delivered reports whether a closing connection may now be cut.
 	Delivered() bool
-	// Release frees registered memory, keeping unread bytes. It is called once,
-	// after the queue pair is destroyed, even if Open failed.
-	Release()
+	// Release frees registered memory, keeping unread bytes, and returns how many
+	// those are. It is called once, after the queue pair is destroyed, even if
+	// Open failed.
+	Release() (unread int)
 }
 
 // A Link is one reliable connection: a queue pair with its own completion
@@ -55,6 +56,7 @@ type Link struct {
 	worker        *worker
 	tag           uint64
 	local, remote netip.AddrPort
+	confined      bool // the process was, when the link was made
 	wake          [2]chan struct{}
 	step          chan struct{} // the dialler's next step may be taken
 	down          chan struct{} // closed when err is set
@@ -66,6 +68,8 @@ type Link struct {
 	burst    [16]verbs.Completion
 	err      error // why the link is down
 	holds    int   // reasons to put off the teardown
+	charged  int64 // to the account
+	released bool  // the protocol holds nothing but unread bytes
 
 	running     bool // completions go to the protocol
 	established bool
@@ -86,11 +90,12 @@ type Link struct {
 
 func (f *Fabric) newLink() *Link {
 	return &Link{
-		f:     f,
-		wake:  [2]chan struct{}{make(chan struct{}, 1), make(chan struct{}, 1)},
-		step:  make(chan struct{}, 1),
-		down:  make(chan struct{}),
-		holds: 1, // until it is set up
+		f:        f,
+		confined: f.memory.account.Confined(),
+		wake:     [2]chan struct{}{make(chan struct{}, 1), make(chan struct{}, 1)},
+		step:     make(chan struct{}, 1),
+		down:     make(chan struct{}),
+		holds:    1, // until it is set up
 	}
 }
 

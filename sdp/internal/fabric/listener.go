@@ -96,6 +96,7 @@ func (ln *Listener) bind() error {
 		return err
 	}
 	ln.id = id
+	ln.f.addListener(id)
 	return nil
 }
 
@@ -303,7 +304,10 @@ func (ln *Listener) Close() error {
 	if len(pending) > 0 {
 		go func() {
 			for l := range pending {
-				l.failLocking(errClosed)
+				l.Lock()
+				l.Fail(errClosed)
+				l.abandon()
+				l.Unlock()
 			}
 		}()
 	}

@@ -52,6 +52,8 @@ var ErrNoMemory = errors.New("out of registered memory")
 
 type memory struct {
 	f         *Fabric
+	account   Account
+	charged   atomic.Int64 // to the account, by links
 	all       *bufpool.Budget
 	growth    *bufpool.Budget
 	shares    [shareCount]*bufpool.Budget
@@ -66,7 +68,7 @@ type memory struct {
 }
 
 func (m *memory) init(f *Fabric) {
-	m.f, m.elastic = f, map[*Link]Elastic{}
+	m.f, m.account, m.elastic = f, f.config.Account, map[*Link]Elastic{}
 	m.all = bufpool.NewBudget(f.config.MaxPinned)
 	m.growth = m.all.Share(m.all.Limit() / 3 * 2)
 	m.shares = [shareCount]*bufpool.Budget{
@@ -80,7 +82,11 @@ func (m *memory) init(f *Fabric) {
 
 // divide shares out the growth memory evenly. m.mu is held.
 func (m *memory) divide() {
-	each := m.growth.Limit() / 3 * 2 / int64(max(len(m.elastic), 1))
+	limit := m.growth.Limit()
+	if m.account.Confined() {
+		limit = min(limit, m.portion(growthPart))
+	}
+	each := limit / 3 * 2 / int64(max(len(m.elastic), 1))
 	if !m.recalled.IsZero() {
 		each = 0
 	}

@@ -72,10 +72,17 @@ func (l *Link) Drop() {
 	}
 }
 
+// abandon records that the program will read nothing more.
+func (l *Link) abandon() {
+	if l.closing = true; l.released {
+		l.LowerCharge(0)
+	}
+}
+
 // Linger closes the link once the protocol has delivered all that it holds. It
 // unlocks the link, and waits a bounded time for that.
 func (l *Link) Linger() {
-	l.closing = true
+	l.abandon()
 	l.Advance()
 	l.arm()
 	if l.err != nil {
@@ -107,7 +114,10 @@ func (l *Link) teardown() {
 		}
 		if l.dev != nil {
 			l.Lock()
-			l.protocol.Release()
+			l.LowerCharge(int64(l.protocol.Release()))
+			if l.released = true; l.closing {
+				l.LowerCharge(0)
+			}
 			l.Unlock()
 			l.SetElastic(nil) // which also has the emptied slabs trimmed
 		}

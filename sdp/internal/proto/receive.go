@@ -8,6 +8,7 @@ type receiver struct {
 	received    uint32 // stream offsets
 	consumed    uint32
 	readBuffer  int // the program's choice of window, or 0
+	windowLimit int // the largest window that memory allows, or 0
 	peerEnded   bool
 	peerAborted bool
 
@@ -76,7 +77,22 @@ func (m *Machine) SetCeiling(c Class) { m.ceiling, m.level = c, min(m.level, c) 
 // level. Room that was already granted stays granted.
 func (m *Machine) SetReadBuffer(n int) { m.readBuffer = min(n, MaxWindow) }
 
+// SetWindowLimit bounds the window at n bytes, or with 0 lifts the bound. Room that
+// was already granted stays granted.
+func (m *Machine) SetWindowLimit(n int) { m.windowLimit = n }
+
+// Granted returns how many unread bytes there can be with no further grant.
+func (m *Machine) Granted() int { return ahead(m.toldWindow, m.consumed) }
+
 func (m *Machine) windowSize() int {
+	if m.windowLimit > 0 {
+		return min(m.FullWindow(), m.windowLimit)
+	}
+	return m.FullWindow()
+}
+
+// FullWindow returns the window as it is without a limit.
+func (m *Machine) FullWindow() int {
 	if m.readBuffer > 0 {
 		return m.readBuffer
 	}
@@ -100,6 +116,8 @@ func (m *Machine) updateDue() bool {
 		return true
 	case m.toldKeep > m.level && anyAbove(m.postedSizes, m.level):
 		return true
+	case m.windowLimit > 0 && m.toldWindow == m.received && !m.peerEnded && m.newRoom() >= m.g.Payload[0]:
+		return true // a limit rises in small steps, and the peer has used up the last
 	}
 	return !m.peerEnded && m.newRoom() >= (m.windowSize()+3)/4
 }

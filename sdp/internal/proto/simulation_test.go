@@ -40,6 +40,8 @@ func randomStep(w *world, r *rand.Rand, scale int) error {
 		e.m.Tick()
 	case n == 197:
 		e.m.SetCeiling(Class(r.IntN(Classes)))
+	case n == 199:
+		e.m.SetWindowLimit(r.IntN(2) * (1 + r.IntN(e.m.g.Window[0])))
 	case n == 198:
 		e.m.SetReadBuffer(r.IntN(2) * (1 + r.IntN(e.m.g.Window[0])))
 	}

@@ -30,12 +30,19 @@ type conn struct {
 	small   [baseRecvs + baseSends]buffer
 	elastic bool
 
-	in  inbox
-	out outbox
+	window window // used only if the link is confined
+	in     inbox
+	out    outbox
 }
 
 func newConn(l *fabric.Link, peer *proto.Hello) *conn {
-	return &conn{Link: l, m: proto.NewMachine(&proto.Standard), peer: peer, iwarp: l.Device().IWARP()}
+	c := &conn{Link: l, m: proto.NewMachine(&proto.Standard), peer: peer, iwarp: l.Device().IWARP()}
+	c.in.backlog.chunks = &largeChunks
+	if l.Confined() {
+		c.m.SetWindowLimit(ownWindow)
+		c.in.backlog.chunks = &smallChunks
+	}
+	return c
 }
 
 // Open implements fabric.Protocol.
@@ -84,6 +91,9 @@ func (c *conn) Complete(done *verbs.Completion) error {
 
 // Advance implements fabric.Protocol.
 func (c *conn) Advance() error {
+	if c.Confined() && !c.Closing() {
+		c.fitWindow()
+	}
 	short := c.m.PeerShort()
 	if short && !c.ReaderExpected() {
 		c.spill()

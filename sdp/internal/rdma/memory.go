@@ -148,6 +148,7 @@ func (c *conn) sendCeiling() proto.Class {
 func (c *conn) Shrink(recall bool) {
 	if !recall {
 		c.m.Tick()
+		c.window.tick()
 	}
 	c.in.stock.limit, c.out.stock.limit = topClass, topClass
 	c.m.SetCeiling(c.recvCeiling())
@@ -163,13 +164,13 @@ func (c *conn) Shrink(recall bool) {
 		}
 	}
 	c.out.used = [proto.Classes]bool{}
-	c.setElastic(c.m.Level() > 0 || c.m.Hungry() || c.in.stock.grown() || c.out.stock.grown())
+	c.setElastic(c.m.Level() > 0 || c.m.Hungry() || c.in.stock.grown() || c.out.stock.grown() || c.window.needsTicks())
 }
 
 // Release implements fabric.Protocol.
-func (c *conn) Release() {
+func (c *conn) Release() (unread int) {
 	if c.base.Bytes() == nil {
-		return
+		return 0
 	}
 	c.spill()
 	for c.in.posted.len() > 0 {
@@ -185,4 +186,5 @@ func (c *conn) Release() {
 		c.out.stock.shed(c.Link, k)
 	}
 	c.Pool(basePool).Put(c.base)
+	return c.m.Unread()
 }

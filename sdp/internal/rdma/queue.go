@@ -25,21 +25,27 @@ func (r *ring[T]) pop() T {
 
 // A backlog holds unread bytes in ordinary memory, and no more than it needs.
 type backlog struct {
+	chunks     *sync.Pool
 	head, tail *chunk
 }
 
 type chunk struct {
-	data       [16 << 10]byte
+	data       []byte
 	start, end int
 	next       *chunk
 }
 
-var chunks = sync.Pool{New: func() any { return new(chunk) }}
+// Large chunks are faster. Small ones keep a small window's worth of bytes from
+// taking several times its size.
+var (
+	largeChunks = sync.Pool{New: func() any { return &chunk{data: make([]byte, 16<<10)} }}
+	smallChunks = sync.Pool{New: func() any { return &chunk{data: make([]byte, windowStep)} }}
+)
 
 func (b *backlog) write(p []byte) {
 	for len(p) > 0 {
 		if b.tail == nil || b.tail.end == len(b.tail.data) {
-			c := chunks.Get().(*chunk)
+			c := b.chunks.Get().(*chunk)
 			if b.tail == nil {
 				b.head = c
 			} else {
@@ -71,5 +77,5 @@ func (b *backlog) skip(n int) {
 		b.tail = nil
 	}
 	c.start, c.end, c.next = 0, 0, nil
-	chunks.Put(c)
+	b.chunks.Put(c)
 }

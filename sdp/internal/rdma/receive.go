@@ -50,6 +50,7 @@ func (c *conn) received(n int) error {
 		c.recycle(b)
 		return err
 	}
+	c.window.arrived += int64(n - proto.HeaderLen)
 	c.in.segments.push(segment{b.data[proto.HeaderLen:n], b})
 	return nil
 }
@@ -111,7 +112,7 @@ func (c *conn) discard() {
 		c.recycle(c.in.segments.pop().buf)
 	}
 	if c.in.lent == 0 {
-		c.in.backlog = backlog{}
+		c.in.backlog.head, c.in.backlog.tail = nil, nil
 	}
 }
 

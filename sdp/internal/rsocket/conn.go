@@ -135,9 +135,10 @@ func (c *conn) Urgent() bool { return c.out.held > 0 && !c.peerClosed }
 func (c *conn) Delivered() bool { return c.peerClosed || c.out.said == closed && c.out.inFlight() == 0 }
 
 // Release implements fabric.Protocol.
-func (c *conn) Release() {
+func (c *conn) Release() (unread int) {
 	c.spill()
 	c.mem.close()
+	return c.unread()
 }
 
 // CloseWrite implements stream.Stream.

@@ -56,6 +56,11 @@ func (r *region) lacks(size int) int64 {
 }
 
 func (m *memory) open(ctx context.Context, l *fabric.Link) error {
+	size := m.exposed.lacks(exposedSize) + m.private.lacks(privateSize)
+	if l.Confined() && !l.AwaitTeardowns(ctx, func() bool { return l.RaiseCharge(size, fabric.Needed) }) {
+		return fmt.Errorf("%w (%w): an rsocket connection needs %d KiB, which the process's memory limit does not leave",
+			fabric.ErrNoMemory, syscall.ENOMEM, size>>10)
+	}
 	pd, err := l.Device().NewPD()
 	if err != nil {
 		return err

@@ -1,0 +1,110 @@
+package sdp
+
+import (
+	"bufio"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime/debug"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+// memoryCgroup makes a cgroup v2 with a memory limit. It is for guests only.
+func memoryCgroup(t *testing.T, limit int) (dir string) {
+	root := "/sys/fs/cgroup"
+	if _, err := os.Stat(filepath.Join(root, "cgroup.controllers")); err != nil {
+		require.NoError(t, syscall.Mount("cgroup2", root, "cgroup2", 0, ""))
+	}
+	require.NoError(t, os.WriteFile(filepath.Join(root, "cgroup.subtree_control"), []byte("+memory"), 0))
+	dir = must[string](t)(os.MkdirTemp(root, "sdp"))
+	t.Cleanup(func() { assert.NoError(t, os.Remove(dir)) })
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "memory.max"), []byte(strconv.Itoa(limit)), 0))
+	return dir
+}
+
+// serveStalled echoes on its first connection, and never reads the others. It
+// prints its address, and returns when the first connection ends.
+func serveStalled(t *testing.T, r *rig, cgroup string) {
+	require.NoError(t, os.WriteFile(filepath.Join(cgroup, "cgroup.procs"), []byte("0"), 0))
+	ln := r.allowing(r.want, TCP).listen(t)
+	fmt.Println(ln.Addr())
+	first := must[net.Conn](t)(ln.Accept())
+	go func() {
+		var stalled []net.Conn
+		for c, err := ln.Accept(); err == nil; c, err = ln.Accept() {
+			stalled = append(stalled, c)
+		}
+		panic(fmt.Sprintf("Accept failed after %d connections", len(stalled)))
+	}()
+	must[int64](t)(io.Copy(first, first))
+	syscall.Exit(0)
+}
+
+func TestStalledReadersFitInAMemoryCgroup(t *testing.T) {
+	const variable = "SDP_TEST_CGROUP"
+	info, _ := debug.ReadBuildInfo()
+	if !emulated() || os.Getuid() != 0 || slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		t.Skip("this needs root in a guest, and no race detector, whose memory would count")
+	}
+	for want, conns := range map[Transport]int{RDMA: 1000, Rsocket: 200} {
+		t.Run(want.String(), func(t *testing.T) {
+			r := deviceRig(t, want, "SDP_TEST_ADDR")
+			if cgroup := os.Getenv(variable); cgroup != "" {
+				serveStalled(t, r, cgroup)
+			}
+			// This is what we may take beyond TCP's needs, with nothing for those.
+			limit := conns*32<<10 + 16<<20
+			cgroup := memoryCgroup(t, limit)
+			server := exec.Command(must[string](t)(os.Executable()), "-test.run=^"+t.Name()+"$")
+			server.Env, server.Stderr = append(os.Environ(), variable+"="+cgroup), os.Stderr
+			out := must[io.ReadCloser](t)(server.StdoutPipe())
+			require.NoError(t, server.Start())
+			defer func() {
+				if t.Failed() {
+					_ = server.Process.Kill()
+				}
+				assert.NoError(t, server.Wait())
+			}()
+			address := strings.TrimSpace(must[string](t)(bufio.NewReader(out).ReadString('\n')))
+			c, err := r.dialer().Dial("tcp", address)
+			first := own(t, c, err, want)
+			defer first.Close()
+			require.NoError(t, first.SetDeadline(time.Time{}))
+
+			// An rdma connection must be had. An rsocket one may be turned down.
+			d := r.dialer()
+			if want == Rsocket {
+				d = r.allowing(Rsocket, TCP).dialer()
+			}
+			var writers sync.WaitGroup
+			data := make([]byte, 256<<10)
+			for range conns {
+				c := must[net.Conn](t)(d.Dial("tcp", address))
+				t.Cleanup(func() { _ = c.Close() })
+				if TransportOf(c) == want {
+					writers.Go(func() { _, _ = c.Write(data) }) // which ends with the server, if not before
+				}
+			}
+			for was, now := uint64(0), uint64(1); now != was; time.Sleep(time.Second) {
+				was, now = now, ReadStats().Transports[want].BytesWritten
+			}
+			transfer(t, first, first, 1<<20)
+			peak, _ := os.ReadFile(filepath.Join(cgroup, "memory.peak"))
+			t.Logf("%d connections on %v; the server's peak was %s bytes of %d", ReadStats().Transports[want].Open, want, strings.TrimSpace(string(peak)), limit)
+			require.NoError(t, first.Close())
+			writers.Wait()
+		})
+	}
+}

@@ -1,0 +1,160 @@
+package sdp
+
+import (
+	"io"
+	"net"
+	"os"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+)
+
+// ownWindow is what an rdma connection takes unread without the account's help.
+const ownWindow = 8 << 10
+
+// An account is that of a confined process.
+type account struct{ limit, taken atomic.Int64 }
+
+func (a *account) Confined() bool { return true }
+func (a *account) Limit() int64   { return a.limit.Load() }
+func (a *account) Return(n int64) { a.taken.Add(-n) }
+
+func (a *account) Take(n int64) bool {
+	if a.taken.Add(n) <= a.Limit() {
+		return true
+	}
+	a.Return(n)
+	return false
+}
+
+// confinedRig has a confined server, whose account must be empty in the end.
+func confinedRig(t *testing.T, want Transport, limit int64) (*rig, *account) {
+	t.Parallel()
+	a := &account{}
+	a.limit.Store(limit)
+	t.Cleanup(func() { eventually(t, "the account to be empty", func() bool { return a.taken.Load() == 0 }) })
+	r := fake{card: ordinary}.rig(t, want)
+	r.server.fabric.Store(fabric.New(r.server.card, fabric.Config{
+		MaxPinned: 1 << 30, FakeNet: fakeNet, MemoryTick: 20 * time.Millisecond, Account: a,
+	}))
+	return r, a
+}
+
+func TestStalledReadersKeepWithinTheAccount(t *testing.T) {
+	const conns, limit = 100, 2 << 20
+	r, a := confinedRig(t, RDMA, limit)
+	ln, data := r.listen(t), pattern(3, 300<<10)
+	var servers []net.Conn
+	var writers sync.WaitGroup
+	for range conns {
+		c, s := r.connect(t, ln, RDMA)
+		servers = append(servers, s)
+		writers.Go(func() {
+			_, err := c.Write(data)
+			assert.NoError(t, err)
+		})
+	}
+	written := func() int64 { return int64(r.client.stats().Transports[RDMA].BytesWritten) }
+	eventually(t, "the writers to stall", func() bool { return written() > conns*ownWindow+limit/2-ownWindow })
+	time.Sleep(50 * time.Millisecond)
+	assert.LessOrEqual(t, written(), conns*ownWindow+a.taken.Load())
+	assert.LessOrEqual(t, a.taken.Load(), int64(limit/2))
+
+	c, s := r.connect(t, ln, RDMA)
+	transfer(t, c, s, 1<<20)
+	transfer(t, s, c, 1<<20)
+
+	got := make([]byte, len(data))
+	for _, s := range servers {
+		must[int](t)(io.ReadFull(s, got))
+		require.Equal(t, data, got)
+	}
+	writers.Wait()
+}
+
+func TestUnreadBytesAreChargedOnlyUntilTheyAreRead(t *testing.T) {
+	r, a := confinedRig(t, RDMA, 0)
+	c, s := r.pair(t)
+	data := pattern(4, 300<<10)
+	fill(t, c, data, ownWindow)
+
+	a.limit.Store(6 << 20)
+	require.NoError(t, c.SetWriteDeadline(time.Now().Add(patience)))
+	fill(t, c, data[ownWindow:], 256<<10-ownWindow)
+	assert.EqualValues(t, 256<<10-ownWindow, a.taken.Load())
+
+	// They still count when the connection is down.
+	require.NoError(t, c.Close())
+	eventually(t, "the queue pair to go", func() bool { return r.server.card.Live().QPs == 0 })
+	assert.EqualValues(t, 256<<10-ownWindow, a.taken.Load())
+	assert.Equal(t, data[:256<<10], must[[]byte](t)(io.ReadAll(s)))
+}
+
+func TestIdleConnectionsLeaveRoomForUnreadBytes(t *testing.T) {
+	const limit = 2 << 20
+	r, a := confinedRig(t, RDMA, limit)
+	ln := r.listen(t)
+	for range 20 {
+		c, s := r.connect(t, ln, RDMA)
+		transfer(t, c, s, 300<<10)
+		assert.LessOrEqual(t, r.server.pinned(), int64(3*baseSlab+limit/2))
+	}
+	eventually(t, "buffers to come back", func() bool { return r.server.pinned() == 3*baseSlab })
+	assert.Positive(t, a.taken.Load(), "busy connections got no larger window")
+	assert.LessOrEqual(t, a.taken.Load(), int64(limit/4))
+	c, _ := r.connect(t, ln, RDMA)
+	fill(t, c, pattern(5, 300<<10), 256<<10)
+}
+
+func TestAnEmptyAccountOnlySlowsAConnection(t *testing.T) {
+	r, _ := confinedRig(t, RDMA, 0)
+	c, s := r.pair(t)
+	transfer(t, c, s, 1<<20)
+	transfer(t, s, c, 1<<20)
+	assert.EqualValues(t, baseSlab, r.server.pinned())
+}
+
+func TestAConnectionThatIsNeverAcceptedReturnsItsCharge(t *testing.T) {
+	for _, want := range []Transport{RDMA, Rsocket} {
+		t.Run(want.String(), func(t *testing.T) {
+			r, a := confinedRig(t, want, 6<<20)
+			ln := r.listen(t)
+			for range 3 {
+				c, err := r.dialer().Dial("tcp", ln.Addr().String())
+				must[int](t)(own(t, c, err, want).Write(make([]byte, 60<<10)))
+				require.NoError(t, c.Close())
+			}
+			eventually(t, "the queue pairs to go", func() bool { return r.server.card.Live().QPs == 0 })
+			assert.Positive(t, a.taken.Load())
+		})
+	}
+}
+
+func TestRsocketKeepsWithinTheAccount(t *testing.T) {
+	each := int64(192<<10 + os.Getpagesize())
+	r, a := confinedRig(t, Rsocket, 2*3*each)
+	ln := r.allowing(Rsocket, TCP).listen(t)
+	var last net.Conn
+	for range 3 {
+		last, _ = r.connect(t, ln, Rsocket)
+	}
+	assert.Equal(t, 3*each, a.taken.Load())
+	r.allowing(Rsocket, TCP).connect(t, ln, TCP)
+	assert.Equal(t, map[string]uint64{"no-memory": 1}, r.client.stats().Fallbacks)
+
+	outward := Dialer{Transports: r.allowed, stack: r.server.stack}
+	_, err := outward.Dial("tcp", ln.Addr().String())
+	require.ErrorIs(t, err, syscall.ENOMEM)
+	require.ErrorContains(t, err, "memory limit")
+
+	require.NoError(t, last.Close())
+	eventually(t, "the charge to come back", func() bool { return a.taken.Load() == 2*each })
+	r.connect(t, ln, Rsocket)
+}
