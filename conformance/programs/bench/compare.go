@@ -24,20 +24,23 @@ func (r report) commitSection() string {
 // controlSection shows how far each row's program is from a copy of itself.
 func (r report) controlSection() string {
 	var lines [][]string
-	var noisy []string
+	var noisy, absent []string
 	for _, row := range r.rows {
 		got, tolerance, result := r.results[row.name], controlTolerance, "steady"
 		if r.emulated(row) {
 			tolerance = emulatedControlTolerance
 		}
-		if !row.ratio(got[row.ours.name], got[controlName]).within(tolerance) {
+		switch ratio := row.ratio(got[row.ours.name], got[controlName]); {
+		case !ratio.known():
+			absent, result = append(absent, row.name), unknown.String()
+		case !ratio.within(tolerance):
 			noisy, result = append(noisy, row.name), "TOO NOISY"
 		}
 		lines = append(lines, slices.Concat(r.pairCells(row, got[controlName]), []string{fmt.Sprintf("±%g%%", 100*tolerance), result}))
 	}
 	return table([]string{"Row", "Ours", "p99", "Control", "p99", "Ours to it", intervalHeading, "Tolerance", "Result"}, lines) +
-		fmt.Sprintf("\nControls within their tolerance: %d of %d.\n", len(r.rows)-len(noisy), len(r.rows)) +
-		list("Too noisy to show so small a difference", noisy)
+		fmt.Sprintf("\nControls within their tolerance: %d of %d.\n", len(r.rows)-len(noisy)-len(absent), len(r.rows)) +
+		list("Too noisy to show so small a difference", noisy) + list("No control", absent)
 }
 
 // pairCells sets ours beside one other program.

@@ -26,8 +26,7 @@ func busyRows() []row {
 	add := func(name, title string, m metric, w workload) {
 		w.TimeWrites = true
 		r := noWorseThanTCP("busy-"+name, "busy host: "+title, m, w, busySchedule)
-		r.ours, r.rivals[0] = r.ours.beside(busyNeighbours), r.rivals[0].beside(busyNeighbours)
-		r.also = append(r.also, neighboursShare)
+		r.neighbours, r.also = busyNeighbours, append(r.also, neighboursShare)
 		rows = append(rows, r)
 	}
 	sizes := []int{1, 4 * kib, 64 * kib, 512 * kib, 4 * mib}

@@ -68,11 +68,25 @@ func (all results) measure(ctx context.Context, s settings, rows []row, progress
 // sample to each one's series. A round that is interrupted adds nothing.
 func (r row) measureRound(ctx context.Context, s settings, round int, got map[string]series) {
 	plan := r.plan(s)
-	order := slices.DeleteFunc(r.programs(s), func(p program) bool { return p.start == nil || got[p.name].void() })
+	var order, resting []program
+	for _, p := range r.programs(s) {
+		switch {
+		case p.start == nil || got[p.name].void():
+		case r.sitsOut(s, p, round):
+			resting = append(resting, p)
+		default:
+			order = append(order, p)
+		}
+	}
 	first := (round - 1) % len(order)
+	busy, busyErr := startNeighbours(ctx, r.neighbours, r.trial(s, r.ours, round))
 	var players []*player
 	for _, p := range slices.Concat(order[first:], order[:first]) {
-		players = append(players, newPlayer(ctx, p, r.trial(s, p, round)))
+		next := newPlayer(ctx, p, r.trial(s, p, round))
+		if next.session != nil && len(busy) > 0 {
+			next.session = &besideNeighbours{session: next.session, neighbours: busy}
+		}
+		players = append(players, next)
 	}
 	for range plan.turns() {
 		for _, p := range players {
@@ -80,14 +94,18 @@ func (r row) measureRound(ctx context.Context, s settings, round int, got map[st
 		}
 		slices.Reverse(players) // so that drift favours nobody
 	}
+	busyErr = errors.Join(busyErr, busy.end())
 	for _, p := range players {
 		p.finish()
 	}
 	if ctx.Err() != nil {
 		return
 	}
+	for _, p := range resting {
+		got[p.name] = got[p.name].extend(sample{}, nil) // which keeps the later rounds paired
+	}
 	for _, p := range players {
-		got[p.name] = got[p.name].extend(p.outcome.Sample, p.err)
+		got[p.name] = got[p.name].extend(p.outcome.Sample, errors.Join(p.err, busyErr))
 		if p.twin != "" && p.err == nil {
 			got[p.twin] = got[p.twin].extend(p.outcome.Twin, nil)
 		}

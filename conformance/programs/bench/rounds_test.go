@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -61,6 +62,14 @@ func TestRoundsAreSpreadOverTheRun(t *testing.T) {
 		row{name: "long", schedule: schedule{rounds: 6, time: 1}, ours: logging(&log, "a")},
 		row{name: "short", schedule: schedule{rounds: 2, time: 1}, ours: logging(&log, "b")})
 	assert.Equal(t, "abaaabaa", log)
+}
+
+func TestPeersWithoutATargetRunLess(t *testing.T) {
+	var log string
+	r := row{schedule: schedule{rounds: 18, time: 1}, ours: logging(&log, "a"), others: []program{logging(&log, "c")}}
+	got := measured(t.Context(), settings{Peers: true}, r)[""]
+	assert.Equal(t, 6, strings.Count(log, "c"))
+	assert.Equal(t, estimate{1, 1, 1}, r.ratio(got["a"], got["c"]))
 }
 
 func TestFlagsOverruleTheSchedule(t *testing.T) {

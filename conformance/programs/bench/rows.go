@@ -14,6 +14,7 @@ type row struct {
 	size        int
 	fabric      bool // it needs an RDMA device
 	section     section
+	neighbours  int // busy processes that share its processors
 	schedule    schedule
 	pin         pinning
 
@@ -60,6 +61,14 @@ func (r row) aspects() []row {
 		all = append(all, other)
 	}
 	return all
+}
+
+// sitsOut reports whether a peer skips a round. Those that no target names
+// run in one round of three, where that leaves them an interval.
+func (r row) sitsOut(s settings, p program, round int) bool {
+	const every = 3
+	return s.Rounds == 0 && r.schedule.rounds >= every*fewestRounds && round%every != 1 &&
+		slices.ContainsFunc(r.others, func(other program) bool { return other.name == p.name })
 }
 
 func (r row) pinning(s settings) pinning { return cmp.Or(s.Pin, r.pin) }

@@ -27,11 +27,11 @@ var (
 	// Turns are long beside the kernel's time slices, a quota's period, or a long request.
 	busySchedule      = schedule{"busy host", 12, 200 * time.Millisecond, 100 * time.Millisecond}
 	quotaSchedule     = schedule{"quota", 9, 6 * quotaPeriod, 6 * quotaPeriod}
-	bystanderSchedule = schedule{"bystanders", 9, 300 * time.Millisecond, 300 * time.Millisecond}
+	bystanderSchedule = schedule{"bystanders", 17, 225 * time.Millisecond, 225 * time.Millisecond}
 	backlogSchedule   = schedule{"backlog", 6, time.Second, whole}
 
 	fakeCardSchedule    = schedule{"fake card", 30, 50 * time.Millisecond, whole}
-	fabricSchedule      = schedule{"RDMA", 9, 400 * time.Millisecond, 50 * time.Millisecond}
+	fabricSchedule      = schedule{"RDMA", 6, 400 * time.Millisecond, 50 * time.Millisecond}
 	fabricSweepSchedule = schedule{"RDMA size sweeps", 6, 150 * time.Millisecond, 50 * time.Millisecond}
 )
 
