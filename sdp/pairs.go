@@ -14,6 +14,8 @@ const (
 	userPorts     = 1<<16 - firstUserPort
 )
 
+var ephemeralPorts = sync.OnceValues(limits.EphemeralPorts)
+
 // An addrPair is the addresses of a connection's two ends.
 type addrPair struct{ local, remote netip.AddrPort }
 
@@ -41,7 +43,7 @@ func (t *pairTable) claim(p addrPair) (_ addrPair, ok bool) {
 		return p, true
 	}
 	// The table lacks TCP's clients, so the ephemeral ports are the last resort.
-	low, high := limits.EphemeralPorts()
+	low, high := ephemeralPorts()
 	for _, ephemeral := range []bool{false, true} {
 		for range userPorts {
 			t.next = (t.next + 1) % userPorts
