@@ -251,13 +251,16 @@ func TestBothEndsCloseAtOnce(t *testing.T) {
 			rounds = 40
 		}
 		bystander(t, tr)
-		p := spawn(t)
-		e := p.listen(local(tr))
-		theirs := start(p, "CloseTogether", rounds, new(None))
-		for round := range rounds {
-			require.NoError(t, closeTogether(dial(t, e), round), "round %d", round)
-		}
-		require.NoError(t, theirs())
-		p.end().atRest(t)
+		spawn(t).closeTogether(tr, rounds)
 	})
+}
+
+func (p *process) closeTogether(tr sdp.Transport, rounds int) {
+	t, e := p.t, p.listen(local(tr))
+	theirs := start(p, "CloseTogether", rounds, new(None))
+	for round := range rounds {
+		require.NoError(t, closeTogether(dial(t, e), round), "round %d", round)
+	}
+	require.NoError(t, theirs())
+	p.end().atRest(t)
 }

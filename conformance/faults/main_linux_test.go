@@ -14,6 +14,7 @@ import (
 	"runtime/debug"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -37,6 +38,7 @@ const (
 var (
 	rdmaAddr = os.Getenv("SDP_TEST_ADDR")
 	inGuest  = os.Getenv("SDP_TEST_GUEST") != ""
+	long     = os.Getenv("SDP_TEST_LONG") != ""
 )
 
 func TestMain(m *testing.M) {
@@ -62,7 +64,7 @@ func TestMain(m *testing.M) {
 func on(t *testing.T, test func(*testing.T, sdp.Transport), transports ...sdp.Transport) {
 	for _, tr := range transports {
 		t.Run(tr.String(), func(t *testing.T) {
-			if tr == sdp.RDMA {
+			if onDevice(tr) {
 				needRDMA(t)
 			}
 			test(t, tr)
@@ -77,6 +79,27 @@ func onOurs(t *testing.T, test func(*testing.T, sdp.Transport)) {
 // onAll includes TCP, which shows that the test expects the right thing.
 func onAll(t *testing.T, test func(*testing.T, sdp.Transport)) {
 	on(t, test, sdp.TCP, sdp.SharedMemory, sdp.RDMA)
+}
+
+// together runs subtests at the same time, however few the processors. It is for
+// those that mostly wait.
+func together[Case any](t *testing.T, cases map[string]Case, test func(*testing.T, Case)) {
+	var wg sync.WaitGroup
+	for name, c := range cases {
+		wg.Go(func() { t.Run(name, func(t *testing.T) { test(t, c) }) })
+	}
+	wg.Wait()
+}
+
+func onDevice(tr sdp.Transport) bool { return tr == sdp.RDMA || tr == sdp.Rsocket }
+
+// need skips the test if err is not nil, or fails it if SDP_TEST_STRICT is set.
+func need(t *testing.T, what string, err error) {
+	t.Helper()
+	if err != nil {
+		require.Empty(t, os.Getenv("SDP_TEST_STRICT"), "SDP_TEST_STRICT forbids a skip: needs %s: %v", what, err)
+		t.Skipf("needs %s: %v", what, err)
+	}
 }
 
 func needRDMA(t *testing.T) {
@@ -155,10 +178,12 @@ func unprivileged(t *testing.T, cmd *exec.Cmd) {
 }
 
 // await polls check until it returns nil, or returns its last error.
-func await(check func() error) error {
+func await(check func() error) error { return awaitFor(patience, check) }
+
+func awaitFor(limit time.Duration, check func() error) error {
 	start := time.Now()
 	for pause := time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
-		if err := check(); err == nil || time.Since(start) > patience {
+		if err := check(); err == nil || time.Since(start) > limit {
 			return err
 		}
 		time.Sleep(pause)
@@ -220,18 +245,19 @@ func awaitParked(t *testing.T, function string, n int) {
 }
 
 // An Endpoint says how to listen or dial. Its connections must get the first of
-// its transports.
+// its transports, unless Any is set.
 type Endpoint struct {
 	Network, Address string
 	Transports       []sdp.Transport
 	Backlog          int
 	KeepAlive        time.Duration
+	Any              bool
 }
 
 // local returns an endpoint with any free port, on an address that tr can use.
 func local(tr sdp.Transport, fallbacks ...sdp.Transport) Endpoint {
 	host := "127.0.0.1"
-	if tr == sdp.RDMA {
+	if onDevice(tr) {
 		host = rdmaAddr
 	}
 	return Endpoint{Network: "tcp", Address: net.JoinHostPort(host, "0"), Transports: append([]sdp.Transport{tr}, fallbacks...)}
@@ -255,7 +281,7 @@ func (e Endpoint) listen() (*sdp.Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := ln.(*sdp.Listener).TransportErr(e.Transports[0]); err != nil {
+	if err := ln.(*sdp.Listener).TransportErr(e.Transports[0]); err != nil && !e.Any {
 		ln.Close()
 		return nil, err
 	}
@@ -281,7 +307,7 @@ func (e Endpoint) checked(c net.Conn, err error) (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	if got := sdp.TransportOf(c); got != e.Transports[0] {
+	if got := sdp.TransportOf(c); got != e.Transports[0] && !e.Any {
 		c.Close()
 		return nil, fmt.Errorf("got %v, want %v; fallbacks so far: %v", got, e.Transports[0], sdp.ReadStats().Fallbacks)
 	}

@@ -28,6 +28,7 @@ type Peer struct {
 	endpoint Endpoint
 	listener *sdp.Listener
 	flow     *flow
+	held     []*flow
 	failure  atomic.Pointer[error] // of work in the background
 }
 
@@ -103,6 +104,8 @@ func (p *Peer) StartDials(crowd Crowd, _ *None) error {
 
 func (p *Peer) Send(n int64, _ *None) error    { return p.flow.send(n) }
 func (p *Peer) Receive(n int64, _ *None) error { return p.flow.receive(n) }
+
+func (p *Peer) Exchange(n int64, _ *None) error { return p.flow.exchange(n) }
 
 // Flood starts to write without end.
 func (p *Peer) Flood(None, *None) error {

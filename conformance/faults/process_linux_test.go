@@ -31,11 +31,21 @@ type process struct {
 
 func spawn(t *testing.T, env ...string) *process {
 	t.Helper()
+	return launch(t, func(_ *testing.T, cmd *exec.Cmd) { cmd.Env = append(cmd.Env, env...) })
+}
+
+// launch is spawn with options, which are of the kind that isolate takes.
+func launch(t *testing.T, options ...func(*testing.T, *exec.Cmd)) *process {
+	t.Helper()
+	cmd := self(t, peerRole)
+	for _, option := range options {
+		option(t, cmd)
+	}
 	fd, err := unix.MemfdCreate("ledger", unix.MFD_CLOEXEC)
 	require.NoError(t, err)
-	p := &process{t: t, cmd: self(t, peerRole), ledger: os.NewFile(uintptr(fd), "ledger")}
+	p := &process{t: t, cmd: cmd, ledger: os.NewFile(uintptr(fd), "ledger")}
 	var stderr bytes.Buffer
-	p.cmd.Env, p.cmd.Stderr, p.cmd.ExtraFiles = append(p.cmd.Env, env...), &stderr, []*os.File{p.ledger}
+	p.cmd.Stderr, p.cmd.ExtraFiles = &stderr, []*os.File{p.ledger}
 	stdin, err := p.cmd.StdinPipe()
 	require.NoError(t, err)
 	stdout, err := p.cmd.StdoutPipe()
@@ -105,9 +115,31 @@ func (p *process) echo(e Endpoint) Endpoint {
 // connect returns a connection that the peer has accepted.
 func (p *process) connect(tr sdp.Transport) *flow {
 	p.t.Helper()
-	c := dial(p.t, p.listen(local(tr)))
+	return p.connectAs("listener", local(tr))
+}
+
+// connectAs returns a connection of which the peer is the listener or the dialler.
+func (p *process) connectAs(role string, e Endpoint) *flow {
+	p.t.Helper()
+	if role == "dialler" {
+		ln, e := listen(p.t, e)
+		tell(p, "Dial", e)
+		return newFlow(accept(p.t, ln, e))
+	}
+	c := dial(p.t, p.listen(e))
 	tell(p, "Accept", none)
 	return newFlow(c)
+}
+
+// converse sends n bytes to the peer's end of f, and then has as many sent back.
+func (p *process) converse(f *flow, n int64) {
+	p.t.Helper()
+	received := start(p, "Receive", n, new(None))
+	require.NoError(p.t, f.send(n))
+	require.NoError(p.t, received())
+	sent := start(p, "Send", n, new(None))
+	require.NoError(p.t, f.receive(n))
+	require.NoError(p.t, sent())
 }
 
 func (p *process) usage() Usage {

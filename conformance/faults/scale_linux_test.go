@@ -17,7 +17,7 @@ import (
 // count picks a size for a transport. Emulation and the race detector are too
 // slow for the larger one, which a plain run covers.
 func count(tr sdp.Transport, large, small int) int {
-	if tr == sdp.RDMA || inGuest || reduced() {
+	if onDevice(tr) || inGuest || reduced() {
 		return small
 	}
 	return large

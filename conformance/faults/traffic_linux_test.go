@@ -111,10 +111,14 @@ func (f *flow) exchange(n int64) error {
 	return errors.Join(f.receive(n), <-sent)
 }
 
-// echo starts with a small buffer, so that it adds little to what is measured.
+var chunks = sync.Pool{New: func() any { return new([chunk]byte) }}
+
+// echo has a large buffer only while its reads are full, so that it adds little
+// to what is measured.
 func echo(c net.Conn) {
 	defer c.Close()
-	for buf := make([]byte, 128); ; {
+	small := make([]byte, 128)
+	for buf := small; ; {
 		n, err := c.Read(buf)
 		if err == nil {
 			_, err = c.Write(buf[:n])
@@ -123,7 +127,10 @@ func echo(c net.Conn) {
 			return
 		}
 		if n == len(buf) && n < chunk {
-			buf = make([]byte, chunk)
+			buf = chunks.Get().(*[chunk]byte)[:]
+		} else if n < chunk && len(buf) == chunk {
+			chunks.Put((*[chunk]byte)(buf))
+			buf = small
 		}
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"runtime"
 	"runtime/debug"
 	"strconv"
@@ -142,6 +143,34 @@ func (e end) awaitIdle(t *testing.T) {
 		time.Sleep(spell)
 		used := e.cpu(t) - before
 		return unless(used < spell/50, "the %s used %v of processor time in %v", e.name, used, spell)
+	})
+}
+
+// switches counts the times that the end's threads have left a processor, and
+// reports whether all are asleep.
+func (e end) switches(t *testing.T) (n int, asleep bool) {
+	threads, err := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/status", e.pid))
+	require.NoError(t, err)
+	require.NotEmpty(t, threads)
+	asleep = true
+	for _, file := range threads {
+		status, err := os.ReadFile(file)
+		require.NoError(t, err)
+		asleep = asleep && strings.Contains(string(status), "\nState:\tS")
+		n += number(t, file, "voluntary_ctxt_switches:") + number(t, file, "nonvoluntary_ctxt_switches:")
+	}
+	return n, asleep
+}
+
+// awaitSleep waits for a spell in which none of the end's threads runs at all.
+func (e end) awaitSleep(t *testing.T, spell time.Duration) {
+	t.Helper()
+	last, since := -1, time.Now()
+	eventually(t, func() error {
+		if n, asleep := e.switches(t); n != last || !asleep {
+			last, since = n, time.Now()
+		}
+		return unless(time.Since(since) >= spell, "the %s never sleeps for %v: it has switched %d times", e.name, spell, last)
 	})
 }
 
