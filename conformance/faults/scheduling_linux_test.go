@@ -1,0 +1,229 @@
+package faults
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"runtime"
+	"slices"
+	"sync/atomic"
+	"testing"
+	"time"
+	"unsafe"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/sdp"
+)
+
+// A stage says how far a request has got. It lies in the ledger, which both
+// processes map, because a system call would wake the runtime's monitor and so
+// hide the fault.
+type stage struct{ *atomic.Uint32 }
+
+const (
+	resting = iota
+	writing
+	draining
+	computing
+	released
+	finished
+)
+
+func mapStage(ledger int) (stage, error) {
+	if err := unix.Ftruncate(ledger, 8); err != nil {
+		return stage{}, err
+	}
+	b, err := unix.Mmap(ledger, 0, 8, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	if err != nil {
+		return stage{}, err
+	}
+	return stage{(*atomic.Uint32)(unsafe.Pointer(&b[0]))}, nil
+}
+
+func (s stage) release() { s.CompareAndSwap(computing, released) }
+
+func (s stage) await(t *testing.T, want uint32) {
+	t.Helper()
+	eventually(t, func() error { return unless(s.Load() >= want, "the request has not reached stage %d", want) })
+}
+
+// A request is one byte, which says what comes before the computing.
+const (
+	justCompute = iota
+	startTimer
+	startCollection
+	blockInWrite
+)
+
+// Compute serves requests on which it computes until it is released.
+func (p *Peer) Compute(None, *None) error {
+	s, err := mapStage(ledgerFD)
+	if err != nil {
+		return err
+	}
+	return p.serve(func(c net.Conn) {
+		defer c.Close()
+		for request := make([]byte, 1); ; {
+			if _, err := c.Read(request); err != nil {
+				return
+			}
+			if request[0] == blockInWrite {
+				s.Store(writing)
+				for f := newFlow(c); s.Load() == writing; {
+					if f.send(chunk) != nil {
+						return
+					}
+				}
+			}
+			s.Store(computing)
+			switch request[0] {
+			case startTimer:
+				time.AfterFunc(time.Millisecond, s.release)
+			case startCollection:
+				go func() {
+					runtime.GC()
+					s.release()
+				}()
+			}
+			for s.Load() == computing { //nolint:revive // this is the computing
+			}
+			s.Store(finished)
+		}
+	})
+}
+
+func TestComputingHandlerHoldsNobodyUp(t *testing.T) {
+	t.Parallel()
+	on(t, func(t *testing.T, tr sdp.Transport) {
+		for _, procs := range []string{"1", "2", "64"} {
+			t.Run("GOMAXPROCS="+procs, func(t *testing.T) { computeBeside(t, tr, spawn(t, "GOMAXPROCS="+procs)) })
+		}
+	}, sdp.TCP, sdp.SharedMemory, sdp.RDMA, sdp.Rsocket)
+}
+
+func computeBeside(t *testing.T, tr sdp.Transport, p *process) {
+	// The runtime needs 10 or 20 ms. This is the server's processor time, which a
+	// loaded machine doesn't stretch, and is too short for a timer of the
+	// library's to come to the rescue.
+	allowance := 500 * time.Millisecond
+	if inGuest {
+		allowance *= 4
+	}
+	s, err := mapStage(int(p.ledger.Fd()))
+	require.NoError(t, err)
+	server, same := p.end(), p.echo(local(tr))
+	ours, plain := openMany(t, same, 1)[0], openMany(t, p.echo(local(sdp.TCP)), 1)[0]
+	e := p.listen(local(tr))
+	tell(p, "Compute", none)
+
+	for _, c := range []struct {
+		name    string
+		request byte
+		beside  func() error
+	}{
+		{"bystander", justCompute, func() error { return ours.exchange(64) }},
+		{"plain_bystander", justCompute, func() error { return plain.exchange(64) }},
+		{"newcomer", justCompute, func() error { return visit(t, same) }},
+		{"timer", startTimer, nil},
+		{"collection", startCollection, nil},
+		{"after_Write_waited", blockInWrite, func() error { return plain.exchange(64) }},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			s.Store(resting)
+			busy := dial(t, e)
+			defer s.release()
+			server.awaitSleep(t, 30*time.Millisecond)
+			_, err := busy.Write([]byte{c.request})
+			require.NoError(t, err)
+			if c.request == blockInWrite {
+				s.await(t, writing)
+				server.awaitSleep(t, 30*time.Millisecond)
+				s.Store(draining)
+				go io.Copy(io.Discard, busy) //nolint:errcheck // it ends with the connection
+			}
+			s.await(t, computing)
+
+			began, answered := server.cpu(t), func() error { return nil }
+			if c.beside != nil {
+				answered = background(t, func() error {
+					defer s.release()
+					return c.beside()
+				})
+			}
+			var used time.Duration
+			eventually(t, func() error {
+				if s.Load() >= released {
+					return nil
+				}
+				used = server.cpu(t) - began
+				return unless(used > allowance, "the handler neither computes nor is released")
+			})
+			s.release()
+			s.await(t, finished)
+			require.NoError(t, answered())
+			require.LessOrEqual(t, used, allowance, "the server did nothing but compute")
+		})
+	}
+}
+
+func TestNoConnectionStarves(t *testing.T) {
+	t.Parallel()
+	onAll(t, func(t *testing.T, tr sdp.Transport) {
+		if !isolate(t) {
+			return
+		}
+		ln, e := listen(t, local(tr))
+		var inProcess []*flow
+		for range 4 {
+			inProcess = append(inProcess, newFlow(dial(t, e)))
+			far := accept(t, ln, e)
+			go echo(far)
+		}
+		for _, procs := range []int{1, 2} {
+			runtime.GOMAXPROCS(procs)
+			setting := fmt.Sprint("GOMAXPROCS=", procs)
+			p := spawn(t, setting)
+			plain, remote := openMany(t, p.echo(local(sdp.TCP)), 1), openMany(t, p.echo(local(tr)), 8)
+			for name, flows := range map[string][]*flow{
+				"two_processes": remote,
+				"one_process":   inProcess,
+				"mixed":         slices.Concat(plain, remote[:2], inProcess[:2]),
+				"one_and_plain": slices.Concat(plain, remote[:1]),
+			} {
+				t.Run(setting+"/"+name, func(t *testing.T) { runAbreast(t, flows, count(tr, 1000, 100)) })
+			}
+		}
+	})
+}
+
+// runAbreast has every flow make round trips without a pause, until the slowest
+// has made so many.
+func runAbreast(t *testing.T, flows []*flow, trips int) {
+	// On average the others may make this many each for one of the slowest's. A
+	// connection that is served only when the runtime's monitor steps in, every
+	// 10 ms, falls further behind than that; one that is merely slower doesn't.
+	const lead = 1000
+	var total, finished atomic.Int64
+	made := make([]int, len(flows))
+	err := inParallel(len(flows), len(flows), func(i int) error {
+		for finished.Load() < int64(len(flows)) {
+			if total.Add(1) > int64(lead*trips*len(flows)) {
+				return errors.New("some starve")
+			}
+			if err := flows[i].exchange(64); err != nil {
+				finished.Store(int64(len(flows)))
+				return err
+			}
+			if made[i]++; made[i] == trips {
+				finished.Add(1)
+			}
+		}
+		return nil
+	})
+	report := fmt.Sprint("round trips in ", t.Name(), ": ", made)
+	require.NoError(t, err, report)
+	t.Log(report)
+}
