@@ -1,0 +1,123 @@
+package faults
+
+import (
+	"errors"
+	"net"
+	"sync/atomic"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/sdp"
+)
+
+// Servers key their tables by RemoteAddr, and may keep a connection long after
+// its client has gone.
+func TestOpenConnectionsHaveDistinctAddresses(t *testing.T) {
+	onAll(t, func(t *testing.T, tr sdp.Transport) {
+		closed, killed := count(tr, 200, 20), count(tr, 50, 5)
+		ln, e := listen(t, local(tr))
+		kept := map[string]net.Addr{}
+		next := func() net.Conn {
+			c, err := e.accept(ln)
+			require.NoError(t, err)
+			if kept[c.RemoteAddr().String()] != nil {
+				c.Close()
+				require.FailNow(t, "two open connections come from "+c.RemoteAddr().String())
+			}
+			return c
+		}
+		keep := func() {
+			c := next()
+			t.Cleanup(func() { c.Close() })
+			kept[c.RemoteAddr().String()] = c.RemoteAddr()
+		}
+		comeAndGo := func(near net.Conn) {
+			defer near.Close()
+			far := next()
+			defer far.Close()
+			// An RDMA listener makes a port up for a client whose own is taken.
+			if tr != sdp.RDMA || kept[near.LocalAddr().String()] == nil {
+				require.Equal(t, near.LocalAddr().String(), far.RemoteAddr().String())
+			}
+			require.Equal(t, near.RemoteAddr().String(), far.LocalAddr().String())
+		}
+
+		for range closed {
+			c := dial(t, e)
+			keep()
+			require.NoError(t, c.Close())
+		}
+		p := spawn(t)
+		tell(p, "StartDials", Crowd{e, killed})
+		for range killed {
+			keep()
+		}
+		p.kill()
+
+		// The kernel picks source ports at random, so some soon come round again.
+		// Shared memory's do so only when all have been used.
+		visitors := count(tr, 1000, 200)
+		if long && tr == sdp.SharedMemory {
+			visitors = 40_000
+		}
+		for range visitors {
+			c, err := e.dial(t.Context())
+			require.NoError(t, err)
+			comeAndGo(c)
+		}
+
+		// Asking for a port that is taken needs no luck. The dial may fail.
+		for _, addr := range kept {
+			d := e.dialer()
+			d.LocalAddr = addr
+			if c, err := e.checked(d.Dial(e.Network, e.Address)); err == nil {
+				comeAndGo(c)
+			} else {
+				requireOpError(t, err, "dial", syscall.EADDRINUSE, syscall.EADDRNOTAVAIL, syscall.ECONNREFUSED)
+			}
+		}
+	})
+}
+
+func TestDialRacesWithClose(t *testing.T) {
+	race := func(t *testing.T, e Endpoint) {
+		const diallers = 4
+		e.Any = len(e.Transports) > 1
+		for round := range count(e.Transports[0], 300, 30) {
+			ln, err := e.listen()
+			require.NoError(t, err)
+			target := e
+			target.Address = ln.Addr().String()
+			var dials atomic.Int64
+			err = inParallel(diallers, diallers, func(int) error {
+				for {
+					last := dials.Add(1) - int64(diallers+round%8)
+					if last == 0 {
+						ln.Close()
+					}
+					c, err := target.dial(t.Context())
+					switch {
+					case errors.Is(err, syscall.ECONNREFUSED), errors.Is(err, syscall.ECONNRESET):
+						return nil
+					case err != nil:
+						return err
+					}
+					c.Close()
+					if last > 100 { // another program may have the port by now
+						return nil
+					}
+				}
+			})
+			require.ErrorIs(t, ln.Close(), net.ErrClosed, "a dial failed while the listener was open: %v", err)
+			require.NoError(t, err, "round %d", round)
+		}
+	}
+	onAll(t, func(t *testing.T, tr sdp.Transport) {
+		race(t, local(tr))
+		if tr != sdp.TCP {
+			race(t, local(tr, sdp.TCP))
+		}
+	})
+}
