@@ -1,0 +1,75 @@
+package faults
+
+import (
+	"errors"
+	"io"
+	"runtime"
+	"runtime/debug"
+	"runtime/pprof"
+	"sync/atomic"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/sdp"
+)
+
+// Both ends are in the one process, which the setting affects.
+func TestTrafficUnderUnusualSettings(t *testing.T) {
+	t.Parallel()
+	settings := map[string]func(*testing.T){
+		"GOMAXPROCS=1":   func(*testing.T) { runtime.GOMAXPROCS(1) },
+		"GOMAXPROCS=256": func(*testing.T) { runtime.GOMAXPROCS(256) },
+		"GOGC=1":         func(*testing.T) { debug.SetGCPercent(1) },
+		"GOMEMLIMIT":     func(*testing.T) { debug.SetMemoryLimit(1 << 20) },
+		"profiling": func(t *testing.T) {
+			runtime.SetCPUProfileRate(10_000)
+			require.NoError(t, pprof.StartCPUProfile(io.Discard))
+			t.Cleanup(pprof.StopCPUProfile)
+		},
+		"children": func(t *testing.T) {
+			var done atomic.Bool
+			wait := background(t, func() (err error) {
+				for err == nil && !done.Load() {
+					_, err = run("true")
+				}
+				return err
+			})
+			t.Cleanup(func() {
+				done.Store(true)
+				assert.NoError(t, wait())
+			})
+		},
+		"few_descriptors": func(t *testing.T) {
+			require.NoError(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 64, Max: 64}))
+		},
+	}
+	onOurs(t, func(t *testing.T, tr sdp.Transport) {
+		for name, apply := range settings {
+			t.Run(name, func(t *testing.T) {
+				if !isolate(t) {
+					return
+				}
+				apply(t)
+				e := echoHere(t, local(tr))
+				require.NoError(t, inParallel(4, count(tr, 100, 10), func(i int) error {
+					c, err := e.dial(t.Context())
+					if err != nil {
+						return err
+					}
+					f := newFlow(c)
+					return errors.Join(f.exchange(64), f.exchange(1+int64(i)*7919), f.exchange(64), c.Close())
+				}))
+			})
+		}
+	})
+}
+
+// echoHere returns the endpoint of an echo server in this process.
+func echoHere(t *testing.T, e Endpoint) Endpoint {
+	ln, e := listen(t, e)
+	require.NoError(t, (&Peer{listener: ln}).Echo(none, nil))
+	return e
+}
