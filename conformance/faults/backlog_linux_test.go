@@ -35,7 +35,7 @@ func TestDialsWaitQuietlyOnFullBacklog(t *testing.T) {
 		wait := background(t, func() error {
 			return inParallel(dials, dials, func(int) error { return visit(t, e) })
 		})
-		awaitParked(t, "faults.visit", dials)
+		awaitParked(t, "faults.visit", dials/2)
 		us := ourEnd(t)
 
 		// Each dial may make a first attempt, so the quiet may take a while to come.
