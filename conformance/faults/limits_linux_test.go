@@ -117,6 +117,7 @@ var endings = map[string]bool{"writers_wait": false, "writers_give_up": true}
 
 func TestStalledReadersInCgroup(t *testing.T) {
 	t.Parallel()
+	notInShortGuestRun(t)
 	readers := 1000
 	if reduced() {
 		readers = 200

@@ -115,6 +115,12 @@ func needGuest(t *testing.T) {
 	}
 }
 
+func notInShortGuestRun(t *testing.T) {
+	if inGuest && !long {
+		t.Skip("does not finish in good time under emulation: SDP_TEST_LONG is not set")
+	}
+}
+
 // reduced reports whether the longest loops should be cut down.
 func reduced() bool {
 	info, _ := debug.ReadBuildInfo()

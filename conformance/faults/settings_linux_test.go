@@ -19,6 +19,7 @@ import (
 // Both ends are in the one process, which the setting affects.
 func TestTrafficUnderUnusualSettings(t *testing.T) {
 	t.Parallel()
+	notInShortGuestRun(t)
 	settings := map[string]func(*testing.T){
 		"GOMAXPROCS=1":   func(*testing.T) { runtime.GOMAXPROCS(1) },
 		"GOMAXPROCS=256": func(*testing.T) { runtime.GOMAXPROCS(256) },
