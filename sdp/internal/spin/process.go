@@ -13,26 +13,15 @@ import (
 // Spinning is free only if nobody else wants the processor and no quota is being
 // charged for it. Whichever waiter is about to spin checks both for the whole
 // process, once in checkInterval.
-const checkInterval = time.Millisecond
+const checkInterval = 2 * time.Millisecond
 
 const (
-	// To find out whether other threads are waiting, we offer them the processor.
-	// One that keeps it for longYield is busy, where a kernel thread or the runtime's
-	// monitor would be done in microseconds. Linux's time slices start at 700 µs.
-	longYield = 500 * time.Microsecond
-	// Each such offer delays a call by a time slice, so they become rarer for as long
-	// as they are taken up. It takes calmChecks that aren't to forget that.
-	firstContention = 4 * time.Millisecond
-	lastContention  = 2 * time.Second
-	calmChecks      = 16
-)
-
-const (
-	// Under a quota we spin only while the process uses less than a third of it, which
-	// leaves as much for the peer, if it shares the cgroup, and as much for bursts.
-	quotaShare = 3
-	// Unused time is saved up to this fraction of one period's quota.
-	savingsShare = 8
+	// Under a quota we spin only while the process uses less than this share of it,
+	// which leaves as much for a peer in the same cgroup.
+	quotaShare = 0.45
+	// Unused time is saved up to this fraction of one period's quota, so that the
+	// bursts of both still fit.
+	savingsShare = 25
 	// If the cgroup is throttled all the same, nothing spins for this long.
 	throttledPause = 5 * time.Second
 )
@@ -41,18 +30,27 @@ var process monitor
 
 // A monitor watches what spinning costs others. Its times are on realtime's clock.
 type monitor struct {
-	_              [64]byte
-	nextCheck      atomic.Int64
-	contendedUntil atomic.Int64
-	pausedUntil    atomic.Int64
-	_              [64]byte
+	_           [64]byte
+	nextCheck   atomic.Int64
+	contended   atomic.Bool
+	pausedUntil atomic.Int64
+	_           [64]byte
 
 	mu         sync.Mutex // held by the waiter that checks
-	contention contention
+	sample     usageSample
+	nextSample time.Duration
 	budget     budget
 }
 
-func (m *monitor) contended(now time.Duration) bool { return int64(now) < m.contendedUntil.Load() }
+// isContended looks again if it is due, since the answer keeps waiters from spinning
+// and so from calling maySpin.
+func (m *monitor) isContended(now time.Duration) bool {
+	if !m.contended.Load() {
+		return false
+	}
+	m.maySpin(now)
+	return m.contended.Load()
+}
 
 func (m *monitor) maySpin(now time.Duration) bool {
 	if int64(now) >= m.nextCheck.Load() {
@@ -74,31 +72,11 @@ func (m *monitor) check(now time.Duration) {
 			return
 		}
 	}
-	if !m.contended(now) {
-		start := realtime.Now()
-		yieldThread()
-		end := realtime.Now()
-		m.contendedUntil.Store(int64(end + m.contention.offered(end-start)))
+	if now >= m.nextSample {
+		sample := usageSample{hostUsage(), processorTime()}
+		m.contended.Store(sample.contendedSince(m.sample))
+		m.sample, m.nextSample = sample, now+min(max(shortestSample, sampleFactor*(realtime.Now()-now)), longestSample)
 	}
-}
-
-// A contention learns from offers of the processor whether others want it.
-type contention struct {
-	lasts time.Duration // what offered last returned, other than 0
-	calm  int           // offers since then
-}
-
-// offered takes the time that an offer took, and returns for how long to assume
-// that others are waiting.
-func (c *contention) offered(took time.Duration) time.Duration {
-	if took < longYield {
-		if c.calm++; c.calm >= calmChecks {
-			c.lasts = 0
-		}
-		return 0
-	}
-	c.lasts, c.calm = min(max(4*c.lasts, firstContention), lastContention), 0
-	return c.lasts
 }
 
 // A budget is a token bucket of processor time.
@@ -116,7 +94,7 @@ func (b *budget) charge(q limits.Quota, now, used time.Duration) time.Duration {
 	if was.at == 0 {
 		return 0
 	}
-	rate := q.Processors() / quotaShare
+	rate := q.Processors() * quotaShare
 	b.balance += time.Duration(rate*float64(now-was.at)) - (used - was.used)
 	b.balance = min(max(b.balance, -q.Time), q.Time/savingsShare)
 	switch {

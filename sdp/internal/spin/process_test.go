@@ -1,27 +1,52 @@
 package spin
 
 import (
+	"math"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/limits"
+	"github.com/sdpnet/sdpnet/sdp/internal/stream"
 )
 
 const ms = time.Millisecond
 
-func TestContentionIsAssumedForLongerWhileItLasts(t *testing.T) {
-	var c contention
-	assert.Zero(t, c.offered(50*time.Microsecond))
-	for _, want := range []time.Duration{4 * ms, 16 * ms, 64 * ms, 256 * ms, 1024 * ms, 2000 * ms, 2000 * ms} {
-		assert.Equal(t, want, c.offered(3*ms))
-		assert.Zero(t, c.offered(0), "one offer that finds nobody proves little")
+func TestContention(t *testing.T) {
+	was := usageSample{limits.Usage{Busy: time.Hour, Idle: time.Hour}, time.Minute}
+	for _, c := range []struct {
+		name            string
+		busy, idle, own time.Duration
+		want            bool
+	}{
+		{"we and a peer fill two processors", 100 * ms, 0, 49 * ms, false},
+		{"we park beside a busy process", 90 * ms, 10 * ms, 5 * ms, false},
+		{"we spin beside three busy processes", 100 * ms, 0, 20 * ms, true},
+		{"we park beside them", 100 * ms, 0, 2 * ms, true},
+		{"a large host that is full", 3200 * ms, 0, 500 * ms, true},
+		{"a sandbox that counts nothing", 0, 0, 50 * ms, false},
+	} {
+		now := usageSample{limits.Usage{Busy: was.Busy + c.busy, Idle: was.Idle + c.idle}, was.own + c.own}
+		assert.Equal(t, c.want, now.contendedSince(was), c.name)
 	}
-	for range calmChecks {
-		c.offered(0)
+	assert.False(t, was.contendedSince(usageSample{}), "the first sample")
+}
+
+func TestContendedSpinsAreShortAndLeaveNoMark(t *testing.T) {
+	defer process.contended.Store(false)
+	defer process.nextCheck.Store(0)
+	process.contended.Store(true)
+	process.nextCheck.Store(math.MaxInt64)
+	var s counted
+	w := New(&s, stream.In, new(atomic.Uint32), time.Hour)
+	usual := w.policy
+	for range 100 {
+		w.Wait(0) // which would take an hour under the usual policy
 	}
-	assert.Equal(t, 4*ms, c.offered(3*ms))
+	assert.Equal(t, 100, s.parks)
+	assert.Equal(t, usual, w.policy)
 }
 
 // spinUnder plays a process that uses load of a processor while it parks and a

@@ -20,8 +20,11 @@ const (
 	// passes the time for free.
 	freeYields = 2
 
-	// busyLimit applies while more goroutines are waiting than there are processors.
+	// While more goroutines are waiting than there are processors, waits are long
+	// because of the load, and the time between two polls goes to the others' work. A spin
+	// then ends after busyLimit and busyPolls, which cost about as much as parking.
 	busyLimit = 20 * time.Microsecond
+	busyPolls = 32
 
 	// contendedLimit applies while other threads are waiting for our processor. It is
 	// about what parking and being woken costs, so such a spin takes nothing from them.
@@ -40,9 +43,11 @@ type Waiter struct {
 	stop   *atomic.Uint32
 	procs  int
 
-	policy  policy
-	crowded bool // the last yield ran other goroutines
-	yielded time.Duration
+	// Each policy learns by itself, so that a busy spell leaves no mark on the usual one.
+	policy, whileContended policy
+
+	crowded bool          // the last yield ran other goroutines
+	yielded time.Duration // when that was
 	beat    uint32
 	waiters int // of the whole process, in the beat before
 }
@@ -54,7 +59,9 @@ func New(s stream.Stream, side stream.Side, stop *atomic.Uint32, limit time.Dura
 	if procs == 1 || runtime.NumCPU() == 1 {
 		limit = 0 // whoever we wait for needs this processor
 	}
-	return Waiter{stream: s, side: side, stop: stop, procs: procs, policy: newPolicy(limit)}
+	w := Waiter{stream: s, side: side, stop: stop, procs: procs, policy: newPolicy(limit)}
+	w.whileContended = newPolicy(min(w.policy.limit, contendedLimit))
+	return w
 }
 
 // Wait returns when the side is ready, or stop is no longer was and the stream
@@ -69,6 +76,9 @@ func (w *Waiter) Wait(was uint32) {
 	if beat := uint32(start / beatTime); beat != w.beat {
 		w.beat, w.waiters = beat, enrol(beat)
 	}
+	if process.isContended(start) {
+		p = &w.whileContended
+	}
 	switch {
 	case p.skip > 0:
 		p.skip--
@@ -82,7 +92,7 @@ func (w *Waiter) Wait(was uint32) {
 		if letPollerRun(start, w.waiters) {
 			return // time has passed, so the caller should look again
 		}
-		if !w.pollTightly(start) && !w.spin(start, was) {
+		if !w.pollTightly(p, start) && !w.spin(p, start, was) {
 			w.stream.Wait(w.side)
 		}
 		return
@@ -93,13 +103,13 @@ func (w *Waiter) Wait(was uint32) {
 }
 
 // pollTightly reports whether the wait ended within a microsecond or so.
-func (w *Waiter) pollTightly(now time.Duration) bool {
+func (w *Waiter) pollTightly(p *policy, now time.Duration) bool {
 	if w.crowded || w.policy.parked >= dearPark || now-w.yielded >= yieldInterval {
 		return false
 	}
 	for range tightPolls {
 		if w.stream.Ready(w.side) {
-			w.policy.won()
+			p.won()
 			return true
 		}
 	}
@@ -107,35 +117,33 @@ func (w *Waiter) pollTightly(now time.Duration) bool {
 }
 
 // spin reports whether the wait ended within the limit.
-func (w *Waiter) spin(start time.Duration, was uint32) bool {
-	limit := w.policy.limit
-	if w.waiters > w.procs {
-		// Waits are then long because of the load, which spinning would add to.
-		limit = min(limit, busyLimit)
-	} else if process.contended(start) {
-		limit = min(limit, contendedLimit)
+func (w *Waiter) spin(p *policy, start time.Duration, was uint32) bool {
+	limit, leastPolls := p.limit, 1
+	loaded := w.waiters > w.procs
+	if loaded {
+		limit, leastPolls = min(limit, busyLimit), busyPolls
 	}
-	for first := true; ; first = false {
+	for polls := 1; ; polls++ {
 		yield()
 		ready := w.stream.Ready(w.side)
 		w.yielded = realtime.Now()
 		spent := w.yielded - start
-		if first {
+		if polls == 1 {
 			w.crowded = spent > w.policy.limit/128
 		}
 		switch {
-		case ready && w.waiters > w.procs:
-			w.policy.won()
+		case ready && loaded:
+			p.won()
 			return true
 		case ready:
-			w.policy.took(spent)
+			p.took(spent)
 			return true
 		case w.stop.Load() != was:
 			return true // which says nothing about the peer
-		case spent > limit:
-			w.policy.ranOut()
+		case spent > limit && polls >= leastPolls:
+			p.ranOut()
 			return false
-		case spent > busyLimit && w.policy.parked >= dearPark:
+		case spent > busyLimit && p.parked >= dearPark && !loaded:
 			yieldThread()
 		}
 		letPollerRun(w.yielded, w.waiters)

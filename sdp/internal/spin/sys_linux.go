@@ -8,6 +8,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/limits"
 )
 
 func yieldThread() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
@@ -17,6 +19,13 @@ func processorTime() time.Duration {
 	var t unix.Timespec
 	_ = unix.ClockGettime(unix.CLOCK_PROCESS_CPUTIME_ID, &t) // every kernel has this clock
 	return time.Duration(t.Nano())
+}
+
+// hostUsage covers the processors that the calling thread may run on.
+func hostUsage() limits.Usage {
+	var allowed unix.CPUSet
+	_ = unix.SchedGetaffinity(0, &allowed) // with none, they never seem contended
+	return limits.HostUsage(allowed.IsSet)
 }
 
 // pollerFD is the runtime's epoll descriptor, which it opens before its other one.
