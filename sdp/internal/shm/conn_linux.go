@@ -127,6 +127,7 @@ func (c *conn) finish(how uint32) {
 	c.pair.forget()
 	raceRelease()
 	c.own.state.Or(stateClosed | how)
+	c.dropSysmonTimer()
 	hangUp(c.fd, c.sleep.file) // which wakes the peer
 	c.holds.Store(1)
 	if c.in.lent > 0 {

@@ -53,11 +53,8 @@ func (d *dial) run(ctx context.Context) (stream.Stream, error) {
 	if err := checkKernel(); err != nil && !exhausted(err) {
 		return nil, err
 	}
-	switch {
-	case crowded():
+	if crowded() {
 		return nil, errTooManyMappings
-	case d.quick && memoryShort():
-		return nil, errMemoryShort
 	}
 	return d.connect(ctx)
 }
@@ -115,6 +112,9 @@ func (d *dial) lookForSign() error {
 	}
 	if errno == unix.EPERM {
 		return errSignDown
+	}
+	if errno == 0 && d.quick && memoryShort() && connect(fd, signName(d.appendName(buf[:0], version2))) == 0 {
+		return errMemoryShort // and the listener serves TCP too
 	}
 	return connectError(errno)
 }
@@ -246,6 +246,10 @@ func (d *dial) offer() (*conn, error) {
 	}
 	defer unix.Close(memfd) //nolint:errcheck // nothing to flush
 	mem, err := mapMemory(memfd)
+	if err == nil && mem.locked() {
+		mem.unmap()
+		err = errLocked
+	}
 	if err != nil {
 		hangUp(d.fd, nil)
 		return nil, err

@@ -61,9 +61,10 @@ type Listener struct {
 // A door is a listening socket, for one version. Dual stack has them for each
 // family, which saves every failing dial a third attempt.
 type door struct {
-	fd   int
-	addr netip.AddrPort
-	zone uint32
+	fd      int
+	version version
+	addr    netip.AddrPort
+	zone    uint32
 }
 
 // A sign tells diallers that a door is there.
@@ -90,9 +91,17 @@ func Listen(addr netip.AddrPort, v6only bool, backlog int) (*Listener, error) {
 	return newListener(addr, v6only, backlog)
 }
 
-// AllowFallback has the listener send new clients to TCP while buffer memory is
-// short. It must be called before Accept.
-func (l *Listener) AllowFallback() { l.hasFallback = true }
+// AllowFallback says that the listener's clients can use TCP too, so that either
+// end may send them there while its buffer memory is short. Diallers learn of it from
+// a sign with version 2's name. It must be called before Accept.
+func (l *Listener) AllowFallback() {
+	l.hasFallback = true
+	for _, d := range l.doors {
+		if d.version == version2 {
+			_ = l.openSign(d.version.appendListenName(nil, d.addr, d.zone)) // without it they stay with us
+		}
+	}
+}
 
 func newListener(addr netip.AddrPort, v6only bool, backlog int) (*Listener, error) {
 	if backlog <= 0 || backlog > math.MaxInt32 {
@@ -136,7 +145,11 @@ func (l *Listener) open(addr netip.AddrPort, backlog int) error {
 	if err != nil {
 		return err
 	}
-	s := sign{name: signName(name)}
+	return l.openSign(name)
+}
+
+func (l *Listener) openSign(listenName []byte) (err error) {
+	s := sign{name: signName(listenName)}
 	if s.fd, err = unixSocket(unix.SOCK_DGRAM); err != nil {
 		return err
 	}
@@ -150,7 +163,7 @@ func (l *Listener) openDoor(v version, addr netip.AddrPort, backlog int) (name [
 	if err != nil {
 		return nil, err
 	}
-	d := door{fd: fd, addr: netip.AddrPortFrom(bare(addr.Addr()), addr.Port())}
+	d := door{fd: fd, version: v, addr: netip.AddrPortFrom(bare(addr.Addr()), addr.Port())}
 	d.zone, err = zoneIndex(fd, addr.Addr())
 	l.doors = append(l.doors, d)
 	if err != nil {

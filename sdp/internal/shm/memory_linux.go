@@ -2,10 +2,8 @@ package shm
 
 import (
 	"errors"
-	"fmt"
 	"os"
 	"sync"
-	"sync/atomic"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -46,32 +44,14 @@ func safeToMap(fd int, v version) bool {
 		unix.Fstatfs(fd, &fs) == nil && fs.Type == unix.TMPFS_MAGIC
 }
 
-// The Go runtime dies if it can't map memory, so we take at most half of the
-// mappings that a process may have.
-var (
-	mapped    atomic.Int64
-	maxMapped = sync.OnceValue(func() int64 {
-		if n := limits.Numbers("/proc/sys/vm/max_map_count"); len(n) == 1 {
-			return n[0] / 2
-		}
-		return 65530 / 2
-	})
-
-	errTooManyMappings = fmt.Errorf("this process has as many shared-memory connections as vm.max_map_count leaves room for: %w", unix.ENOMEM)
-)
-
-// crowded reports whether new connections should use another transport. The last
-// quarter of the mappings is for clients in a backlog, who no longer can.
-func crowded() bool { return mapped.Load() >= maxMapped()-maxMapped()/4 }
-
 func mapMemory(fd int) (memory, error) {
-	if mapped.Add(1) > maxMapped() {
-		mapped.Add(-1)
+	if !countMapping(memorySize) {
+		uncountMapping(memorySize)
 		return nil, errTooManyMappings
 	}
 	p, err := unix.MmapPtr(fd, 0, nil, memorySize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	if err != nil {
-		mapped.Add(-1)
+		uncountMapping(memorySize)
 		return nil, os.NewSyscallError("mmap", err)
 	}
 	m := unsafe.Slice((*byte)(p), memorySize)
@@ -85,9 +65,17 @@ func mapMemory(fd int) (memory, error) {
 	return m, nil
 }
 
+var errLocked = errors.New("this process locks its memory (mlockall), so the rings could never give theirs back")
+
+// locked reports whether the kernel has locked, and so filled, a new mapping.
+func (m memory) locked() bool {
+	start := uintptr(unsafe.Pointer(&m[0]))
+	return madvise(start, start+1, unix.MADV_DONTNEED) == unix.EINVAL // which loses nothing of a shared file
+}
+
 func (m memory) unmap() {
 	_ = unix.MunmapPtr(unsafe.Pointer(&m[0]), memorySize)
-	mapped.Add(-1)
+	uncountMapping(memorySize)
 }
 
 // An overflow is the blocks of one direction that lie beyond the mapping.
@@ -110,7 +98,7 @@ func (o *overflow) mapIn() error {
 	if err != nil {
 		return os.NewSyscallError("mremap", err)
 	}
-	mapped.Add(1)
+	countMapping(size) // a reader has no choice, and a writer has asked crowded
 	o.view = unsafe.Slice((*byte)(p), size)
 	return nil
 }
@@ -119,7 +107,7 @@ func (o *overflow) mapIn() error {
 func (o *overflow) unmap() {
 	if o.view != nil {
 		_ = unix.MunmapPtr(unsafe.Pointer(&o.view[0]), uintptr(len(o.view)))
-		mapped.Add(-1)
+		uncountMapping(len(o.view))
 		o.view = nil
 	}
 }

@@ -68,7 +68,7 @@ func (c *conn) back(i uint8, end uint32) uint32 {
 		}
 		return had
 	}
-	if i >= baseBlocks && w.overflow.mapIn() != nil || populate(w.block(i)[had:want]) != nil {
+	if i >= baseBlocks && (w.overflow.view == nil && crowded() || w.overflow.mapIn() != nil) || populate(w.block(i)[had:want]) != nil {
 		limits.ReturnMemory(n)
 		w.refuse(&w.refused)
 		return had
@@ -120,6 +120,7 @@ func (w *writer) freeBlocks(set blockSet) {
 				w.firstBacked = 0
 			}
 		}
+		w.open = nil
 		_ = punch(run) // checkKernel saw it work, and the pages go at Close in any case
 	}
 	if w.backed.without(baseSet).empty() {

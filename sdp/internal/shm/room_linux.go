@@ -30,15 +30,19 @@ func (c *conn) allowOverflow() { c.out.overflowLeft = overflowGrant }
 // room returns contiguous room for at most want bytes, and which ring it is in.
 // The caller holds the writer's lock.
 func (c *conn) room(want uint32) (b []byte, large bool) {
+	if open := c.out.open; int(want) <= len(open) {
+		return open[:want], true
+	}
+	return c.findRoom(want)
+}
+
+func (c *conn) findRoom(want uint32) (b []byte, large bool) {
 	w := &c.out
+	w.open = nil
 	used := w.tail.minus(w.head)
 	// The peer's head costs a cache miss. Look at it only when out of room, or
 	// when the alternative is to touch another page of the large ring.
-	stale := used.small+want > smallSize
-	if used.large > 0 {
-		stale = used.large+want > c.window() || (w.tail.large-w.base-1)%pageSize+want >= pageSize
-	}
-	if stale {
+	if used.large > 0 || used.small+want > smallSize {
 		if !c.loadHead() {
 			return nil, false
 		}
@@ -92,7 +96,8 @@ func (c *conn) largeRoom(want uint32) []byte {
 	if at == 0 {
 		c.startBlock(i)
 	}
-	return w.block(i)[at:end]
+	w.open = w.block(i)[at:min((end+pageSize-1)&^(pageSize-1), at+window-used)]
+	return w.open[:end-at]
 }
 
 // nextBlock returns the block and the offset in it for the next byte of the large

@@ -177,10 +177,13 @@ func TestAShortageCallsBackUnusedBlocks(t *testing.T) {
 func TestAShortageSendsNewConnectionsToTCP(t *testing.T) {
 	emptyAccount(t)
 	l, addr := listen(t)
-	l.AllowFallback()
 	undo := leaveMemory(t, 0)
 	sweeper.sweep(nil, false)
-	_, err := DialQuickly(t.Context(), netip.AddrPort{}, addr)
+	s, err := DialQuickly(t.Context(), netip.AddrPort{}, addr)
+	require.Equal(t, own(t, s, err).local, accept(t, l).remote, "this listener has no TCP")
+
+	l.AllowFallback()
+	_, err = DialQuickly(t.Context(), netip.AddrPort{}, addr)
 	DropSpare()
 	require.ErrorIs(t, err, errMemoryShort)
 	expectNext(t, l, addr) // a dial that has no fallback goes ahead

@@ -128,12 +128,6 @@ func disconnected(errno unix.Errno) bool {
 	return errno == unix.EPIPE || errno == unix.ECONNRESET || errno == unix.ENOTCONN
 }
 
-// wakeSysmon is for a goroutine that the poller has just woken. The runtime's
-// monitor thread, which preempts goroutines and polls for the others meanwhile,
-// sleeps while the process is idle, and only a system call made through the
-// scheduler wakes it. With package net that is the read that follows.
-func wakeSysmon() { _, _, _ = unix.Syscall(unix.SYS_GETPID, 0, 0, 0) }
-
 // exhausted reports whether err is a shortage of ours, which may pass.
 func exhausted(err error) bool {
 	return outOfDescriptors(err) || errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.ENOBUFS)

@@ -105,7 +105,7 @@ func (c *conn) lead(s stream.Side) {
 	if err := z.raw.Read(z.poll[s]); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
 		c.fate.CompareAndSwap(fateNone, fateReset)
 	}
-	wakeSysmon()
+	c.keepSysmonAwake()
 	z.mu.Lock()
 	z.doing[s] = running
 	if z.interrupted {

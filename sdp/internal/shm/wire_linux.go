@@ -99,7 +99,7 @@ func (v version) appendListenName(b []byte, addr netip.AddrPort, zone uint32) []
 	return b
 }
 
-// signName extends a listener's version 1 name to that of its sign: a datagram socket
+// signName extends a listener's name to that of its sign: a datagram socket
 // that only shows that the listener is there. A failing connect is several times
 // cheaper on datagram sockets, and every plain TCP dial pays for two.
 func signName(listenName []byte) []byte { return append(listenName, '?') }

@@ -28,6 +28,7 @@ type writer struct {
 	rings
 	tail position // the truth; the mapping has a copy
 	lent int      // the length of the loan
+	open []byte   // the room at the large ring's tail, up to the end of a page
 	pages
 
 	head position // the peer's, when last checked
@@ -133,7 +134,9 @@ func (c *conn) loadHead() bool {
 func (c *conn) publish(n int, large bool) {
 	w := &c.out
 	before := w.tail
-	w.tail.advance(n, large)
+	if w.tail.advance(n, large); large {
+		w.open = w.open[n:]
+	}
 	raceRelease()
 	c.own.tail.Store(w.tail.pack())
 	if c.peer.asleep[stream.In].Load() != 0 {

@@ -1,0 +1,67 @@
+package shm
+
+import (
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
+)
+
+// The runtime's monitor thread, sysmon, preempts goroutines that compute for long
+// and polls the network meanwhile. While the process is idle it sleeps, until the
+// next timer or the next system call that goes through the scheduler. With package
+// net that call is the read which follows each wake-up. Shared memory needs no read,
+// so one slow handler would freeze the rest of the process.
+//
+// A system call is enough, but each time sysmon is woken by one it runs every 20 µs
+// for a few milliseconds. So while wake-ups come close together, we instead keep a
+// timer just ahead of the clock, and sysmon never sleeps for longer than that.
+
+// sysmonLead is how far ahead. Sysmon acts 10 ms after it wakes from a timer, and
+// about 14 ms after it wakes from a system call, so this loses nothing.
+const sysmonLead = 4 * time.Millisecond
+
+// The times are on realtime's clock.
+var sysmonTimer struct {
+	renewAt atomic.Int64 // until then, there is nothing to do
+
+	mu       sync.Mutex
+	owner    atomic.Pointer[conn] // the timer is this socket's write deadline, which nothing else uses
+	expires  time.Duration
+	lastCall time.Duration
+}
+
+// keepSysmonAwake is for a goroutine that the poller may just have woken.
+func (c *conn) keepSysmonAwake() {
+	t, now := &sysmonTimer, realtime.Now()
+	if int64(now) < t.renewAt.Load() {
+		return
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	pending := now < t.expires
+	if pending || now-t.lastCall < sysmonLead/2 {
+		t.owner.CompareAndSwap(nil, c)
+		_ = t.owner.Load().sleep.file.SetWriteDeadline(time.Now().Add(sysmonLead)) // the owner is open
+		t.expires = now + sysmonLead
+		t.renewAt.Store(int64(now + sysmonLead/2))
+	}
+	if !pending {
+		t.lastCall = now
+		_, _, _ = unix.Syscall(unix.SYS_GETPID, 0, 0, 0)
+	}
+}
+
+// dropSysmonTimer must come before the socket is closed, which stops its timers.
+func (c *conn) dropSysmonTimer() {
+	if t := &sysmonTimer; t.owner.Load() == c {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		t.owner.Store(nil)
+		t.renewAt.Store(0)
+		t.expires = 0
+	}
+}
