@@ -140,6 +140,20 @@ func TestStalledReadersInCgroup(t *testing.T) {
 	})
 }
 
+// A dialler that is short of memory prefers TCP, which this listener would reset.
+func TestShortDiallerReachesListenerWithoutTCP(t *testing.T) {
+	t.Parallel()
+	g := newCgroup(t)
+	g.limit(256 << 20)
+	reader, writer := spawn(t), launch(t, g.enter)
+	e := reader.echo(local(sdp.SharedMemory)).with(sdp.SharedMemory, sdp.TCP)
+	e.Any = true
+	stallReaders(t, reader, writer, Stall{Crowd: Crowd{local(sdp.SharedMemory), 50}}, func() {
+		tell(writer, "Dial", e)
+		tell(writer, "Exchange", 64)
+	})
+}
+
 // setVM changes a setting of the whole machine's until the test ends.
 func setVM(t *testing.T, name string, value int) {
 	t.Helper()
