@@ -3,6 +3,8 @@ package faults
 import (
 	"errors"
 	"io"
+	"os"
+	"os/exec"
 	"runtime"
 	"runtime/debug"
 	"runtime/pprof"
@@ -73,4 +75,57 @@ func echoHere(t *testing.T, e Endpoint) Endpoint {
 	ln, e := listen(t, e)
 	require.NoError(t, (&Peer{listener: ln}).Echo(none, nil))
 	return e
+}
+
+// busyCrowd opens connections that may fall back to TCP, and has each carry a burst.
+func busyCrowd(t *testing.T, e Endpoint, n int) {
+	t.Helper()
+	for i, f := range openMany(t, e, n) {
+		require.NoError(t, f.exchange(lastWords), "connection %d", i)
+	}
+	t.Logf("fallbacks among %d dials: %v", n, sdp.ReadStats().Fallbacks)
+}
+
+// The runtime dies when it can't map more heap, so connections must leave it room.
+func TestLittleAddressSpace(t *testing.T) {
+	t.Parallel()
+	on(t, func(t *testing.T, tr sdp.Transport) {
+		if reduced() {
+			t.Skip("the race detector maps memory of its own")
+		}
+		// Each of malloc's arenas would take 64 MiB.
+		if !isolate(t, func(_ *testing.T, cmd *exec.Cmd) { cmd.Env = append(cmd.Env, "MALLOC_ARENA_MAX=1") }) {
+			return
+		}
+		e := local(tr, sdp.TCP)
+		e.Any = true
+		e = spawn(t).echo(e)
+		spareThreads()
+		limit := uint64(number(t, "/proc/self/status", "VmSize:")<<10 + 512<<20)
+		require.NoError(t, unix.Setrlimit(unix.RLIMIT_AS, &unix.Rlimit{Cur: limit, Max: limit}))
+		busyCrowd(t, e, 1000)
+		runtime.KeepAlive(make([]byte, 128<<20))
+	}, sdp.TCP, sdp.SharedMemory)
+}
+
+// After mlockall the kernel fills every new mapping, and refuses to take pages back.
+func TestAllMemoryLocked(t *testing.T) {
+	t.Parallel()
+	on(t, func(t *testing.T, tr sdp.Transport) {
+		if needSharedBytes(t); !isolate(t) {
+			return
+		}
+		const connections = 50
+		e := local(tr, sdp.TCP)
+		e.Any = true
+		e = echoHere(t, e)
+		require.NoError(t, visit(t, e))
+		spareThreads()
+		need(t, "the right to lock memory", unix.Mlockall(unix.MCL_FUTURE))
+		busyCrowd(t, e, connections)
+		require.NoError(t, awaitFor(idleAfter, func() error {
+			each := sharedBytes(t, os.Getpid()) / connections
+			return unless(each <= idleSize, "each idle connection holds %d bytes", each)
+		}))
+	}, sdp.SharedMemory)
 }
