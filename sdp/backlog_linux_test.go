@@ -3,15 +3,19 @@ package sdp
 import (
 	"context"
 	"net"
+	"net/netip"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/sdp/internal/backlog"
 	"github.com/sdpnet/sdpnet/sdp/internal/card"
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+	"github.com/sdpnet/sdpnet/sdp/internal/fakecard"
 )
 
 // fullListener returns a listener whose backlog has no room.
@@ -109,4 +113,51 @@ func TestDialsThatWaitForRoomAllGetIn(t *testing.T) {
 		time.Sleep(20 * time.Millisecond)
 		acceptAll()
 	})
+}
+
+// awaitLine returns once an RDMA dial is waiting for room at ln.
+func awaitLine(t *testing.T, ln net.Listener) {
+	key := backlog.Key{Transport: RDMA.String(), Addr: addrPort(ln.Addr().(*net.TCPAddr))}
+	eventually(t, "a line to form", func() bool { return backlog.Hurry(key) })
+}
+
+func TestDialsThatWaitForASilentHostFailTogether(t *testing.T) {
+	const dials = 10
+	r := fake{card: ordinary}.rig(t, RDMA)
+	ln, results := r.fullListener(t), make(chan error, dials)
+	dial := func() {
+		_, err := r.dialer().DialContext(t.Context(), "tcp", ln.Addr().String())
+		results <- err
+	}
+	go dial()
+	awaitLine(t, ln)
+	for range dials - 1 {
+		go dial()
+	}
+	r.client.card.SetTiming(fakecard.Timing{Connect: 300 * time.Millisecond})
+	time.Sleep(50 * time.Millisecond) // for them to join
+
+	r.server.card.Cut()
+	require.ErrorIs(t, <-results, syscall.ETIMEDOUT)
+	// A try that starts from now on outlasts the test, and one that started earlier fails by itself.
+	r.client.card.SetTiming(fakecard.Timing{Connect: 10 * patience})
+	const established = 2
+	eventually(t, "all the others to try", func() bool { return r.client.card.Live().QPs+len(results) >= established+dials-1 })
+}
+
+func TestADialOnADeadPathHoldsUpNoOther(t *testing.T) {
+	r := fake{card: ordinary}.rig(t, RDMA)
+	ln := r.fullListener(t)
+	acceptAll := r.startDials(t, ln, 1)
+	awaitLine(t, ln)
+
+	from := netip.MustParseAddr("127.77.0.3")
+	lost := fake{card: ordinary}.node(t, r.network, from)
+	lost.card.Cut()
+	go func() {
+		d := Dialer{Transports: r.allowed, stack: lost.stack, LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(from, 0))}
+		_, _ = d.DialContext(t.Context(), "tcp", ln.Addr().String())
+	}()
+	eventually(t, "the dial to try outside the line", func() bool { return lost.card.Live().QPs == 1 })
+	acceptAll()
 }

@@ -183,14 +183,16 @@ func (d *dialing) dialOrWait(ctx context.Context, f *fabric.Fabric, route fabric
 	if d.allowed.has(TCP) {
 		return d.dialProtocols(ctx, f, route)
 	}
+	// Both protocols share the listener's one backlog.
+	key := backlog.Key{Transport: RDMA.String(), Addr: route.Remote, From: route.Local.Addr()}
 	try := func() (done bool) {
-		s, t, err = d.dialProtocols(ctx, f, route)
+		if s, t, err = d.dialProtocols(ctx, f, route); unanswered(err) {
+			backlog.Dismiss(key) // or each would wait out the silence in turn
+		}
 		reject := rejection(err)
 		return reject == nil || reject.Reason != proto.BacklogFull
 	}
-	// Each try makes a queue pair, so a dial that finds others waiting joins them
-	// without one. Both protocols share the listener's one backlog.
-	key := backlog.Key{Transport: RDMA.String(), Addr: route.Remote}
+	// Each try makes a queue pair, so a dial that finds others waiting joins them without one.
 	if !backlog.Hurry(key) && try() {
 		return s, t, err
 	}
@@ -214,6 +216,12 @@ func (d *dialing) dialProtocols(ctx context.Context, f *fabric.Fabric, route fab
 		return nil, Rsocket, err // the refusal is the news
 	}
 	return s, Rsocket, second
+}
+
+// unanswered reports whether the kernel gave up waiting for the peer, be it for
+// its link-layer address or for its answer to a request.
+func unanswered(err error) bool {
+	return errors.Is(err, syscall.ETIMEDOUT) || errors.Is(err, syscall.EHOSTUNREACH)
 }
 
 func rejection(err error) *fabric.RejectError {

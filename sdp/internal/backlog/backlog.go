@@ -17,12 +17,16 @@ import (
 type Key struct {
 	Transport string
 	Addr      netip.AddrPort
+	// From is the source address, if the dial chose one. The path from it may be
+	// dead while others work, so its dials must not stand ahead of theirs.
+	From netip.Addr
 }
 
 // A line holds the dials that wait for one destination.
 type line struct {
-	waiters list.List     // of chan struct{}, closed when that dial reaches the head
-	hurry   chan struct{} // cuts the head's pause short
+	waiters   list.List     // of chan struct{}, closed when that dial reaches the head
+	hurry     chan struct{} // cuts the head's pause short
+	dismissed chan struct{} // closed when the line is taken out of lines
 }
 
 var (
@@ -38,25 +42,57 @@ var (
 // up, the next in line tries at once. Wait must be called outside any synctest
 // bubble.
 func Wait(ctx context.Context, key Key, first, longest time.Duration, try func() (done bool)) error {
+	for {
+		if again, err := stand(ctx, key, first, longest, try); !again {
+			return err
+		}
+	}
+}
+
+// stand waits in one line. If that is dismissed and the backlog turns out to be
+// full still, it reports that the dial must join another.
+func stand(ctx context.Context, key Key, first, longest time.Duration, try func() bool) (again bool, _ error) {
 	turn := make(chan struct{})
 	l, place, alone := join(key, turn)
 	defer l.leave(key, place)
 	if !alone {
 		select {
 		case <-turn:
+		case <-l.dismissed:
 		case <-ctx.Done():
 		}
 		if err := ctx.Err(); err != nil || try() {
-			return err
+			return false, err
 		}
 	}
-	for pause := first; ; pause = min(2*pause, longest) {
+	for pause := first; !l.isDismissed(); pause = min(2*pause, longest) {
 		// Hurry never shortens the first pause, which bounds the rate of tries.
 		sleep(ctx, first, nil)
 		sleep(ctx, pause-first, l.hurry)
 		if err := ctx.Err(); err != nil || try() {
-			return err
+			return false, err
 		}
+	}
+	return true, nil
+}
+
+// Dismiss has all the dials behind the head of key's line try at once. It is for a
+// destination that has stopped answering, where each try takes long to fail.
+func Dismiss(key Key) {
+	mu.Lock()
+	defer mu.Unlock()
+	if l := lines[key]; l != nil {
+		delete(lines, key)
+		close(l.dismissed)
+	}
+}
+
+func (l *line) isDismissed() bool {
+	select {
+	case <-l.dismissed:
+		return true
+	default:
+		return false
 	}
 }
 
@@ -97,7 +133,7 @@ func join(key Key, turn chan struct{}) (l *line, place *list.Element, alone bool
 		if lines == nil {
 			lines = map[Key]*line{}
 		}
-		l = &line{hurry: make(chan struct{}, 1)}
+		l = &line{hurry: make(chan struct{}, 1), dismissed: make(chan struct{})}
 		lines[key] = l
 	}
 	place = l.waiters.PushBack(turn)
@@ -110,6 +146,7 @@ func (l *line) leave(key Key, place *list.Element) {
 	wasHead := l.waiters.Front() == place
 	l.waiters.Remove(place)
 	switch next := l.waiters.Front(); {
+	case l.isDismissed(): // key may have a new line by now
 	case next == nil:
 		delete(lines, key)
 	case wasHead:

@@ -117,3 +117,21 @@ func TestHurryShortensAllButTheFirstPause(t *testing.T) {
 		assert.Equal(t, []time.Duration{10, 30, 70, 100, 110}, l.tries)
 	})
 }
+
+func TestDismissedDialsTryAtOnceAndFormANewLine(t *testing.T) {
+	inBubble(t, func(t *testing.T, l *listener) {
+		head, cancelHead := context.WithCancel(t.Context())
+		l.dial(head, t, 0, context.Canceled)
+		for n := range 3 {
+			l.dial(t.Context(), t, 1+n, nil)
+		}
+		Dismiss(l.key)
+		synctest.Wait()
+		cancelHead()
+		synctest.Wait()
+		assert.True(t, Hurry(l.key), "the old line's last dial took the new line with it")
+		l.makeRoom(3)
+		l.dials.Wait()
+		assert.Equal(t, []time.Duration{0, 0, 0, 10, 10, 10}, l.tries)
+	})
+}
