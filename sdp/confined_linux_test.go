@@ -95,6 +95,16 @@ func TestUnreadBytesAreChargedOnlyUntilTheyAreRead(t *testing.T) {
 	eventually(t, "the queue pair to go", func() bool { return r.server.card.Live().QPs == 0 })
 	assert.EqualValues(t, 256<<10-ownWindow, a.taken.Load())
 	assert.Equal(t, data[:256<<10], must[[]byte](t)(io.ReadAll(s)))
+	assert.Zero(t, a.taken.Load())
+}
+
+func TestAWindowThatThePeerCanNoLongerUseIsNotCharged(t *testing.T) {
+	r, a := confinedRig(t, RDMA, 2<<20)
+	c, s := r.pair(t)
+	transfer(t, c, s, 1<<20)
+	require.NoError(t, c.CloseWrite())
+	eventually(t, "the charge to come back", func() bool { return a.taken.Load() == 0 })
+	transfer(t, s, c, 1000)
 }
 
 func TestIdleConnectionsLeaveRoomForUnreadBytes(t *testing.T) {

@@ -82,7 +82,12 @@ func (m *Machine) SetReadBuffer(n int) { m.readBuffer = min(n, MaxWindow) }
 func (m *Machine) SetWindowLimit(n int) { m.windowLimit = n }
 
 // Granted returns how many unread bytes there can be with no further grant.
-func (m *Machine) Granted() int { return ahead(m.toldWindow, m.consumed) }
+func (m *Machine) Granted() int {
+	if m.peerEnded {
+		return m.Unread()
+	}
+	return ahead(m.toldWindow, m.consumed)
+}
 
 func (m *Machine) windowSize() int {
 	if m.windowLimit > 0 {

@@ -158,6 +158,7 @@ func (c *conn) skip(n int) {
 func (c *conn) consumed(n int) {
 	if c.Err() != nil {
 		c.m.Consumed(n)
+		c.LowerCharge(int64(c.m.Unread())) // nothing more can arrive
 		return
 	}
 	if c.m.Consumed(n); c.m.Hungry() {
