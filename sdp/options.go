@@ -143,8 +143,9 @@ func (c *Conn) SetReadBuffer(bytes int) error {
 
 // SetWriteBuffer limits how far Write may get ahead of the peer's reading over
 // shared memory. The limit is twice the sum of this end's write buffer and the
-// peer's read buffer, of those that have been set, and at least 128 KiB. Over RDMA
-// it has no effect: Write accepts only what the peer has room for.
+// peer's read buffer, of those that have been set, between 128 KiB and 4 MiB. Small
+// writes may get 8 KiB further. Over RDMA it has no effect: Write accepts only what
+// the peer has room for.
 func (c *Conn) SetWriteBuffer(bytes int) error {
 	return c.set(func(o *options) { o.writeBuffer = max(bytes, 1) })
 }

@@ -16,13 +16,14 @@ type schedule struct {
 
 // The numbers of rounds are ones at which the 95% interval has little coverage to spare.
 var (
-	// One goroutine at each end is steady but for the host, so short turns pay.
-	plainSchedule = schedule{"one connection", 44, 40 * time.Millisecond, 5 * time.Millisecond}
-	sweepSchedule = schedule{"size sweeps", 17, 30 * time.Millisecond, 5 * time.Millisecond}
+	// The host changes its mind within a second, so short turns pay. But when a Go process
+	// wakes, its monitor thread runs every 20 µs for the first 5 ms, and a turn must outlast that.
+	plainSchedule = schedule{"one connection", 44, 80 * time.Millisecond, 40 * time.Millisecond}
+	sweepSchedule = schedule{"size sweeps", 17, 40 * time.Millisecond, 40 * time.Millisecond}
 
 	// Many goroutines take longer to settle after a pause, and then vary by themselves.
-	threadedSchedule = schedule{"many goroutines", 51, 60 * time.Millisecond, 30 * time.Millisecond}
-	pacedSchedule    = schedule{"paced", 30, 80 * time.Millisecond, 20 * time.Millisecond}
+	threadedSchedule = schedule{"many goroutines", 51, 100 * time.Millisecond, 50 * time.Millisecond}
+	pacedSchedule    = schedule{"paced", 30, 300 * time.Millisecond, 300 * time.Millisecond}
 
 	// Turns are long beside the kernel's time slices, a quota's period, or a long request.
 	busySchedule      = schedule{"busy host", 12, 200 * time.Millisecond, 100 * time.Millisecond}

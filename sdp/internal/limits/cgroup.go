@@ -22,7 +22,7 @@ func (t tree) cgroups(controller string) (dirs []string, v2 bool) {
 		}
 	}
 	// A line is "id parent device root mount-point ... - type source options".
-	for line := range strings.Lines(t.text("/proc/self/mountinfo")) {
+	for line := range strings.Lines(t.mountinfo()) {
 		before, after, _ := strings.Cut(line, " - cgroup")
 		if after == "" {
 			continue
@@ -45,3 +45,21 @@ func (t tree) cgroups(controller string) (dirs []string, v2 bool) {
 }
 
 func listed(list, name string) bool { return slices.Contains(strings.Split(list, ","), name) }
+
+// mountinfo returns the lines for cgroups. It reads the file only until it finds
+// some, since a host can have thousands of mounts.
+func (t tree) mountinfo() string {
+	if known := t.mounts.Load(); known != nil {
+		return *known
+	}
+	var found string
+	for line := range strings.Lines(t.text("/proc/self/mountinfo")) {
+		if strings.Contains(line, " - cgroup") {
+			found += line
+		}
+	}
+	if found != "" {
+		t.mounts.Store(&found)
+	}
+	return found
+}

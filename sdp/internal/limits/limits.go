@@ -18,15 +18,18 @@ import (
 )
 
 // A tree is a root file system, with /proc and /sys.
-type tree struct{ fs.FS }
+type tree struct {
+	files  fs.FS
+	mounts *atomic.Pointer[string] // the cgroup lines of mountinfo, once they have been read
+}
 
-var host = tree{os.DirFS("/")}
+func newTree(files fs.FS) tree { return tree{files, new(atomic.Pointer[string])} }
+
+var host = newTree(os.DirFS("/"))
 
 // text returns a file's contents, or nothing if it can't be read.
 func (t tree) text(path string) string {
-	// t itself lacks the ReadFile method, and without that the first read is of one
-	// byte, after which a file in /proc/sys has no more.
-	b, _ := fs.ReadFile(t.FS, strings.TrimPrefix(path, "/"))
+	b, _ := fs.ReadFile(t.files, strings.TrimPrefix(path, "/"))
 	return string(b)
 }
 

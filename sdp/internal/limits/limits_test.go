@@ -42,7 +42,7 @@ func (f files) with(more files) tree {
 	for name, text := range all {
 		root[name] = &fstest.MapFile{Data: []byte(text)}
 	}
-	return tree{root}
+	return newTree(root)
 }
 
 func inMiB(n int) string { return fmt.Sprintln(n * mib) }
@@ -59,7 +59,7 @@ func TestCgroupsAreFound(t *testing.T) {
 			version2.with(files{"proc/self/mountinfo": "30 25 0:26 /pod/app /cg ro - cgroup2 cgroup rw\n"}), []string{"/cg"},
 		},
 		"another subtree": {version2.with(files{"proc/self/mountinfo": "30 25 0:26 /pod/a /cg ro - cgroup2 cgroup rw\n"}), nil},
-		"no /proc":        {tree{fstest.MapFS{}}, nil},
+		"no /proc":        {newTree(fstest.MapFS{}), nil},
 	} {
 		got, _ := c.host.cgroups("memory")
 		assert.Equal(t, c.want, got, name)
@@ -74,7 +74,7 @@ func TestMemoryLimits(t *testing.T) {
 	}{
 		"no limit":     {version2.with(files{"cg/pod/memory.max": "max\n"}), 512 * mib, false},
 		"a large host": {version2.with(files{"proc/meminfo": "MemTotal: 999999999 kB\n"}), maxLimit, false},
-		"no /proc":     {tree{fstest.MapFS{}}, maxLimit, false},
+		"no /proc":     {newTree(fstest.MapFS{}), maxLimit, false},
 		"version 1, unlimited": {
 			version1.with(files{"cg/memory/pod/memory.limit_in_bytes": "9223372036854771712\n"}), 512 * mib, false,
 		},
@@ -134,7 +134,7 @@ func TestTheAccountKeepsToItsLimit(t *testing.T) {
 	require.False(t, TakeMemory(2))
 	require.True(t, TakeMemory(1))
 
-	host = tree{fstest.MapFS{}} // as if descriptors had run out
+	host = newTree(fstest.MapFS{}) // as if descriptors had run out
 	allowed.expires.Store(0)
 	require.False(t, TakeMemory(1))
 	require.True(t, MemoryConfined())

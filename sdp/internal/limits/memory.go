@@ -5,8 +5,8 @@ import (
 	"sync/atomic"
 )
 
-// Every connection owns up to 32 KiB, which is enough to make progress. Buffers
-// beyond that are taken from one account, whose limit is set here.
+// Every connection owns a few KiB of buffers, which are enough to make progress. Buffers
+// beyond those are taken from one account, whose limit is set here.
 const (
 	// With no other limit the account may have a sixteenth of the host's memory,
 	// which is where Linux starts to shrink TCP's buffers, and at most maxLimit.

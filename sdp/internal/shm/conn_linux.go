@@ -23,7 +23,8 @@ const (
 var errCorrupt = fmt.Errorf("the peer corrupted the shared memory: %w", unix.ECONNRESET)
 
 // A conn is one end of a connection. Its locks are taken in this order: its own,
-// the sleeper's, the writer's or the reader's, and last any that connections share.
+// the sleeper's, the writer's or the reader's, and last those of the sweep's list,
+// the orphans and sysmon's timer.
 type conn struct {
 	mem           memory
 	own, peer     *words
@@ -124,7 +125,11 @@ func (c *conn) finish(how uint32) {
 	c.mu.Unlock()
 	// Once the socket is closed it can't tell us whether anyone is left to read our blocks.
 	c.sweep.peerDead = c.out.held > 0 && hungUp(c.fd)
+	sweeper.remove(c)
 	c.pair.forget()
+	if c.out.lent > 0 {
+		how |= stateWriting
+	}
 	raceRelease()
 	c.own.state.Or(stateClosed | how)
 	c.dropSysmonTimer()

@@ -57,6 +57,7 @@ const (
 	stateEnded                // no bytes follow those in the rings
 	stateClosed               // this end reads no more
 	stateReset                // this end gave up, or closed with bytes unread
+	stateWriting              // this end has closed, but a call may still be filling a block
 )
 
 // words is one end's half of the header. The four groups change at different

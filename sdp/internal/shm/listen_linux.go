@@ -67,7 +67,8 @@ type door struct {
 	zone    uint32
 }
 
-// A sign tells diallers that a door is there.
+// A sign tells diallers that the doors are there, or if it has version 2's name,
+// that the listener serves TCP too.
 type sign struct {
 	fd   int
 	name []byte

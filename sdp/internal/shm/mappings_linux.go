@@ -13,7 +13,8 @@ import (
 )
 
 // The Go runtime dies if it can't map memory. So we take at most half of the mappings
-// that a process may have, and a quarter of the address space that it has left.
+// that a process may have, and a quarter of the address space that it had left
+// when it first used shared memory.
 var (
 	mapped    atomic.Int64
 	maxMapped = sync.OnceValue(func() int64 {

@@ -10,12 +10,13 @@ import (
 )
 
 // An orphan, as in TCP, is a closed connection whose bytes are still unread. Its
-// blocks stay on the account until they are read, or else a server that gives up on
-// stalled clients could fill the host's memory. It keeps its mapping, to see the
-// peer's progress, but no descriptor.
+// blocks stay on the account, or else a server that gives up on stalled clients
+// could fill the host's memory in seconds. It keeps its mapping, to see the peer's
+// progress, but no descriptor.
 const (
 	// orphanTimeout ends that, since an orphan can't see its peer die. The bytes
-	// stay readable. Linux waits as long for an orphan's peer to close.
+	// stay readable, and from then on only the check for free memory in package limits
+	// counts them. Linux waits as long for an orphan's peer to close.
 	orphanTimeout = time.Minute
 	// Each Close looks at this many orphans, so that a server which writes and
 	// closes at a high rate doesn't pile them up between sweeps.
@@ -33,7 +34,6 @@ type orphanQueue struct {
 
 // free gives back the memory of a closed connection on which no loan is out.
 func (c *conn) free() {
-	sweeper.remove(c)
 	c.in.overflow.unmap()
 	orphans.review(orphansPerClose)
 	c.sweep.orphaned = realtime.Now()

@@ -9,8 +9,8 @@ import (
 )
 
 // A writer gives its rings memory before it writes there, and takes that of the
-// large ring from the process's account. The sweep gives both back. Everything
-// here needs the writer's lock.
+// large ring from the process's account. The sweep gives both back. The
+// methods here need the writer's lock.
 
 // modestHolding is as much as programs assume that a connection will buffer. The last
 // quarter of the account is kept for writers that hold less, so that a few stalled
@@ -107,21 +107,28 @@ func (w *writer) refuse(flag *bool) bool {
 
 // freeBlocks frees the memory of blocks that hold no unread byte.
 func (w *writer) freeBlocks(set blockSet) {
-	for set = set.and(w.backed); !set.empty(); {
-		// Each call flushes the TLBs of both processes, so neighbours go together.
-		first := set.lowest()
-		run := w.block(first)[:0]
-		for i := first; set.has(i) && (i == first || i != baseBlocks); i++ {
-			run = run[:len(run)+blockSize]
-			w.held -= int64(w.backedBytes(i))
-			limits.ReturnMemory(int64(w.backedBytes(i)))
-			set.remove(i)
-			if w.backed.remove(i); i == 0 {
-				w.firstBacked = 0
-			}
+	set = set.and(w.backed)
+	for rest := set; !rest.empty(); rest.remove(rest.lowest()) {
+		i := rest.lowest()
+		w.held -= int64(w.backedBytes(i))
+		limits.ReturnMemory(int64(w.backedBytes(i)))
+		if w.backed.remove(i); i == 0 {
+			w.firstBacked = 0
 		}
 		w.open = nil
-		_ = punch(run) // checkKernel saw it work, and the pages go at Close in any case
+	}
+	// Each run of blocks without memory is punched whole. That saves flushing the TLBs of
+	// both processes again and again, and frees pages that are larger than a block.
+	for free := w.backed.complement(); !set.empty(); {
+		first := set.lowest()
+		for first != 0 && first != baseBlocks && free.has(first-1) {
+			first--
+		}
+		end := first
+		for ; free.has(end) && (end == first || end != baseBlocks); end++ {
+			set.remove(end)
+		}
+		_ = punch(w.block(first)[:int(end-first)*blockSize]) // checkKernel saw it work, and the pages go at Close in any case
 	}
 	if w.backed.without(baseSet).empty() {
 		w.overflow.unmap()

@@ -39,6 +39,7 @@ type reader struct {
 
 	mu         sync.Mutex  // keeps the sweep from unmapping the overflow as we enter it
 	inOverflow atomic.Bool // next returned bytes there, which are not yet consumed
+	entered    bool        // since the last sweep; under mu
 	overflowed bool        // the peer has used its overflow; under mu
 
 	touched byte // keeps the compiler from dropping readable's loads and hangBack's steps
@@ -138,15 +139,22 @@ func (c *conn) next(limit uint32) []byte {
 func (r *reader) enterOverflow() error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.overflowed = true
+	r.entered, r.overflowed = true, true
 	err := r.overflow.mapIn()
 	r.inOverflow.Store(err == nil)
 	return err
 }
 
 func (r *reader) leaveOverflow() {
-	if r.inOverflow.Load() {
-		r.inOverflow.Store(false)
+	if !r.inOverflow.Load() {
+		return
+	}
+	r.inOverflow.Store(false)
+	// We had no choice but to map it, so past the limit we keep it no longer than we must.
+	if crowded() {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.overflow.unmap()
 	}
 }
 

@@ -25,6 +25,7 @@ func (c *conn) window() uint32 {
 	return uint32(min(max(2*asked, minWindow), uint64(c.version.capacity()))) // Linux doubles them too
 }
 
+// allowOverflow is called by a writer that is about to sleep.
 func (c *conn) allowOverflow() { c.out.overflowLeft = overflowGrant }
 
 // room returns contiguous room for at most want bytes, and which ring it is in.
@@ -84,9 +85,12 @@ func (c *conn) largeRoom(want uint32) []byte {
 	}
 	end := min(at+min(want, window-used), blockSize)
 	if end > w.backedBytes(i) {
-		if end = min(end, c.back(i, end)); end <= at {
+		backed := c.back(i, end)
+		// Bytes in the large ring bar the small one, so when memory is short that is filled first.
+		if backed <= at || backed < end && used == 0 && w.tail.small-w.head.small < smallSize {
 			return nil
 		}
+		end = min(end, backed)
 	}
 	if used == 0 {
 		// Rewind, so that only as many pages are touched as were ever in use at once.

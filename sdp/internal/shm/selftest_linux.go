@@ -9,6 +9,8 @@ import (
 	"net/netip"
 	"sync"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // A dial waits for no answer, so by the time that a handshake fails it is too late
@@ -33,7 +35,7 @@ func checkKernel() error {
 		if kernel.err = selfTest(); kernel.err != nil {
 			kernel.err = fmt.Errorf("shared memory failed its self-test on this kernel or sandbox: %w", kernel.err)
 		}
-		kernel.checked = !exhausted(kernel.err)
+		kernel.checked = !exhausted(kernel.err) && !errors.Is(kernel.err, unix.ETOOMANYREFS) && !errors.Is(kernel.err, unix.EADDRINUSE)
 	}
 	return kernel.err
 }
@@ -50,7 +52,7 @@ func selfTest() error {
 
 	ctx, cancel := context.WithTimeout(context.Background(), selfTestTimeout)
 	defer cancel()
-	d := dial{remote: addr}
+	d := dial{remote: addr, toSelf: true}
 	if err := d.lookForSign(); err != nil {
 		return err
 	}

@@ -35,7 +35,8 @@ type sweepState struct {
 
 var sweeper sweepList
 
-// A sweepList's lock is taken after any connection's.
+// A sweepList is the connections that are watched. Its running lock is taken before
+// a connection's locks, and mu after them.
 type sweepList struct {
 	short atomic.Bool // the last sweep could not free enough
 
@@ -154,6 +155,8 @@ func (c *conn) trim(ageing, scarce bool) {
 		st.quiet = 0
 		c.discardIdleBells()
 		c.trimReader()
+	} else if ageing {
+		c.in.unmapIfUnused()
 	}
 }
 
@@ -173,7 +176,8 @@ func (c *conn) trimWriter(ageing, scarce bool) bool {
 	if ageing {
 		w.recent = blockSet{}
 	}
-	// While the peer has blocks of ours to read, only looking shows when it has.
+	// Nothing will tell us when the peer has read our blocks, or when a refused writer
+	// can have memory, so in those cases the watch goes on however quiet it is.
 	if c.sweep.quiet < quietSweeps || w.held > 0 && !c.peerReadsNoMore() || w.refused || w.smallRefused {
 		return false
 	}
@@ -202,6 +206,17 @@ func (c *conn) unreadBlocks() blockSet {
 	return w.blocksBetween(head, head+unread)
 }
 
+// unmapIfUnused drops the overflow's mapping if no read has needed it since the last sweep.
+func (r *reader) unmapIfUnused() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !r.entered && !r.inOverflow.Load() {
+		r.overflow.unmap()
+	}
+	r.entered = false
+}
+
+// trimReader frees what an idle connection's reading side can do without.
 func (c *conn) trimReader() {
 	r := &c.in
 	r.mu.Lock()
@@ -211,7 +226,7 @@ func (c *conn) trimReader() {
 		return
 	}
 	// A writer that is gone can't free its blocks.
-	if head := c.own.head.Load(); c.sweep.peerDead && c.peer.tail.Load() == head {
+	if head := c.own.head.Load(); c.sweep.peerDead && c.peer.tail.Load() == head && c.peer.state.Load()&stateWriting == 0 {
 		_ = punch(r.large) // the pages go at Close in any case
 		if r.overflowed && r.overflow.mapIn() == nil {
 			_ = punch(r.overflow.blocks())

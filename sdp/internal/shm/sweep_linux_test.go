@@ -296,3 +296,46 @@ func TestTheAcceptorTakesOverAClosedDiallersName(t *testing.T) {
 	s, err := Dial(t.Context(), a.local, addr)
 	own(t, s, err)
 }
+
+func TestABusyReaderDropsAnUnusedOverflow(t *testing.T) {
+	a, b := pair(t)
+	burst := noise(11, 300<<10)
+	send(t, a, burst)
+	expect(t, b, burst)
+	for range 2 {
+		send(t, a, burst[:1])
+		expect(t, b, burst[:1])
+		sweeper.sweep([]*conn{b}, true)
+	}
+	require.Nil(t, b.in.overflow.view)
+
+	send(t, a, burst)
+	pretendMapped(t, maxMapped())
+	expect(t, b, burst)
+	require.Nil(t, b.in.overflow.view, "past the limit it goes at once")
+}
+
+func TestAShortageLeavesTheSmallRingInUse(t *testing.T) {
+	emptyAccount(t)
+	a, b := pair(t)
+	for _, size := range []int{smallSize, 1} { // which gives block 0 one page
+		send(t, a, make([]byte, size))
+	}
+	expect(t, b, make([]byte, smallSize+1))
+	a.mu.Lock() // keeps the sweep from taking that page
+	defer a.mu.Unlock()
+	leaveMemory(t, 0)
+	require.Equal(t, smallSize+pageSize, stuff(t, a))
+}
+
+func TestAWriteLoanOutlivesCloseAndTheReadersSweep(t *testing.T) {
+	a, b := pair(t)
+	a.out.bulk = true
+	room, err := a.Reserve()
+	require.NoError(t, err)
+	room[0] = 7
+	a.Close()
+	idle(b)
+	require.EqualValues(t, 7, room[0])
+	require.NoError(t, a.Commit(0))
+}

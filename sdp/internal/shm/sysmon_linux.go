@@ -24,6 +24,10 @@ import (
 // about 14 ms after it wakes from a system call, so this loses nothing.
 const sysmonLead = 4 * time.Millisecond
 
+// Starting the timer wakes a thread, and closing its socket stops it. So a connection
+// starts it only once this many wake-ups show that it is not a short one.
+const ownerWakeUps = 8
+
 // The times are on realtime's clock.
 var sysmonTimer struct {
 	renewAt atomic.Int64 // until then, there is nothing to do
@@ -43,7 +47,7 @@ func (c *conn) keepSysmonAwake() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	pending := now < t.expires
-	if pending || now-t.lastCall < sysmonLead/2 {
+	if c.sleep.wakeUps++; pending || now-t.lastCall < sysmonLead/2 && c.sleep.wakeUps > ownerWakeUps {
 		t.owner.CompareAndSwap(nil, c)
 		_ = t.owner.Load().sleep.file.SetWriteDeadline(time.Now().Add(sysmonLead)) // the owner is open
 		t.expires = now + sysmonLead

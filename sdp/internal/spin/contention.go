@@ -1,9 +1,12 @@
 package spin
 
 import (
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/limits"
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 )
 
 // A spin takes time from others only if no processor that we may use is ever idle.
@@ -22,7 +25,50 @@ const (
 	// times their cost apart.
 	sampleFactor  = 200
 	longestSample = 250 * time.Millisecond // in case we were preempted while we took it
+
+	// A process that has not waited for this long was asleep, not kept from running, and
+	// what others did meanwhile means nothing. It takes no sample until it has been
+	// awake for as long, so that sparse traffic pays for none.
+	asleepAfter = 20 * time.Millisecond
 )
+
+var contention contentionWatch
+
+// A contentionWatch samples the host for the whole process. Its times are on realtime's clock.
+type contentionWatch struct {
+	_         [64]byte
+	nextCheck atomic.Int64
+	contended atomic.Bool
+	_         [64]byte
+
+	mu         sync.Mutex // held by the waiter that checks
+	sample     usageSample
+	nextSample time.Duration
+}
+
+func (c *contentionWatch) present(now time.Duration) bool {
+	if int64(now) >= c.nextCheck.Load() {
+		c.check(now)
+	}
+	return c.contended.Load()
+}
+
+func (c *contentionWatch) check(now time.Duration) {
+	if !c.mu.TryLock() {
+		return
+	}
+	defer c.mu.Unlock()
+	switch due := time.Duration(c.nextCheck.Swap(int64(now + checkInterval))); {
+	case now-due > asleepAfter:
+		c.sample, c.nextSample = usageSample{}, now+asleepAfter
+	case now >= c.nextSample:
+		sample := usageSample{hostUsage(), processorTime()}
+		if c.sample.Busy > 0 {
+			c.contended.Store(sample.contendedSince(c.sample))
+		}
+		c.sample, c.nextSample = sample, now+min(max(shortestSample, sampleFactor*(realtime.Now()-now)), longestSample)
+	}
+}
 
 // A usageSample has the time used so far by the processors, and by this process.
 type usageSample struct {
@@ -33,5 +79,5 @@ type usageSample struct {
 // contendedSince reports whether the processors were contended between two samples.
 func (s usageSample) contendedSince(was usageSample) bool {
 	own := s.own - was.own
-	return was.Busy > 0 && s.Idle == was.Idle && s.Busy-was.Busy-own > othersFactor*own
+	return s.Idle == was.Idle && s.Busy-was.Busy-own > othersFactor*own
 }

@@ -4,6 +4,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 )
 
 // Go consults its poller when a processor has nothing to run, or else only every
@@ -12,8 +14,8 @@ import (
 // whether the poller has events that nobody is taking, and if so the waiters all
 // park until it has run.
 const (
-	// pollInterval is about the time of a TCP round trip. A look costs under 1% of it.
-	pollInterval = 50 * time.Microsecond
+	// pollInterval is a few TCP round trips. A look costs under 1% of it.
+	pollInterval = 100 * time.Microsecond
 	// pollDelay is added for each waiter. It is about what a message costs over TCP,
 	// where the poller waits for every runnable connection to have its turn.
 	pollDelay = 10 * time.Microsecond
@@ -35,19 +37,19 @@ func letPollerRun(now time.Duration, waiters int) bool {
 }
 
 func checkPoller(now time.Duration, waiters int) bool {
-	was, next := poller.next.Load(), int64(now+pollInterval+time.Duration(waiters)*pollDelay)
+	was, interval := poller.next.Load(), pollInterval+time.Duration(waiters)*pollDelay
 	if was == parking {
 		poller.running.RLock()
 		defer poller.running.RUnlock()
 		return true
 	}
-	if int64(now) < was || !poller.next.CompareAndSwap(was, next) || !pollerHasEvents() {
+	if int64(now) < was || !poller.next.CompareAndSwap(was, int64(now+interval)) || !pollerHasEvents() {
 		return false
 	}
 	poller.running.Lock()
 	defer poller.running.Unlock()
 	poller.next.Store(parking)
 	awaitPoller()
-	poller.next.Store(next)
+	poller.next.Store(int64(realtime.Now() + interval))
 	return true
 }

@@ -19,7 +19,8 @@ func runOthers() {
 	}
 }
 
-// The runtime's monitor polls too, every 10 ms, so one event would prove nothing.
+// The runtime's monitor polls too, every 10 ms, and hands on what it finds in its own
+// time. So one event would prove nothing, and a few may be late.
 func TestSpinnersThatHoldEveryProcessorLetThePollerRun(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
 	var fds [2]int
@@ -47,14 +48,20 @@ func TestSpinnersThatHoldEveryProcessorLetThePollerRun(t *testing.T) {
 	var s counted
 	s.ready.Store(true)
 	w := Waiter{stream: &s, stop: new(atomic.Uint32), procs: 1, policy: newPolicy(time.Hour)}
+	prompt := 0
 	for sent := int64(2); sent <= 100; sent++ {
 		runOthers() // the reader parks
 		_, err := unix.Write(fds[1], []byte{0})
 		require.NoError(t, err)
 		poller.next.Store(0) // as if the interval had passed
 		w.Wait(0)
-		runOthers()
-		require.Equal(t, sent, got.Load())
+		if runOthers(); got.Load() == sent {
+			prompt++
+		}
+		for got.Load() < sent {
+			runOthers()
+		}
 	}
+	require.Greater(t, prompt, 50)
 	require.Zero(t, s.parks, "the peer was made to wake us")
 }

@@ -16,6 +16,10 @@ const (
 	tightPolls    = 256
 	yieldInterval = 20 * time.Microsecond
 
+	// Whichever waiter comes first looks for contention and at the quota this often,
+	// for the whole process.
+	checkInterval = 2 * time.Millisecond
+
 	// Even a wait that won't spin yields a little, since other goroutines' work
 	// passes the time for free.
 	freeYields = 2
@@ -76,7 +80,7 @@ func (w *Waiter) Wait(was uint32) {
 	if beat := uint32(start / beatTime); beat != w.beat {
 		w.beat, w.waiters = beat, enrol(beat)
 	}
-	if process.isContended(start) {
+	if contention.present(start) {
 		p = &w.whileContended
 	}
 	switch {
@@ -88,7 +92,7 @@ func (w *Waiter) Wait(was uint32) {
 				return
 			}
 		}
-	case process.maySpin(start):
+	case quota.allowsSpin(start):
 		if letPollerRun(start, w.waiters) {
 			return // time has passed, so the caller should look again
 		}
@@ -143,7 +147,7 @@ func (w *Waiter) spin(p *policy, start time.Duration, was uint32) bool {
 		case spent > limit && polls >= leastPolls:
 			p.ranOut()
 			return false
-		case spent > busyLimit && p.parked >= dearPark && !loaded:
+		case spent > busyLimit && p.parked >= dearPark:
 			yieldThread()
 		}
 		letPollerRun(w.yielded, w.waiters)

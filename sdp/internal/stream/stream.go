@@ -37,7 +37,7 @@ type Stream interface {
 	Consume(n int)
 
 	// Write accepts what can be delivered with no help from the peer's program,
-	// which may be nothing. p is not empty.
+	// which may be nothing. It may hold some room back until Wait is called. p is not empty.
 	Write(p []byte) (int, error)
 	// Reserve lends out room for the next bytes, or none. A loan stays valid,
 	// even across Close, until Commit ends it. Of the Out calls only CloseWrite

@@ -7,14 +7,10 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/limits"
-	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 )
 
-// Spinning is free only if nobody else wants the processor and no quota is being
-// charged for it. Whichever waiter is about to spin checks both for the whole
-// process, once in checkInterval.
-const checkInterval = 2 * time.Millisecond
-
+// A spin is charged to the cgroup's CPU quota like any work, and a cgroup that runs
+// out is stopped for the rest of the period.
 const (
 	// Under a quota we spin only while the process uses less than this share of it,
 	// which leaves as much for a peer in the same cgroup.
@@ -26,57 +22,38 @@ const (
 	throttledPause = 5 * time.Second
 )
 
-var process monitor
+var quota quotaGuard
 
-// A monitor watches what spinning costs others. Its times are on realtime's clock.
-type monitor struct {
+// A quotaGuard pauses all spinning. Its times are on realtime's clock.
+type quotaGuard struct {
 	_           [64]byte
 	nextCheck   atomic.Int64
-	contended   atomic.Bool
 	pausedUntil atomic.Int64
 	_           [64]byte
 
-	mu         sync.Mutex // held by the waiter that checks
-	sample     usageSample
-	nextSample time.Duration
-	budget     budget
+	mu     sync.Mutex // held by the waiter that checks
+	budget budget
 }
 
-// isContended looks again if it is due, since the answer keeps waiters from spinning
-// and so from calling maySpin.
-func (m *monitor) isContended(now time.Duration) bool {
-	if !m.contended.Load() {
-		return false
+func (g *quotaGuard) allowsSpin(now time.Duration) bool {
+	if int64(now) >= g.nextCheck.Load() {
+		g.check(now)
 	}
-	m.maySpin(now)
-	return m.contended.Load()
+	return int64(now) >= g.pausedUntil.Load()
 }
 
-func (m *monitor) maySpin(now time.Duration) bool {
-	if int64(now) >= m.nextCheck.Load() {
-		m.check(now)
-	}
-	return int64(now) >= m.pausedUntil.Load()
-}
-
-func (m *monitor) check(now time.Duration) {
-	if !m.mu.TryLock() {
+func (g *quotaGuard) check(now time.Duration) {
+	if !g.mu.TryLock() {
 		return
 	}
-	defer m.mu.Unlock()
-	m.nextCheck.Store(int64(now + checkInterval))
+	defer g.mu.Unlock()
+	var pause time.Duration
 	if q := limits.CPUQuota(); q.Time > 0 && q.Processors() < float64(runtime.NumCPU()) {
-		if pause := m.budget.charge(q, now, processorTime()); pause > 0 {
-			m.pausedUntil.Store(int64(now + pause))
-			m.nextCheck.Store(int64(now + pause))
-			return
+		if pause = g.budget.charge(q, now, processorTime()); pause > 0 {
+			g.pausedUntil.Store(int64(now + pause))
 		}
 	}
-	if now >= m.nextSample {
-		sample := usageSample{hostUsage(), processorTime()}
-		m.contended.Store(sample.contendedSince(m.sample))
-		m.sample, m.nextSample = sample, now+min(max(shortestSample, sampleFactor*(realtime.Now()-now)), longestSample)
-	}
+	g.nextCheck.Store(int64(now + max(pause, checkInterval)))
 }
 
 // A budget is a token bucket of processor time.

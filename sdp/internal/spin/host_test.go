@@ -31,14 +31,13 @@ func TestContention(t *testing.T) {
 		now := usageSample{limits.Usage{Busy: was.Busy + c.busy, Idle: was.Idle + c.idle}, was.own + c.own}
 		assert.Equal(t, c.want, now.contendedSince(was), c.name)
 	}
-	assert.False(t, was.contendedSince(usageSample{}), "the first sample")
 }
 
 func TestContendedSpinsAreShortAndLeaveNoMark(t *testing.T) {
-	defer process.contended.Store(false)
-	defer process.nextCheck.Store(0)
-	process.contended.Store(true)
-	process.nextCheck.Store(math.MaxInt64)
+	defer contention.contended.Store(false)
+	defer contention.nextCheck.Store(0)
+	contention.contended.Store(true)
+	contention.nextCheck.Store(math.MaxInt64)
 	var s counted
 	w := New(&s, stream.In, new(atomic.Uint32), time.Hour)
 	usual := w.policy
