@@ -78,7 +78,7 @@ func fallbackReason(err error) string {
 		return "no-rdma"
 	case errors.Is(err, fabric.ErrSilent):
 		return "no-answer"
-	case errors.Is(err, fabric.ErrNoMemory), reject != nil && reject.Reason == proto.NoMemory:
+	case errors.Is(err, shm.ErrMemoryShort), errors.Is(err, fabric.ErrNoMemory), reject != nil && reject.Reason == proto.NoMemory:
 		return "no-memory"
 	case errors.Is(err, fabric.ErrWrongDevice):
 		return "wrong-device"

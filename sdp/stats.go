@@ -15,7 +15,7 @@ type ConnStats struct {
 	// CreditStalls counts the times that writing had to wait for the peer.
 	CreditStalls uint64
 	// MemoryStalls counts the times that buffers could not grow for want of
-	// registered memory.
+	// registered memory, or of the memory that the process allows for buffers.
 	MemoryStalls uint64
 }
 

@@ -15,11 +15,14 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/stream"
 )
 
-// A Unix socket can't be polled for room in a backlog, so Dial tries again.
+// What can't be polled for is tried again, after pauses that double.
 const (
 	firstRetry   = 500 * time.Microsecond
 	longestRetry = 64 * time.Millisecond
-	ownerRecheck = time.Second
+	// Room in a backlog may be long in coming. TCP's shortest pause for it is this long.
+	longestBacklogRetry = time.Second
+	// Looking up a name's owner lists the host's Unix sockets, so it is done seldom.
+	ownerRecheck = 10 * time.Second
 )
 
 var errSignDown = fmt.Errorf("%w: it is short of memory or mappings, or is not allowed to receive a memfd", ErrNoListener)
@@ -116,7 +119,7 @@ func (d *dial) lookForSign() error {
 	}
 	// Only a listener that serves TCP too has version 2's sign.
 	if errno == 0 && d.quick && memoryShort() && connect(fd, signName(d.appendName(buf[:0], version2))) == 0 {
-		return errMemoryShort
+		return ErrMemoryShort
 	}
 	return connectError(errno)
 }
@@ -221,7 +224,7 @@ func (d *dial) enterBacklog(ctx context.Context) error {
 func (d *dial) awaitRoom(ctx context.Context, name []byte) (err error) {
 	var checked time.Time
 	fd, h := d.fd, d.hello
-	gaveUp := backlog.Wait(ctx, backlog.Key{Transport: "shm", Addr: h.dst}, firstRetry, longestRetry, func() bool {
+	gaveUp := backlog.Wait(ctx, backlog.Key{Transport: "shm", Addr: h.dst}, firstRetry, longestBacklogRetry, func() bool {
 		if errno := connect(fd, name); errno != unix.EAGAIN {
 			err = connectError(errno)
 			return true

@@ -1,10 +1,6 @@
 package shm
 
 import (
-	"fmt"
-
-	"golang.org/x/sys/unix"
-
 	"github.com/sdpnet/sdpnet/sdp/internal/limits"
 )
 
@@ -16,8 +12,6 @@ import (
 // quarter of the account is kept for writers that hold less, so that a few stalled
 // readers can't leave all the others with nothing.
 const modestHolding = 64 << 10
-
-var errMemoryShort = fmt.Errorf("unread bytes have taken the memory that this process allows for shared-memory buffers: %w", unix.ENOMEM)
 
 // pages records which parts of a writer's rings have memory.
 type pages struct {

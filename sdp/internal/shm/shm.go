@@ -6,6 +6,9 @@ package shm
 
 import "errors"
 
+// ErrMemoryShort is DialQuickly's error when the connection is better off on TCP.
+var ErrMemoryShort = errors.New("unread bytes have taken the memory that this process allows for buffers")
+
 // ErrNoListener is Dial's error when the address is another host's, or when no
 // listener of this wire version is there.
 var ErrNoListener = errors.New("no shared-memory listener at that address")

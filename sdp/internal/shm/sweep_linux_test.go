@@ -185,7 +185,7 @@ func TestAShortageSendsNewConnectionsToTCP(t *testing.T) {
 	l.AllowFallback()
 	_, err = DialQuickly(t.Context(), netip.AddrPort{}, addr)
 	DropSpare()
-	require.ErrorIs(t, err, errMemoryShort)
+	require.ErrorIs(t, err, ErrMemoryShort)
 	expectNext(t, l, addr) // a dial that has no fallback goes ahead
 	awaitSign(t, addr, errSignDown)
 
