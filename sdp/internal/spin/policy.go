@@ -27,6 +27,9 @@ const (
 	firstPause = 2
 	lastPause  = 2048
 	recovered  = 4 * breakEven
+	// Spins that succeed but save nothing show a slow peer, not a hiccup, and each
+	// costs a whole wait. After those a stop grows by this factor.
+	futileGrowth = 8
 
 	// After spinning for this many parked waits' time, a few waits park, in case
 	// the traffic has changed.
@@ -71,7 +74,7 @@ func (p *policy) took(d time.Duration) {
 	p.won()
 	switch p.spun += d; {
 	case p.balance < overdrawn:
-		p.stop()
+		p.stop(futileGrowth)
 	case !p.fixed && p.spun > reviewAfter*p.parked:
 		p.skip, p.spun = len(p.samples)/2+1, 0
 	}
@@ -82,12 +85,12 @@ func (p *policy) ranOut() {
 	if p.grace {
 		p.grace = false
 	} else if p.balance -= 100*limitFactor - breakEven; p.balance < overdrawn {
-		p.stop()
+		p.stop(2)
 	}
 }
 
-func (p *policy) stop() {
-	p.pause = min(max(2*p.pause, firstPause), lastPause)
+func (p *policy) stop(growth int) {
+	p.pause = min(max(growth*p.pause, firstPause), lastPause)
 	p.skip, p.balance, p.spun, p.grace = p.pause, 0, 0, true
 }
 

@@ -12,9 +12,11 @@ import (
 
 const (
 	// A spin starts with tightPolls that neither yield nor read the clock, unless
-	// other goroutines have not had the processor for yieldInterval.
+	// other goroutines have not had the processor for yieldInterval. While yields find
+	// nobody else to run, there are pollsPerYield between them.
 	tightPolls    = 256
-	yieldInterval = 20 * time.Microsecond
+	pollsPerYield = 64
+	yieldInterval = 50 * time.Microsecond
 
 	// Whichever waiter comes first looks for contention and at the quota this often,
 	// for the whole process.
@@ -96,7 +98,9 @@ func (w *Waiter) Wait(was uint32) {
 		if letPollerRun(start, w.waiters) {
 			return // time has passed, so the caller should look again
 		}
-		if !w.pollTightly(p, start) && !w.spin(p, start, was) {
+		if start-w.yielded < yieldInterval && w.pollTightly(tightPolls) {
+			p.won()
+		} else if !w.spin(p, start, was) {
 			w.stream.Wait(w.side)
 		}
 		return
@@ -106,14 +110,14 @@ func (w *Waiter) Wait(was uint32) {
 	}
 }
 
-// pollTightly reports whether the wait ended within a microsecond or so.
-func (w *Waiter) pollTightly(p *policy, now time.Duration) bool {
-	if w.crowded || w.policy.parked >= dearPark || now-w.yielded >= yieldInterval {
+// pollTightly reports whether the side became ready within n polls. It makes none
+// if other goroutines or threads may need the processor.
+func (w *Waiter) pollTightly(n int) bool {
+	if w.crowded || w.policy.parked >= dearPark {
 		return false
 	}
-	for range tightPolls {
+	for range n {
 		if w.stream.Ready(w.side) {
-			p.won()
 			return true
 		}
 	}
@@ -150,6 +154,9 @@ func (w *Waiter) spin(p *policy, start time.Duration, was uint32) bool {
 		case spent > busyLimit && p.parked >= dearPark:
 			yieldThread()
 		}
-		letPollerRun(w.yielded, w.waiters)
+		if letPollerRun(w.yielded, w.waiters); !loaded && w.pollTightly(pollsPerYield) {
+			p.took(spent)
+			return true
+		}
 	}
 }
