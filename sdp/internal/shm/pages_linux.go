@@ -138,5 +138,5 @@ func (w *writer) freeSmall(mem memory) {
 			_ = punch(mem[page*pageSize:][:pageSize]) // as above
 		}
 	}
-	w.smallBacked = false
+	w.smallBacked, w.open = false, nil
 }

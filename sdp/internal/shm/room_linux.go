@@ -28,16 +28,9 @@ func (c *conn) window() uint32 {
 // allowOverflow is called by a writer that is about to sleep.
 func (c *conn) allowOverflow() { c.out.overflowLeft = overflowGrant }
 
-// room returns contiguous room for at most want bytes, and which ring it is in.
-// The caller holds the writer's lock.
-func (c *conn) room(want uint32) (b []byte, large bool) {
-	if open := c.out.open; int(want) <= len(open) {
-		return open[:want], true
-	}
-	return c.findRoom(want)
-}
-
-func (c *conn) findRoom(want uint32) (b []byte, large bool) {
+// findRoom sets the writer's open room, which is empty if there is none. It may be
+// more or less than want. The caller holds the writer's lock.
+func (c *conn) findRoom(want uint32) {
 	w := &c.out
 	w.open = nil
 	used := w.tail.minus(w.head)
@@ -45,34 +38,35 @@ func (c *conn) findRoom(want uint32) (b []byte, large bool) {
 	// when the alternative is to touch another page of the large ring.
 	if used.large > 0 || used.small+want > smallSize {
 		if !c.loadHead() {
-			return nil, false
+			return
 		}
 		used = w.tail.minus(w.head)
 	}
 	if used.large > 0 || used.small+want > smallSize {
-		if b := c.largeRoom(want); len(b) > 0 {
-			return b, true
+		if w.open, w.openLarge = c.largeRoom(want), true; len(w.open) > 0 {
+			return
 		}
 	}
 	// Without memory for the large ring, the small one keeps the connection moving.
 	if used.large == 0 && used.small < smallSize {
-		return c.smallRoom(min(want, smallSize-used.small)), false
-	}
-	if !w.refused {
+		w.open, w.openLarge = c.smallRoom(want, smallSize-used.small), false
+	} else if !w.refused {
 		w.creditStalls.Add(1)
 	}
-	return nil, false
 }
 
-func (c *conn) smallRoom(want uint32) []byte {
+func (c *conn) smallRoom(want, free uint32) []byte {
 	w := &c.out
-	b := w.smallSpan(w.tail.small, want)
-	if !w.smallBacked && !c.backSmall(len(b)) {
-		return nil
+	if w.smallBacked {
+		return w.smallSpan(w.tail.small, free)
 	}
-	return b
+	if b := w.smallSpan(w.tail.small, min(want, free)); c.backSmall(len(b)) {
+		return b
+	}
+	return nil
 }
 
+// largeRoom returns room up to the end of the page in which want bytes would end.
 func (c *conn) largeRoom(want uint32) []byte {
 	w := &c.out
 	used, window := w.tail.large-w.head.large, c.window()
@@ -100,8 +94,7 @@ func (c *conn) largeRoom(want uint32) []byte {
 	if at == 0 {
 		c.startBlock(i)
 	}
-	w.open = w.block(i)[at:min((end+pageSize-1)&^(pageSize-1), at+window-used)]
-	return w.open[:end-at]
+	return w.block(i)[at:min((end+pageSize-1)&^(pageSize-1), at+window-used)]
 }
 
 // nextBlock returns the block and the offset in it for the next byte of the large
@@ -115,6 +108,11 @@ func (c *conn) nextBlock() (i uint8, at uint32, ok bool) {
 		return w.chosen[slot(at)], at % blockSize, true
 	}
 	free := w.blocksBetween(w.head.large, w.tail.large).complement()
+	// Using the base blocks in turn leaves the table unchanged, and keeps the writer off
+	// cache lines that the reader has only just had.
+	if i = inTurn[slot(at)]; free.has(i) && (!w.refused || w.backed.has(i)) {
+		return i, 0, true
+	}
 	if w.overflowLeft == 0 {
 		free = free.and(baseSet)
 	}

@@ -26,9 +26,10 @@ type writer struct {
 	// fields of this group, though the writing side may read tail and base without it.
 	mu sync.Mutex
 	rings
-	tail position // the truth; the mapping has a copy
-	lent int      // the length of the loan
-	open []byte   // the room at the large ring's tail, up to the end of a page
+	tail      position // the truth; the mapping has a copy
+	lent      int      // the length of the loan
+	open      []byte   // room at the tail that is known to be free and to have memory
+	openLarge bool     // which ring that is in
 	pages
 
 	head position // the peer's, when last checked
@@ -37,8 +38,7 @@ type writer struct {
 	overflowLeft int
 	writeBuffer  atomic.Uint32 // from SetWriteBuffer, or 0
 
-	lentLarge bool
-	bulk      bool // the last loan was well used
+	bulk bool // the last loan was well used
 
 	skip        int           // writes until the clock is read
 	checked     time.Duration // on realtime's clock
@@ -52,19 +52,21 @@ func (c *conn) Write(p []byte) (int, error) {
 	if err := c.beginWrite(); err != nil {
 		return 0, err
 	}
-	n := 0
-	c.out.mu.Lock()
+	w, n := &c.out, 0
+	w.mu.Lock()
 	for n < len(p) {
-		b, large := c.room(uint32(min(len(p)-n, chunkSize)))
-		if len(b) == 0 {
-			break
+		chunk := p[n:min(n+chunkSize, len(p))]
+		if len(chunk) > len(w.open) {
+			if c.findRoom(uint32(len(chunk))); len(w.open) == 0 {
+				break
+			}
 		}
-		k := copy(b, p[n:])
-		c.publish(k, large)
+		k := copy(w.open, chunk)
+		c.publish(k)
 		n += k
 	}
-	c.out.mu.Unlock()
-	return n, c.out.err
+	w.mu.Unlock()
+	return n, w.err
 }
 
 // Reserve implements stream.Stream.
@@ -79,9 +81,9 @@ func (c *conn) Reserve() ([]byte, error) {
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	b, large := c.room(want)
-	w.lent, w.lentLarge = len(b), large
-	return b[:len(b):len(b)], w.err
+	c.findRoom(want)
+	w.lent = min(len(w.open), int(want))
+	return w.open[:w.lent:w.lent], w.err
 }
 
 // Commit implements stream.Stream.
@@ -101,7 +103,7 @@ func (c *conn) Commit(n int) error {
 		return err
 	}
 	w.bulk = n >= min(lent, smallSize/2)
-	c.publish(n, w.lentLarge)
+	c.publish(n)
 	return nil
 }
 
@@ -131,12 +133,12 @@ func (c *conn) loadHead() bool {
 	return true
 }
 
-func (c *conn) publish(n int, large bool) {
+// publish passes on the first n bytes of the open room.
+func (c *conn) publish(n int) {
 	w := &c.out
 	before := w.tail
-	if w.tail.advance(n, large); large {
-		w.open = w.open[n:]
-	}
+	w.tail.advance(n, w.openLarge)
+	w.open = w.open[n:]
 	raceRelease()
 	c.own.tail.Store(w.tail.pack())
 	if c.peer.asleep[stream.In].Load() != 0 {

@@ -27,8 +27,9 @@ const (
 	firstPause = 2
 	lastPause  = 2048
 	recovered  = 4 * breakEven
-	// Spins that succeed but save nothing show a slow peer, not a hiccup, and each
-	// costs a whole wait. After those a stop grows by this factor.
+	// Long spins that succeed but save nothing show a slow peer, not a hiccup, and
+	// each costs as much as dozens of parked waits. After those a stop grows faster.
+	futileSpin   = 5 * shortestLimit
 	futileGrowth = 8
 
 	// After spinning for this many parked waits' time, a few waits park, in case
@@ -73,8 +74,10 @@ func (p *policy) took(d time.Duration) {
 	}
 	p.won()
 	switch p.spun += d; {
-	case p.balance < overdrawn:
+	case p.balance < overdrawn && d > futileSpin:
 		p.stop(futileGrowth)
+	case p.balance < overdrawn:
+		p.stop(2)
 	case !p.fixed && p.spun > reviewAfter*p.parked:
 		p.skip, p.spun = len(p.samples)/2+1, 0
 	}
