@@ -123,7 +123,7 @@ func TestQuotas(t *testing.T) {
 func TestUsageSumsTheAllowedProcessors(t *testing.T) {
 	got := files{"proc/stat": "cpu  9 9 9 9 9 9 9 9 0 0\ncpu0 1 2 3 40 50 6 7 800 900 0\ncpu1 9 9 9 9 9 9 9 9 0 0\n" +
 		"cpu12 1 0 0 10 0 0 0 0 0 0\nintr 5 5 5\n"}.with(nil).usage(func(cpu int) bool { return cpu != 1 })
-	assert.Equal(t, Usage{Busy: 200 * time.Millisecond, Idle: time.Second}, got)
+	assert.Equal(t, Usage{User: 40 * time.Millisecond, Idle: time.Second}, got)
 }
 
 func TestTheAccountKeepsToItsLimit(t *testing.T) {

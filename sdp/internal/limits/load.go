@@ -11,11 +11,10 @@ const userHz = 10 * time.Millisecond
 
 // Usage is how some processors have spent their time since the host started.
 type Usage struct {
-	Busy, Idle time.Duration
+	User, Idle time.Duration
 }
 
-// HostUsage sums the usage of the processors that allowed accepts. Time that a
-// hypervisor took counts as neither busy nor idle.
+// HostUsage sums the usage of the processors that allowed accepts.
 func HostUsage(allowed func(cpu int) bool) Usage { return host.usage(allowed) }
 
 func (t tree) usage(allowed func(cpu int) bool) (u Usage) {
@@ -34,8 +33,8 @@ func (t tree) usage(allowed func(cpu int) bool) (u Usage) {
 			ticks, _ := strconv.ParseInt(field, 10, 64)
 			if column++; column == 4 || column == 5 {
 				u.Idle += time.Duration(ticks) * userHz
-			} else if column <= 7 {
-				u.Busy += time.Duration(ticks) * userHz
+			} else if column <= 2 {
+				u.User += time.Duration(ticks) * userHz
 			}
 		}
 	}

@@ -12,7 +12,8 @@ import (
 // A spin takes time from others only if no processor that we may use is ever idle.
 // Even then it may be just this process and its peer that fill them, and the peer
 // should use about as much as we do. So the processors are contended if none idles
-// and others use more than twice our time.
+// and other programs use more than twice our time. The kernel's own time is left out,
+// since a software RDMA device spends it on our behalf.
 //
 // Offering the processor with sched_yield would tell as well, but Linux 6.6 and
 // later charge each offer a whole time slice.
@@ -24,7 +25,7 @@ const (
 	// On a host with many processors a sample is dear. They are at least this many
 	// times their cost apart.
 	sampleFactor  = 200
-	longestSample = 250 * time.Millisecond // in case we were preempted while we took it
+	longestSample = time.Second // in case we were preempted while we took it
 
 	// A process that has not waited for this long was asleep, not kept from running, and
 	// what others did meanwhile means nothing. It takes no sample until it has been
@@ -60,10 +61,10 @@ func (c *contentionWatch) check(now time.Duration) {
 	defer c.mu.Unlock()
 	switch due := time.Duration(c.nextCheck.Swap(int64(now + checkInterval))); {
 	case now-due > asleepAfter:
-		c.sample, c.nextSample = usageSample{}, now+asleepAfter
+		c.sample, c.nextSample = usageSample{}, max(c.nextSample, now+asleepAfter)
 	case now >= c.nextSample:
-		sample := usageSample{hostUsage(), processorTime()}
-		if c.sample.Busy > 0 {
+		sample := usageSample{hostUsage(), ownUsage()}
+		if c.sample.User > 0 {
 			c.contended.Store(sample.contendedSince(c.sample))
 		}
 		c.sample, c.nextSample = sample, now+min(max(shortestSample, sampleFactor*(realtime.Now()-now)), longestSample)
@@ -73,11 +74,13 @@ func (c *contentionWatch) check(now time.Duration) {
 // A usageSample has the time used so far by the processors, and by this process.
 type usageSample struct {
 	limits.Usage
-	own time.Duration
+	own processUsage
 }
+
+type processUsage struct{ user, total time.Duration }
 
 // contendedSince reports whether the processors were contended between two samples.
 func (s usageSample) contendedSince(was usageSample) bool {
-	own := s.own - was.own
-	return s.Idle == was.Idle && s.Busy-was.Busy-own > othersFactor*own
+	others := s.User - was.User - (s.own.user - was.own.user)
+	return s.Idle == was.Idle && others > othersFactor*(s.own.total-was.own.total)
 }

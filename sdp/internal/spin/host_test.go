@@ -15,10 +15,10 @@ import (
 const ms = time.Millisecond
 
 func TestContention(t *testing.T) {
-	was := usageSample{limits.Usage{Busy: time.Hour, Idle: time.Hour}, time.Minute}
+	was := usageSample{limits.Usage{User: time.Hour, Idle: time.Hour}, processUsage{time.Minute, time.Minute}}
 	for _, c := range []struct {
 		name            string
-		busy, idle, own time.Duration
+		user, idle, own time.Duration
 		want            bool
 	}{
 		{"we and a peer fill two processors", 100 * ms, 0, 49 * ms, false},
@@ -26,9 +26,10 @@ func TestContention(t *testing.T) {
 		{"we spin beside three busy processes", 100 * ms, 0, 20 * ms, true},
 		{"we park beside them", 100 * ms, 0, 2 * ms, true},
 		{"a large host that is full", 3200 * ms, 0, 500 * ms, true},
+		{"a software device fills our processor", 10 * ms, 0, 10 * ms, false},
 		{"a sandbox that counts nothing", 0, 0, 50 * ms, false},
 	} {
-		now := usageSample{limits.Usage{Busy: was.Busy + c.busy, Idle: was.Idle + c.idle}, was.own + c.own}
+		now := usageSample{limits.Usage{User: was.User + c.user, Idle: was.Idle + c.idle}, processUsage{time.Minute + c.own, time.Minute + c.own}}
 		assert.Equal(t, c.want, now.contendedSince(was), c.name)
 	}
 }

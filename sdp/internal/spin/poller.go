@@ -14,8 +14,10 @@ import (
 // whether the poller has events that nobody is taking, and if so the waiters all
 // park until it has run.
 const (
-	// pollInterval is a few TCP round trips. A look costs under 1% of it.
+	// pollInterval is a few TCP round trips.
 	pollInterval = 100 * time.Microsecond
+	// Where system calls are slow, looks are this many times their cost apart, up to longestLimit.
+	lookFactor = 100
 	// pollDelay is added for each waiter. It is about what a message costs over TCP,
 	// where the poller waits for every runnable connection to have its turn.
 	pollDelay = 10 * time.Microsecond
@@ -24,6 +26,7 @@ const (
 var poller struct {
 	_    [64]byte
 	next atomic.Int64 // when to look, on realtime's clock, or parking
+	cost atomic.Int64 // of the last look
 	_    [64]byte
 	// running is held by the waiter that waits for the poller, and others park on it.
 	running sync.RWMutex
@@ -37,19 +40,28 @@ func letPollerRun(now time.Duration, waiters int) bool {
 }
 
 func checkPoller(now time.Duration, waiters int) bool {
-	was, interval := poller.next.Load(), pollInterval+time.Duration(waiters)*pollDelay
+	was := poller.next.Load()
 	if was == parking {
 		poller.running.RLock()
 		defer poller.running.RUnlock()
 		return true
 	}
-	if int64(now) < was || !poller.next.CompareAndSwap(was, int64(now+interval)) || !pollerHasEvents() {
+	// The first to come looks, and puts the others off meanwhile.
+	if int64(now) < was || !poller.next.CompareAndSwap(was, int64(now+longestLimit)) {
 		return false
 	}
-	poller.running.Lock()
-	defer poller.running.Unlock()
-	poller.next.Store(parking)
-	awaitPoller()
-	poller.next.Store(int64(realtime.Now() + interval))
-	return true
+	start := realtime.Now()
+	parked := pollerHasEvents()
+	end := realtime.Now()
+	cost := min(end-start, time.Duration(poller.cost.Swap(int64(end-start)))) // one slow look may be chance
+	interval := min(max(pollInterval, lookFactor*cost), longestLimit)
+	if parked {
+		poller.running.Lock()
+		defer poller.running.Unlock()
+		poller.next.Store(parking)
+		awaitPoller()
+		end = realtime.Now()
+	}
+	poller.next.Store(int64(end + interval + time.Duration(waiters)*pollDelay))
+	return parked
 }

@@ -49,7 +49,7 @@ func (g *quotaGuard) check(now time.Duration) {
 	defer g.mu.Unlock()
 	var pause time.Duration
 	if q := limits.CPUQuota(); q.Time > 0 && q.Processors() < float64(runtime.NumCPU()) {
-		if pause = g.budget.charge(q, now, processorTime()); pause > 0 {
+		if pause = g.budget.charge(q, now, ownUsage().total); pause > 0 {
 			g.pausedUntil.Store(int64(now + pause))
 		}
 	}

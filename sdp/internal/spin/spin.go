@@ -36,10 +36,11 @@ const (
 	// about what parking and being woken costs, so such a spin takes nothing from them.
 	contendedLimit = 5 * time.Microsecond
 
-	// Where a parked wait takes dearPark or more, as under emulation, spins are so
-	// long that the peer or a software device is often queued behind us. After
-	// busyLimit we then offer the processor to the kernel between polls.
+	// A spin that passes shortestLimit offers the processor to the kernel between polls.
+	// It does so from busyLimit on where a parked wait takes dearPark and no poll takes
+	// less than slowPoll, as under emulation or with many goroutines to run in between.
 	dearPark = 200 * time.Microsecond
+	slowPoll = 500 * time.Nanosecond
 )
 
 // A Waiter waits for one side of one connection.
@@ -131,14 +132,16 @@ func (w *Waiter) spin(p *policy, start time.Duration, was uint32) bool {
 	if loaded {
 		limit, leastPolls = min(limit, busyLimit), busyPolls
 	}
+	var spent, fastest time.Duration
 	for polls := 1; ; polls++ {
 		yield()
 		ready := w.stream.Ready(w.side)
 		w.yielded = realtime.Now()
-		spent := w.yielded - start
-		if polls == 1 {
-			w.crowded = spent > w.policy.limit/128
+		took := w.yielded - start - spent
+		if spent += took; polls == 1 {
+			w.crowded, fastest = took > w.policy.limit/128, took
 		}
+		fastest = min(fastest, took)
 		switch {
 		case ready && loaded:
 			p.won()
@@ -151,7 +154,9 @@ func (w *Waiter) spin(p *policy, start time.Duration, was uint32) bool {
 		case spent > limit && polls >= leastPolls:
 			p.ranOut()
 			return false
-		case spent > busyLimit && p.parked >= dearPark:
+		case p != &w.policy: // the host is busy, and somebody else would get a whole time slice
+		case spent > shortestLimit, spent > busyLimit && p.parked >= dearPark && fastest >= slowPoll && polls > freeYields:
+			// The peer, or a software device, is often queued behind us.
 			yieldThread()
 		}
 		if letPollerRun(w.yielded, w.waiters); !loaded && w.pollTightly(pollsPerYield) {

@@ -14,11 +14,11 @@ import (
 
 func yieldThread() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
 
-// processorTime returns what all the threads of the process have used.
-func processorTime() time.Duration {
-	var t unix.Timespec
-	_ = unix.ClockGettime(unix.CLOCK_PROCESS_CPUTIME_ID, &t) // every kernel has this clock
-	return time.Duration(t.Nano())
+// ownUsage covers all the threads of the process.
+func ownUsage() processUsage {
+	var u unix.Rusage
+	_ = unix.Getrusage(unix.RUSAGE_SELF, &u) // only a bad argument fails
+	return processUsage{user: time.Duration(u.Utime.Nano()), total: time.Duration(u.Utime.Nano() + u.Stime.Nano())}
 }
 
 // hostUsage covers the processors that the calling thread may run on.
