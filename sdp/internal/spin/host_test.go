@@ -49,8 +49,8 @@ func TestContendedSpinsAreShortAndLeaveNoMark(t *testing.T) {
 	assert.Equal(t, usual, w.policy)
 }
 
-// spinUnder plays a process that uses load of a processor while it parks and a
-// whole one while it spins. It returns the most that it used in a period, and the
+// spinUnder plays a process that uses load of a processor while it parks and two
+// whole ones while it spins. It returns the most that it used in a period, and the
 // share of the time that it spun.
 func spinUnder(q limits.Quota, load float64) (peak time.Duration, spun float64) {
 	const total = 10 * time.Second
@@ -61,7 +61,7 @@ func spinUnder(q limits.Quota, load float64) (peak time.Duration, spun float64) 
 			pausedUntil = now + b.charge(q, now, used)
 		}
 		if now >= pausedUntil {
-			used, spun = used+ms, spun+float64(ms)/float64(total)
+			used, spun = used+2*ms, spun+float64(ms)/float64(total)
 		} else {
 			used += time.Duration(load * float64(ms))
 		}
@@ -73,22 +73,25 @@ func spinUnder(q limits.Quota, load float64) (peak time.Duration, spun float64) 
 }
 
 func TestSpinningKeepsWellWithinAQuota(t *testing.T) {
-	half := limits.Quota{Time: 50 * ms, Period: 100 * ms}
-	peak, spun := spinUnder(half, 0.05)
-	assert.Less(t, 2*peak, half.Time, "two such processes should fit")
-	assert.Greater(t, spun, 0.05)
+	three := limits.Quota{Time: 300 * ms, Period: 100 * ms}
+	peak, spun := spinUnder(three, 0.3)
+	assert.Less(t, 2*peak, three.Time, "two such processes should fit")
+	assert.Greater(t, spun, 0.5)
 
-	peak, spun = spinUnder(half, 0.45)
-	assert.Less(t, peak, half.Time, "a load that fits without spinning")
-	assert.Less(t, spun, 0.001)
+	peak, spun = spinUnder(three, 2.7)
+	assert.Less(t, peak, three.Time, "a load that fits without spinning")
+	assert.Less(t, spun, 0.01)
 
-	_, spun = spinUnder(limits.Quota{Time: 400 * ms, Period: 100 * ms}, 0.1)
+	_, spun = spinUnder(limits.Quota{Time: 800 * ms, Period: 100 * ms}, 0.1)
 	assert.Greater(t, spun, 0.99, "a quota with room to spare")
+
+	_, spun = spinUnder(limits.Quota{Time: 200 * ms, Period: 100 * ms}, 0.1)
+	assert.Zero(t, spun, "a quota with no room for one processor to spin all the time")
 }
 
 func TestThrottlingStopsSpinning(t *testing.T) {
 	var b budget
-	q := limits.Quota{Time: 50 * ms, Period: 100 * ms, Throttled: 7}
+	q := limits.Quota{Time: 400 * ms, Period: 100 * ms, Throttled: 7}
 	assert.Zero(t, b.charge(q, time.Second, 0))
 	assert.Zero(t, b.charge(q, 2*time.Second, 0))
 	q.Throttled++

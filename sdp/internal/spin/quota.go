@@ -66,12 +66,17 @@ type budget struct {
 // charge takes the processor time that the process has used by now, and returns
 // for how long nothing may spin.
 func (b *budget) charge(q limits.Quota, now, used time.Duration) time.Duration {
+	rate := q.Processors() * quotaShare
+	if rate < 1 {
+		// Spinning on and off would leave the two ends on different processors, where each
+		// wake-up costs more than the spins have saved.
+		return time.Second
+	}
 	was := *b
 	b.at, b.used, b.throttled = now, used, q.Throttled
 	if was.at == 0 {
 		return 0
 	}
-	rate := q.Processors() * quotaShare
 	b.balance += time.Duration(rate*float64(now-was.at)) - (used - was.used)
 	b.balance = min(max(b.balance, -q.Time), q.Time/savingsShare)
 	switch {

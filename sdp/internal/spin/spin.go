@@ -18,6 +18,10 @@ const (
 	pollsPerYield = 64
 	yieldInterval = 50 * time.Microsecond
 
+	// Two ends that answer each other at once never leave their processors, and a thread
+	// that wakes there could wait for a whole time slice. So they offer them this often.
+	offerInterval = 200 * time.Microsecond
+
 	// Whichever waiter comes first looks for contention and at the quota this often,
 	// for the whole process.
 	checkInterval = 2 * time.Millisecond
@@ -55,6 +59,7 @@ type Waiter struct {
 
 	crowded bool          // the last yield ran other goroutines
 	yielded time.Duration // when that was
+	offered time.Duration // when a quick wait last offered the processor to the kernel
 	beat    uint32
 	waiters int // of the whole process, in the beat before
 }
@@ -100,7 +105,10 @@ func (w *Waiter) Wait(was uint32) {
 			return // time has passed, so the caller should look again
 		}
 		if start-w.yielded < yieldInterval && w.pollTightly(tightPolls) {
-			p.won()
+			if p.won(); p == &w.policy && start-w.offered >= offerInterval {
+				w.offered = start
+				yieldThread()
+			}
 		} else if !w.spin(p, start, was) {
 			w.stream.Wait(w.side)
 		}
