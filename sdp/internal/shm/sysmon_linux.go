@@ -16,12 +16,17 @@ import (
 // net that call is the read which follows each wake-up. Shared memory needs no read,
 // so one slow handler would freeze the rest of the process.
 //
-// A system call is enough, but each time sysmon is woken by one it runs every 20 µs
-// for a few milliseconds. So while wake-ups come close together, we instead keep a
+// A system call is enough, but each time sysmon is woken by one it runs again after
+// 20 µs, and so two more threads' wake-ups are added to ours. For steady, light
+// traffic that would be a fifth of all the processor time. There we instead keep a
 // timer just ahead of the clock, and sysmon never sleeps for longer than that.
 
-// sysmonLead is how far ahead. Sysmon acts 10 ms after it wakes from a timer, and
-// about 14 ms after it wakes from a system call, so this loses nothing.
+// Wake-ups that are less than rapidWakeUps apart seldom find sysmon asleep, and they
+// just make the call, as package net does.
+const rapidWakeUps = 500 * time.Microsecond
+
+// sysmonLead is how far ahead the timer is. Sysmon then polls within 10 to 20 ms of a
+// handler's start, as it does whenever it is already awake.
 const sysmonLead = 4 * time.Millisecond
 
 // Starting the timer wakes a thread, and closing its socket stops it. So a connection
@@ -41,6 +46,11 @@ var sysmonTimer struct {
 // keepSysmonAwake is for a goroutine that the poller may just have woken.
 func (c *conn) keepSysmonAwake() {
 	t, now := &sysmonTimer, realtime.Now()
+	rapid := now-c.sleep.lastWakeUp < rapidWakeUps
+	if c.sleep.lastWakeUp = now; rapid {
+		wakeSysmon()
+		return
+	}
 	if int64(now) < t.renewAt.Load() {
 		return
 	}
@@ -55,9 +65,11 @@ func (c *conn) keepSysmonAwake() {
 	}
 	if !pending {
 		t.lastCall = now
-		_, _, _ = unix.Syscall(unix.SYS_GETPID, 0, 0, 0)
+		wakeSysmon()
 	}
 }
+
+func wakeSysmon() { _, _, _ = unix.Syscall(unix.SYS_GETPID, 0, 0, 0) }
 
 // dropSysmonTimer must come before the socket is closed, which stops its timers.
 func (c *conn) dropSysmonTimer() {

@@ -40,13 +40,14 @@ const (
 
 // A sleeper lets both sides wait on one socket.
 type sleeper struct {
-	file    *os.File
-	raw     syscall.RawConn
-	poll    [2]func(uintptr) bool // by side; made once, so that Wait doesn't allocate
-	nudge   [2]chan struct{}
-	bells   atomic.Int32 // asked for since the socket was last read
-	wakeUps int          // those that made a system call or renewed the timer; under sysmonTimer.mu
-	owing   atomic.Bool  // a timer will send a bell that failed
+	file       *os.File
+	raw        syscall.RawConn
+	poll       [2]func(uintptr) bool // by side; made once, so that Wait doesn't allocate
+	nudge      [2]chan struct{}
+	bells      atomic.Int32  // asked for since the socket was last read
+	lastWakeUp time.Duration // of the side that leads
+	wakeUps    int           // those that made a system call or renewed the timer; under sysmonTimer.mu
+	owing      atomic.Bool   // a timer will send a bell that failed
 
 	mu          sync.Mutex
 	doing       [2]uint8
