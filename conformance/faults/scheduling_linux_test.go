@@ -56,6 +56,8 @@ const (
 	startTimer
 	startCollection
 	blockInWrite
+	idleRequest // on which it does not compute
+	afterTrickle
 )
 
 // Compute serves requests on which it computes until it is released.
@@ -69,6 +71,9 @@ func (p *Peer) Compute(None, *None) error {
 		for request := make([]byte, 1); ; {
 			if _, err := c.Read(request); err != nil {
 				return
+			}
+			if request[0] == idleRequest {
+				continue
 			}
 			if request[0] == blockInWrite {
 				s.Store(writing)
@@ -127,6 +132,7 @@ func computeBeside(t *testing.T, tr sdp.Transport, p *process) {
 		{"bystander", justCompute, func() error { return ours.exchange(64) }},
 		{"plain_bystander", justCompute, func() error { return plain.exchange(64) }},
 		{"newcomer", justCompute, func() error { return visit(t, same) }},
+		{"after_light_traffic", afterTrickle, func() error { return plain.exchange(64) }},
 		{"timer", startTimer, nil},
 		{"collection", startCollection, nil},
 		{"after_Write_waited", blockInWrite, func() error { return plain.exchange(64) }},
@@ -136,6 +142,11 @@ func computeBeside(t *testing.T, tr sdp.Transport, p *process) {
 			busy := dial(t, e)
 			defer s.release()
 			server.awaitSleep(t, 30*time.Millisecond)
+			for i := 0; c.request == afterTrickle && i < 100; i++ {
+				_, err := busy.Write([]byte{idleRequest})
+				require.NoError(t, err)
+				time.Sleep(time.Millisecond)
+			}
 			_, err := busy.Write([]byte{c.request})
 			require.NoError(t, err)
 			if c.request == blockInWrite {
