@@ -58,6 +58,8 @@ const (
 	blockInWrite
 	idleRequest // on which it does not compute
 	afterTrickle
+	floodAside // starts a Write that blocks, and reads again once it has
+	besideWrite
 )
 
 // Compute serves requests on which it computes until it is released.
@@ -71,6 +73,12 @@ func (p *Peer) Compute(None, *None) error {
 		for request := make([]byte, 1); ; {
 			if _, err := c.Read(request); err != nil {
 				return
+			}
+			if request[0] == floodAside {
+				go newFlow(c).send(forever) //nolint:errcheck // it ends with the connection
+				time.Sleep(100 * time.Millisecond)
+				s.Store(writing)
+				continue
 			}
 			if request[0] == idleRequest {
 				continue
@@ -133,6 +141,7 @@ func computeBeside(t *testing.T, tr sdp.Transport, p *process) {
 		{"plain_bystander", justCompute, func() error { return plain.exchange(64) }},
 		{"newcomer", justCompute, func() error { return visit(t, same) }},
 		{"after_light_traffic", afterTrickle, func() error { return plain.exchange(64) }},
+		{"beside_a_waiting_Write", besideWrite, func() error { return plain.exchange(64) }},
 		{"timer", startTimer, nil},
 		{"collection", startCollection, nil},
 		{"after_Write_waited", blockInWrite, func() error { return plain.exchange(64) }},
@@ -142,6 +151,12 @@ func computeBeside(t *testing.T, tr sdp.Transport, p *process) {
 			busy := dial(t, e)
 			defer s.release()
 			server.awaitSleep(t, 30*time.Millisecond)
+			if c.request == besideWrite {
+				_, err := busy.Write([]byte{floodAside})
+				require.NoError(t, err)
+				s.await(t, writing)
+				server.awaitSleep(t, 30*time.Millisecond)
+			}
 			for i := 0; c.request == afterTrickle && i < 100; i++ {
 				_, err := busy.Write([]byte{idleRequest})
 				require.NoError(t, err)

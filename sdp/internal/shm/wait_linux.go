@@ -130,6 +130,7 @@ func (c *conn) follow(s stream.Side) {
 	z.doing[s] = following
 	z.mu.Unlock()
 	<-z.nudge[s]
+	wakeSysmon() // the leader may have gone back to sleep without doing so
 	z.mu.Lock()
 }
 

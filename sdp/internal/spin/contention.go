@@ -61,6 +61,9 @@ func (c *contentionWatch) check(now time.Duration) {
 	defer c.mu.Unlock()
 	switch due := time.Duration(c.nextCheck.Swap(int64(now + checkInterval))); {
 	case now-due > asleepAfter:
+		if now-due > longestSample {
+			c.contended.Store(false) // that is old news
+		}
 		c.sample, c.nextSample = usageSample{}, max(c.nextSample, now+asleepAfter)
 	case now >= c.nextSample:
 		sample := usageSample{hostUsage(), ownUsage()}
