@@ -33,12 +33,14 @@ func TestOpenConnectionsHaveDistinctAddresses(t *testing.T) {
 			t.Cleanup(func() { c.Close() })
 			kept[c.RemoteAddr().String()] = c.RemoteAddr()
 		}
+		settled := false
 		comeAndGo := func(near net.Conn) {
 			defer near.Close()
 			far := next()
 			defer far.Close()
-			// An RDMA listener makes a port up for a client whose own is taken.
-			if tr != sdp.RDMA || kept[near.LocalAddr().String()] == nil {
+			// The listener makes a port up for a client whose own is taken. On shared memory
+			// that can happen only until it has looked at each connection that it keeps.
+			if tr != sdp.RDMA && settled || kept[near.LocalAddr().String()] == nil {
 				require.Equal(t, near.LocalAddr().String(), far.RemoteAddr().String())
 			}
 			require.Equal(t, near.RemoteAddr().String(), far.LocalAddr().String())
@@ -62,7 +64,8 @@ func TestOpenConnectionsHaveDistinctAddresses(t *testing.T) {
 		if long && tr == sdp.SharedMemory {
 			visitors = 40_000
 		}
-		for range visitors {
+		for i := range visitors {
+			settled = tr == sdp.TCP || i > 100+2*len(kept)
 			c, err := e.dial(t.Context())
 			require.NoError(t, err)
 			comeAndGo(c)

@@ -118,6 +118,9 @@ var endings = map[string]bool{"writers_wait": false, "writers_give_up": true}
 func TestStalledReadersInCgroup(t *testing.T) {
 	t.Parallel()
 	notInShortGuestRun(t)
+	if raceDetector() {
+		t.Skip("the race detector's own memory grows with the heap and with each lock")
+	}
 	readers := 1000
 	if reduced() {
 		readers = 200

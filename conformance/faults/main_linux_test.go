@@ -122,9 +122,11 @@ func notInShortGuestRun(t *testing.T) {
 }
 
 // reduced reports whether the longest loops should be cut down.
-func reduced() bool {
+func reduced() bool { return testing.Short() || raceDetector() }
+
+func raceDetector() bool {
 	info, _ := debug.ReadBuildInfo()
-	return testing.Short() || info != nil && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
+	return info != nil && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
 }
 
 // self returns a command that runs this binary in a role.

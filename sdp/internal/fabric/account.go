@@ -54,7 +54,8 @@ func (l *Link) Charged() int64 { return l.charged }
 func (l *Link) RaiseCharge(n int64, p Portion) bool {
 	m, more := &l.f.memory, n-l.charged
 	if more <= 0 {
-		return true
+		// What was charged for unread bytes must not be kept for speed past that portion.
+		return p == Needed || m.charged.Load() <= m.portion(p)
 	}
 	if limit := m.portion(p); m.charged.Add(more) > limit || !m.account.Take(more) {
 		m.charged.Add(-more)

@@ -130,7 +130,7 @@ func (r *rings) smallSpan(count, n uint32) []byte {
 }
 
 // restOfPage returns the small ring's bytes from count on that share a page with
-// the byte before. Of its pages, only that one and the header's always have memory.
+// the byte before. Touching any other but the header's could be refused with SIGBUS.
 func (r *rings) restOfPage(count uint32) []byte {
 	at := (count + r.start) % smallSize
 	if at == 0 {

@@ -129,12 +129,12 @@ func (w *writer) freeBlocks(set blockSet) {
 	}
 }
 
-// freeSmall frees an empty small ring's pages, but for the header's and the one
-// with the last byte, which the reader polls.
+// freeSmall frees an empty small ring's pages, but for the header's. Under strict
+// overcommit it also keeps the one with the last byte, which both ends touch without asking.
 func (w *writer) freeSmall(mem memory) {
 	last := w.smallOffset + (w.tail.small-1+w.start)%smallSize
 	for page := w.smallOffset / pageSize; page*pageSize < w.smallOffset+smallSize; page++ {
-		if page != headerOffset/pageSize && page != last/pageSize {
+		if page != headerOffset/pageSize && (page != last/pageSize || !strictOvercommit()) {
 			_ = punch(mem[page*pageSize:][:pageSize]) // as above
 		}
 	}

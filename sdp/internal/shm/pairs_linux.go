@@ -3,11 +3,9 @@ package shm
 import (
 	"container/list"
 	"sync"
-	"time"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/sdp/internal/stream"
 )
 
@@ -17,32 +15,35 @@ import (
 // the open connections in turn. A dialler goes through many thousands of ports
 // before it repeats one, and that leaves time to look at them all.
 
-// takeOverAge spares the work for connections that are about to be closed anyway.
-const takeOverAge = 100 * time.Millisecond
+// A connection is left alone until this many more have been accepted, which spares
+// the work for those that are about to be closed anyway.
+const takeOverAge = 64
 
 // openPairs are a listener's open connections whose diallers may still hold their names.
 type openPairs struct {
-	mu   sync.Mutex
-	list list.List // of *openPair
+	mu       sync.Mutex
+	list     list.List // of *openPair
+	accepted uint64
 }
 
 type openPair struct {
-	of       *openPairs
-	element  *list.Element
-	conn     *conn
-	hello    hello
-	accepted time.Duration
+	of      *openPairs
+	element *list.Element
+	conn    *conn
+	hello   hello
+	number  uint64 // in the order of Accept
 }
 
 func (o *openPairs) add(c *conn, h hello) {
-	p := &openPair{of: o, conn: c, hello: h, accepted: realtime.Now()}
+	p := &openPair{of: o, conn: c, hello: h}
 	c.pair = p
 	o.mu.Lock()
-	p.element = o.list.PushBack(p)
+	o.accepted++
+	p.number, p.element = o.accepted, o.list.PushBack(p)
 	next := o.list.Front().Value.(*openPair)
 	o.list.MoveToBack(next.element)
 	o.mu.Unlock()
-	if p.accepted-next.accepted >= takeOverAge {
+	if p.number-next.number >= takeOverAge {
 		next.conn.whileOpen(next.takeOverName)
 	}
 }

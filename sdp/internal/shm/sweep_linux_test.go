@@ -69,7 +69,8 @@ func TestMemoryFollowsTraffic(t *testing.T) {
 				expect(t, to, data[half:])
 			}
 			idle(a, b)
-			require.False(t, a.Ready(stream.In) || b.Ready(stream.In)) // which must touch no freed page
+			require.Equal(t, pageSize, resident(t, a))
+			require.False(t, a.Ready(stream.In) || b.Ready(stream.In)) // which touches one page each
 			require.LessOrEqual(t, resident(t, a), 3*pageSize)
 			require.Zero(t, limits.MemoryTaken())
 			require.Equal(t, before, mapped.Load())
@@ -283,7 +284,7 @@ func TestTheAcceptorTakesOverAClosedDiallersName(t *testing.T) {
 	send(t, a, parting)
 	a.Close()
 	fds := descriptors(t)
-	b.pair.accepted -= takeOverAge
+	l.pairs.accepted += takeOverAge
 	expectNext(t, l, addr)
 	_, err := Dial(t.Context(), a.local, addr)
 	require.ErrorIs(t, err, unix.EADDRINUSE)
