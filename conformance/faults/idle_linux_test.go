@@ -84,7 +84,7 @@ func TestIdleMemoryGoesBack(t *testing.T) {
 		few := count(tr, 200, 100)
 		together(t, map[string]history{
 			"one_burst": {connections: count(tr, 1000, few), traffic: func(_ int, f *flow) error { return f.exchange(burst) }},
-			"megabytes_unread": {connections: 100, traffic: func(_ int, f *flow) error {
+			"megabytes_unread": {connections: few, traffic: func(_ int, f *flow) error {
 				// How much fits is another test's concern.
 				if err := f.write(2_000_000, 100*time.Millisecond); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
 					return err
@@ -129,7 +129,10 @@ func restAfter(t *testing.T, tr sdp.Transport, h history) {
 			heap += end.collected().Heap
 			pids = append(pids, end.pid)
 		}
-		return sharedBytes(t, pids...), heap, g.kernel()
+		if !raceDetector() { // whose shadow memory has page tables of its own
+			kernel = g.kernel()
+		}
+		return sharedBytes(t, pids...), heap, kernel
 	}
 	shared0, heap0, kernel0 := held()
 
