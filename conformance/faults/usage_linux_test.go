@@ -178,7 +178,7 @@ func (e end) awaitSleep(t *testing.T, spell time.Duration) {
 // ends one, so otherwise their number would creep up by chance.
 func spareThreads() {
 	var locked, done sync.WaitGroup
-	n := runtime.GOMAXPROCS(0) + 16
+	n := runtime.GOMAXPROCS(0) + 40 // more than the goroutines that any test has in system calls at once
 	locked.Add(n)
 	for range n {
 		done.Go(func() {

@@ -135,13 +135,15 @@ func punch(b []byte) error {
 	if from >= to {
 		return nil
 	}
-	if errno := madvise(from, to, unix.MADV_REMOVE); errno != 0 {
+	if _, _, errno := unix.Syscall(unix.SYS_MADVISE, from, to-from, unix.MADV_REMOVE); errno != 0 {
 		return os.NewSyscallError("madvise", errno)
 	}
 	return nil
 }
 
+// madvise is for advice that takes as long as a few page faults. Like them it keeps its
+// processor, or else writers that wait for the kernel's lock would each get a thread.
 func madvise(from, to uintptr, advice int) unix.Errno {
-	_, _, errno := unix.Syscall(unix.SYS_MADVISE, from, to-from, uintptr(advice))
+	_, _, errno := unix.RawSyscall(unix.SYS_MADVISE, from, to-from, uintptr(advice))
 	return errno
 }
