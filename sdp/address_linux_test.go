@@ -59,7 +59,7 @@ func TestAReusedPortGetsAnotherRemoteAddr(t *testing.T) {
 }
 
 func TestTransportsDoNotShareARemoteAddr(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, RDMA)
+	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	ln := r.allowing(SharedMemory, RDMA).listen(t)
 	local := r.allowing(SharedMemory)
 	local.want = SharedMemory

@@ -13,9 +13,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/backlog"
-	"github.com/sdpnet/sdpnet/sdp/internal/card"
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
-	"github.com/sdpnet/sdpnet/sdp/internal/fakecard"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 )
 
 // fullListener returns a listener whose backlog has no room.
@@ -38,12 +38,12 @@ func (r *rig) fullListener(t *testing.T) *Listener {
 
 // An idCounter counts the ids that are made on a host: one for each try of a dial.
 type idCounter struct {
-	card.Host
+	provider.Host
 	mu  sync.Mutex
 	ids int
 }
 
-func (h *idCounter) Open() (card.Manager, error) {
+func (h *idCounter) Open() (provider.Manager, error) {
 	m, err := h.Host.Open()
 	return countedManager{m, h}, err
 }
@@ -56,11 +56,11 @@ func (h *idCounter) add(n int) int {
 }
 
 type countedManager struct {
-	card.Manager
+	provider.Manager
 	counter *idCounter
 }
 
-func (m countedManager) NewID() (card.ID, error) {
+func (m countedManager) NewID() (provider.ID, error) {
 	m.counter.add(1)
 	return m.Manager.NewID()
 }
@@ -93,7 +93,7 @@ func TestDialsThatWaitForRoomShareTheirTries(t *testing.T) {
 	const dials = 100
 	for _, want := range []Transport{RDMA, Rsocket} {
 		t.Run(want.String(), func(t *testing.T) {
-			r := fake{card: ordinary}.rig(t, want)
+			r := fakeSetup{card: ordinary}.rig(t, want)
 			counter := &idCounter{Host: r.client.card}
 			r.client.fabric.Store(fabric.New(counter, fabric.Config{MaxPinned: 1 << 30, FakeNet: fakeNet, Account: unconfined{}}))
 			ln := r.fullListener(t)
@@ -123,7 +123,7 @@ func awaitLine(t *testing.T, ln net.Listener) {
 
 func TestDialsThatWaitForASilentHostFailTogether(t *testing.T) {
 	const dials = 10
-	r := fake{card: ordinary}.rig(t, RDMA)
+	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	ln, results := r.fullListener(t), make(chan error, dials)
 	dial := func() {
 		_, err := r.dialer().DialContext(t.Context(), "tcp", ln.Addr().String())
@@ -134,25 +134,25 @@ func TestDialsThatWaitForASilentHostFailTogether(t *testing.T) {
 	for range dials - 1 {
 		go dial()
 	}
-	r.client.card.SetTiming(fakecard.Timing{Connect: 300 * time.Millisecond})
+	r.client.card.SetTiming(fake.Timing{Connect: 300 * time.Millisecond})
 	time.Sleep(50 * time.Millisecond) // for them to join
 
 	r.server.card.Cut()
 	require.ErrorIs(t, <-results, syscall.ETIMEDOUT)
 	// A try that starts from now on outlasts the test, and one that started earlier fails by itself.
-	r.client.card.SetTiming(fakecard.Timing{Connect: 10 * patience})
+	r.client.card.SetTiming(fake.Timing{Connect: 10 * patience})
 	const established = 2
 	eventually(t, "all the others to try", func() bool { return r.client.card.Live().QPs+len(results) >= established+dials-1 })
 }
 
 func TestADialOnADeadPathHoldsUpNoOther(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, RDMA)
+	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	ln := r.fullListener(t)
 	acceptAll := r.startDials(t, ln, 1)
 	awaitLine(t, ln)
 
 	from := netip.MustParseAddr("127.77.0.3")
-	lost := fake{card: ordinary}.node(t, r.network, from)
+	lost := fakeSetup{card: ordinary}.node(t, r.network, from)
 	lost.card.Cut()
 	go func() {
 		d := Dialer{Transports: r.allowed, stack: lost.stack, LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(from, 0))}

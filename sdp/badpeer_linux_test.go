@@ -11,19 +11,19 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/card"
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
-	"github.com/sdpnet/sdpnet/sdp/internal/fakecard"
-	"github.com/sdpnet/sdpnet/sdp/internal/proto"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
 // A scripted peer drives a fake card by hand, and so can say anything.
 type scripted struct {
 	t       testing.TB
-	manager card.Manager
-	qp      card.QP
-	cq      card.CQ
+	manager provider.Manager
+	qp      provider.QP
+	cq      provider.CQ
 	receive verbs.RecvRequest
 }
 
@@ -38,20 +38,20 @@ func must[T any](t testing.TB) func(T, error) T {
 }
 
 func newScripted(t testing.TB, r *rig) *scripted {
-	host := r.network.AddHost(fakecard.Options{Inline: 4096, Unchecked: true}, scriptedAddr)
+	host := r.network.AddHost(fake.Options{Inline: 4096, Unchecked: true}, scriptedAddr)
 	t.Cleanup(host.Kill)
-	return &scripted{t: t, manager: must[card.Manager](t)(host.Open())}
+	return &scripted{t: t, manager: must[provider.Manager](t)(host.Open())}
 }
 
-func (p *scripted) next() card.Event { return must[card.Event](p.t)(p.manager.Next()) }
+func (p *scripted) next() provider.Event { return must[provider.Event](p.t)(p.manager.Next()) }
 
-func (p *scripted) makeQP(id card.ID) {
+func (p *scripted) makeQP(id provider.ID) {
 	t := p.t
-	pd := must[card.PD](t)(id.Device().NewPD())
-	p.cq = must[card.CQ](t)(must[card.Channel](t)(id.Device().NewChannel()).NewCQ(128, 0, 1))
-	p.qp = must[card.QP](t)(id.NewQP(pd, p.cq, verbs.QPConfig{SendDepth: 64, RecvDepth: 64}))
+	pd := must[provider.PD](t)(id.Device().NewPD())
+	p.cq = must[provider.CQ](t)(must[provider.Channel](t)(id.Device().NewChannel()).NewCQ(128, 0, 1))
+	p.qp = must[provider.QP](t)(id.NewQP(pd, p.cq, verbs.QPConfig{SendDepth: 64, RecvDepth: 64}))
 	mem := make([]byte, 512)
-	mr := must[card.MR](t)(pd.Register(mem, verbs.AccessLocal))
+	mr := must[provider.MR](t)(pd.Register(mem, verbs.AccessLocal))
 	p.receive = verbs.RecvRequest{Data: mem, LKey: mr.LKey()}
 	for range 12 {
 		require.NoError(t, p.qp.PostRecv([]verbs.RecvRequest{p.receive}))
@@ -59,8 +59,8 @@ func (p *scripted) makeQP(id card.ID) {
 }
 
 // dial sends a hello, and returns the next event.
-func (p *scripted) dial(to netip.AddrPort, hello []byte) card.Event {
-	id := must[card.ID](p.t)(p.manager.NewID())
+func (p *scripted) dial(to netip.AddrPort, hello []byte) provider.Event {
+	id := must[provider.ID](p.t)(p.manager.NewID())
 	require.NoError(p.t, id.ResolveAddr(netip.AddrPort{}, to, time.Second))
 	p.next()
 	require.NoError(p.t, id.ResolveRoute(time.Second))
@@ -70,37 +70,37 @@ func (p *scripted) dial(to netip.AddrPort, hello []byte) card.Event {
 	return p.next()
 }
 
-func (p *scripted) send(h proto.Header, payload []byte) {
-	message := append(make([]byte, proto.HeaderLen), payload...)
+func (p *scripted) send(h sdpwire.Header, payload []byte) {
+	message := append(make([]byte, sdpwire.HeaderLen), payload...)
 	h.Put(message)
 	require.NoError(p.t, p.qp.PostSend([]verbs.SendRequest{{Data: message, Inline: true}}))
 }
 
-func goodHello(kind proto.Kind) proto.Hello {
-	return proto.Hello{Header: proto.Header{Kind: kind, Bufs: 12, Window: 1 << 20}, Newest: 1, Oldest: 1}
+func goodHello(kind sdpwire.Kind) sdpwire.Hello {
+	return sdpwire.Hello{Header: sdpwire.Header{Kind: kind, Bufs: 12, Window: 1 << 20}, Newest: 1, Oldest: 1}
 }
 
-func dataHeader(seq uint32, payload int) proto.Header {
-	return proto.Header{Kind: proto.KindData, Bufs: 12, Len: uint32(proto.HeaderLen + payload), Seq: seq, Window: 1 << 20}
+func dataHeader(seq uint32, payload int) sdpwire.Header {
+	return sdpwire.Header{Kind: sdpwire.KindData, Bufs: 12, Len: uint32(sdpwire.HeaderLen + payload), Seq: seq, Window: 1 << 20}
 }
 
 func TestALyingPeerEndsOnlyItsOwnConnection(t *testing.T) {
-	for want, lie := range map[string]func(h *proto.Header) (payload []byte){
-		"length 99":         func(h *proto.Header) []byte { h.Len = 99; return nil },
-		"sequence number 7": func(h *proto.Header) []byte { h.Seq = 7; return nil },
-		"credit count 900":  func(h *proto.Header) []byte { h.Bufs = 900; return nil },
-		"takes back":        func(h *proto.Header) []byte { h.Bufs = 2; return nil },
-		"acknowledgement":   func(h *proto.Header) []byte { h.Ack = 50; return nil },
-		"message id":        func(h *proto.Header) []byte { h.Kind = 0x42; return nil },
-		"too long":          func(h *proto.Header) []byte { h.Len += 1000; return make([]byte, 1000) },
+	for want, lie := range map[string]func(h *sdpwire.Header) (payload []byte){
+		"length 99":         func(h *sdpwire.Header) []byte { h.Len = 99; return nil },
+		"sequence number 7": func(h *sdpwire.Header) []byte { h.Seq = 7; return nil },
+		"credit count 900":  func(h *sdpwire.Header) []byte { h.Bufs = 900; return nil },
+		"takes back":        func(h *sdpwire.Header) []byte { h.Bufs = 2; return nil },
+		"acknowledgement":   func(h *sdpwire.Header) []byte { h.Ack = 50; return nil },
+		"message id":        func(h *sdpwire.Header) []byte { h.Kind = 0x42; return nil },
+		"too long":          func(h *sdpwire.Header) []byte { h.Len += 1000; return make([]byte, 1000) },
 	} {
 		t.Run(want, func(t *testing.T) {
-			r := fake{card: ordinary}.rig(t, RDMA)
+			r := fakeSetup{card: ordinary}.rig(t, RDMA)
 			ln := r.listen(t)
 			goodClient, goodServer := r.connect(t, ln, RDMA)
 
 			p := newScripted(t, r)
-			require.Equal(t, verbs.EventEstablished, p.dial(ln.l.bound, goodHello(proto.KindHello).Bytes()).Type)
+			require.Equal(t, verbs.EventEstablished, p.dial(ln.l.bound, goodHello(sdpwire.KindHello).Bytes()).Type)
 			p.send(dataHeader(1, 4), []byte("true"))
 			h := dataHeader(2, 0)
 			payload := lie(&h)
@@ -119,33 +119,33 @@ func TestALyingPeerEndsOnlyItsOwnConnection(t *testing.T) {
 }
 
 func TestHellosThatAreTurnedDown(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, RDMA)
+	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	ln := r.listen(t)
 	p := newScripted(t, r)
-	future, probe, stingy := goodHello(proto.KindHello), goodHello(proto.KindHello), goodHello(proto.KindHello)
+	future, probe, stingy := goodHello(sdpwire.KindHello), goodHello(sdpwire.KindHello), goodHello(sdpwire.KindHello)
 	future.Oldest, future.Newest, probe.Probe, stingy.Bufs = 2, 3, true, 1
 	for _, c := range []struct {
 		hello []byte
-		want  proto.Reason
+		want  sdpwire.Reason
 	}{
-		{nil, proto.BadHello}, {[]byte("GET / HTTP/1.1"), proto.BadHello}, {stingy.Bytes(), proto.BadHello},
-		{future.Bytes(), proto.BadVersion}, {probe.Bytes(), proto.ProbeAnswered},
+		{nil, sdpwire.BadHello}, {[]byte("GET / HTTP/1.1"), sdpwire.BadHello}, {stingy.Bytes(), sdpwire.BadHello},
+		{future.Bytes(), sdpwire.BadVersion}, {probe.Bytes(), sdpwire.ProbeAnswered},
 	} {
 		answer := p.dial(ln.l.bound, c.hello)
 		require.Equal(t, verbs.EventRejected, answer.Type)
-		reason, _ := proto.ParseReject(answer.PrivateData)
+		reason, _ := sdpwire.ParseReject(answer.PrivateData)
 		assert.Equal(t, c.want, reason)
 	}
 	r.connect(t, ln, RDMA)
 }
 
 func TestANewerDiallerIsServed(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, RDMA)
+	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	ln := r.listen(t)
 	p := newScripted(t, r)
-	hello := goodHello(proto.KindHello)
+	hello := goodHello(sdpwire.KindHello)
 	hello.Newest, hello.Features = 7, 0xffffffff
-	reply, err := proto.ParseHello(p.dial(ln.l.bound, hello.Bytes()).PrivateData, proto.KindHelloAck)
+	reply, err := sdpwire.ParseHello(p.dial(ln.l.bound, hello.Bytes()).PrivateData, sdpwire.KindHelloAck)
 	require.NoError(t, err)
 	assert.Equal(t, [3]int{1, 1, 0}, [3]int{int(reply.Oldest), int(reply.Newest), int(reply.Features)})
 
@@ -160,21 +160,21 @@ func TestANewerDiallerIsServed(t *testing.T) {
 }
 
 func TestAListenerThatWeCannotUnderstandMeansTCP(t *testing.T) {
-	future := goodHello(proto.KindHelloAck)
+	future := goodHello(sdpwire.KindHelloAck)
 	future.Oldest, future.Newest = 2, 2
-	for name, answer := range map[string]func(id card.ID) error{
-		"too new":        func(id card.ID) error { return id.Reject(proto.BadVersion.Bytes()) },
-		"unknown reason": func(id card.ID) error { return id.Reject(proto.Reason(200).Bytes()) },
-		"wrong version":  func(id card.ID) error { return id.Accept(verbs.ConnParams{PrivateData: future.Bytes()}) },
-		"rubbish":        func(id card.ID) error { return id.Accept(verbs.ConnParams{PrivateData: pattern(1, 100)}) },
+	for name, answer := range map[string]func(id provider.ID) error{
+		"too new":        func(id provider.ID) error { return id.Reject(sdpwire.BadVersion.Bytes()) },
+		"unknown reason": func(id provider.ID) error { return id.Reject(sdpwire.Reason(200).Bytes()) },
+		"wrong version":  func(id provider.ID) error { return id.Accept(verbs.ConnParams{PrivateData: future.Bytes()}) },
+		"rubbish":        func(id provider.ID) error { return id.Accept(verbs.ConnParams{PrivateData: pattern(1, 100)}) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			r := fake{card: ordinary}.twoHosts(t)
+			r := fakeSetup{card: ordinary}.twoHosts(t)
 			ln, err := net.Listen("tcp", scriptedAddr.String()+":0")
 			require.NoError(t, err)
 			defer ln.Close()
 			p := newScripted(t, r)
-			id := must[card.ID](t)(p.manager.NewID())
+			id := must[provider.ID](t)(p.manager.NewID())
 			require.NoError(t, id.Bind(addrPort(ln.Addr().(*net.TCPAddr)), false))
 			require.NoError(t, id.Listen(1))
 			answered := make(chan error, 1)
@@ -192,17 +192,17 @@ func TestAListenerThatWeCannotUnderstandMeansTCP(t *testing.T) {
 
 func TestStalledHandshakesAreBoundedAndTimeOut(t *testing.T) {
 	timeout := func(c *fabric.Config) { c.HandshakeTimeout = time.Second }
-	r := fake{card: ordinary, tweak: timeout}.rig(t, RDMA)
+	r := fakeSetup{card: ordinary, tweak: timeout}.rig(t, RDMA)
 	lc := r.listenConfig()
 	lc.Backlog = 4
 	ln := r.listenWith(t, lc)
 	p := newScripted(t, r)
 	for range 3 {
-		require.Equal(t, verbs.EventEstablished, p.dial(ln.l.bound, goodHello(proto.KindHello).Bytes()).Type)
+		require.Equal(t, verbs.EventEstablished, p.dial(ln.l.bound, goodHello(sdpwire.KindHello).Bytes()).Type)
 	}
 	r.connect(t, ln, RDMA)
 	for range 200 {
-		p.dial(ln.l.bound, goodHello(proto.KindHello).Bytes())
+		p.dial(ln.l.bound, goodHello(sdpwire.KindHello).Bytes())
 		require.LessOrEqual(t, r.server.pinned(), int64(2*baseSlab))
 		if r.server.card.Live().QPs < 5 {
 			break // the first ones have timed out already

@@ -12,12 +12,12 @@ import (
 
 	"github.com/sdpnet/sdpnet/sdp/internal/backlog"
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
-	"github.com/sdpnet/sdpnet/sdp/internal/proto"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/rsocket"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
-	"github.com/sdpnet/sdpnet/sdp/internal/rsocket"
 	"github.com/sdpnet/sdpnet/sdp/internal/shm"
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // An absence is the finding that this host has no RDMA. Dials that can fall back
@@ -110,7 +110,7 @@ func (d *dialing) dialFast(ctx context.Context, remote netip.AddrPort, quick boo
 		ctx, cancel = context.WithTimeout(ctx, time.Until(deadline)/2) // the rest is TCP's
 		defer cancel()
 	}
-	var s stream.Stream
+	var s transport.Stream
 	t, err := SharedMemory, errors.ErrUnsupported
 	switch {
 	case !d.allowed.has(SharedMemory):
@@ -136,7 +136,7 @@ func (d *dialing) dialFast(ctx context.Context, remote netip.AddrPort, quick boo
 }
 
 // dialFabric tries RDMA, and keeps track of the hosts that it can't reach.
-func (d *dialing) dialFabric(ctx context.Context, remote netip.AddrPort) (stream.Stream, Transport, error) {
+func (d *dialing) dialFabric(ctx context.Context, remote netip.AddrPort) (transport.Stream, Transport, error) {
 	f, host, start := d.rdma(), remote.Addr(), time.Now()
 	route := fabric.Route{Local: d.fabricSource(host), Remote: remote, Devices: d.devices}
 	if d.allowed.has(TCP) {
@@ -179,7 +179,7 @@ func (d *dialing) fabricSource(peer netip.Addr) netip.AddrPort {
 
 // dialOrWait waits for room if the backlog is full, as a TCP dial does, unless
 // the dial can go on to TCP.
-func (d *dialing) dialOrWait(ctx context.Context, f *fabric.Fabric, route fabric.Route) (s stream.Stream, t Transport, err error) {
+func (d *dialing) dialOrWait(ctx context.Context, f *fabric.Fabric, route fabric.Route) (s transport.Stream, t Transport, err error) {
 	if d.allowed.has(TCP) {
 		return d.dialProtocols(ctx, f, route)
 	}
@@ -190,19 +190,19 @@ func (d *dialing) dialOrWait(ctx context.Context, f *fabric.Fabric, route fabric
 			backlog.Dismiss(key) // or each would wait out the silence in turn
 		}
 		reject := rejection(err)
-		return reject == nil || reject.Reason != proto.BacklogFull
+		return reject == nil || reject.Reason != sdpwire.BacklogFull
 	}
 	// Each try makes a queue pair, so a dial that finds others waiting joins them without one.
 	if !backlog.Hurry(key) && try() {
 		return s, t, err
 	}
 	if ended := backlog.Wait(ctx, key, firstBacklogPause, longestBacklogPause, try); ended != nil {
-		return nil, t, fmt.Errorf("%w: %s", ended, (&fabric.RejectError{Reason: proto.BacklogFull}).Error())
+		return nil, t, fmt.Errorf("%w: %s", ended, (&fabric.RejectError{Reason: sdpwire.BacklogFull}).Error())
 	}
 	return s, t, err
 }
 
-func (d *dialing) dialProtocols(ctx context.Context, f *fabric.Fabric, route fabric.Route) (stream.Stream, Transport, error) {
+func (d *dialing) dialProtocols(ctx context.Context, f *fabric.Fabric, route fabric.Route) (transport.Stream, Transport, error) {
 	t := RDMA
 	if !d.allowed.has(RDMA) {
 		t = Rsocket

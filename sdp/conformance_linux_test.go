@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sdpnet/sdpnet/conformance"
-	"github.com/sdpnet/sdpnet/sdp/internal/fakecard"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
 )
 
 func (r *rig) conform(t *testing.T, differences map[string]string) {
@@ -46,10 +46,10 @@ func TestConformanceSharedMemory(t *testing.T) {
 }
 
 func TestConformanceFakeCard(t *testing.T) {
-	for name, f := range map[string]fake{
-		"ordinary":            {card: fakecard.Options{Inline: 236, Vectors: 2}},
-		"no inline, in 6 MiB": {card: fakecard.Options{Deferred: true, WithholdFlush: true, LateEstablished: true}, budget: 6 << 20},
-		"iWARP":               {card: fakecard.Options{IWARP: true, Inline: 48, Deferred: true, PurgeOnClose: true}},
+	for name, f := range map[string]fakeSetup{
+		"ordinary":            {card: fake.Options{Inline: 236, Vectors: 2}},
+		"no inline, in 6 MiB": {card: fake.Options{Deferred: true, WithholdFlush: true, LateEstablished: true}, budget: 6 << 20},
+		"iWARP":               {card: fake.Options{IWARP: true, Inline: 48, Deferred: true, PurgeOnClose: true}},
 	} {
 		t.Run(name, func(t *testing.T) { f.rig(t, RDMA).conform(t, nil) })
 	}

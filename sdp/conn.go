@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // A Conn is a connection over shared memory or RDMA. Its methods behave as
@@ -27,7 +27,7 @@ type Conn struct {
 type conn struct {
 	in, out side
 
-	stream        stream.Stream
+	stream        transport.Stream
 	transport     Transport
 	network       string
 	local, remote *net.TCPAddr
@@ -45,13 +45,13 @@ type conn struct {
 }
 
 // newConn must be called outside any synctest bubble.
-func (sc scope) newConn(s stream.Stream, t Transport, network string, o options, ends addrPair, acceptedBy *listener) *Conn {
+func (sc scope) newConn(s transport.Stream, t Transport, network string, o options, ends addrPair, acceptedBy *listener) *Conn {
 	c := &conn{
 		stream: s, transport: t, network: network, counters: &sc.counters, options: o, ends: ends, acceptedBy: acceptedBy,
 		local: net.TCPAddrFromAddrPort(ends.local), remote: net.TCPAddrFromAddrPort(ends.remote),
 	}
-	c.in.init(s, stream.In, sc.env.Spin)
-	c.out.init(s, stream.Out, sc.env.Spin)
+	c.in.init(s, transport.In, sc.env.Spin)
+	c.out.init(s, transport.Out, sc.env.Spin)
 	s.Tune(o.tuning())
 	c.counters.open(c)
 	outer := &Conn{c: c}
@@ -162,7 +162,7 @@ func (c *conn) write(p []byte) (n int, err error) {
 		if err != nil {
 			// TCP learns of a close only from the answer to a write, and programs
 			// count on that: crypto/tls writes an alert when it closes second.
-			if errors.Is(err, stream.ErrPeerClosed) && n == 0 && !waited && len(p) <= maxUnheard && !c.failed.Swap(true) {
+			if errors.Is(err, transport.ErrPeerClosed) && n == 0 && !waited && len(p) <= maxUnheard && !c.failed.Swap(true) {
 				return len(p), nil
 			}
 			return n, c.writeFailure(err)
@@ -175,7 +175,7 @@ func (c *conn) write(p []byte) (n int, err error) {
 }
 
 func (c *conn) writeFailure(err error) error {
-	if again := c.failed.Swap(true); errors.Is(err, stream.ErrPeerClosed) || again && errors.Is(err, syscall.ECONNRESET) {
+	if again := c.failed.Swap(true); errors.Is(err, transport.ErrPeerClosed) || again && errors.Is(err, syscall.ECONNRESET) {
 		return syscall.EPIPE
 	}
 	return err

@@ -113,7 +113,7 @@ func TestAStuckFileHoldsUpNeitherCloseNorDeadlines(t *testing.T) {
 
 // Bytes go through a chain of relays that joins each kind of connection to each.
 func TestRelaysCarryEverythingAndHoldNothingWhenIdle(t *testing.T) {
-	r := fake{card: ordinary, tweak: tickEvery(50 * time.Millisecond)}.rig(t, RDMA)
+	r := fakeSetup{card: ordinary, tweak: tickEvery(50 * time.Millisecond)}.rig(t, RDMA)
 	var first, last net.Conn
 	for _, hop := range []*rig{localRig(TCP), r, localRig(SharedMemory), localRig(TCP), localRig(SharedMemory), r, r, localRig(TCP)} {
 		c, s := hop.connect(t, hop.listen(t), hop.want)

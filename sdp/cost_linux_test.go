@@ -12,8 +12,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/card"
-	"github.com/sdpnet/sdpnet/sdp/internal/fakecard"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
@@ -68,10 +68,10 @@ func TestSteadyTrafficAllocatesNothing(t *testing.T) {
 	}
 }
 
-func total(c fakecard.Calls) int { return c.PostSend + c.PostRecv + c.Poll + c.Arm }
+func total(c fake.Calls) int { return c.PostSend + c.PostRecv + c.Poll + c.Arm }
 
 func TestASmallWriteIsOneCallIntoTheCard(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, RDMA)
+	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	c, s := r.pair(t)
 	b := make([]byte, 64)
 	const rounds = 1000
@@ -100,7 +100,7 @@ func TestASmallWriteIsOneCallIntoTheCard(t *testing.T) {
 }
 
 func TestWritesThatOutrunTheFabricAreJoined(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, RDMA)
+	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	c, s := r.pair(t)
 	eventually(t, "large receives", func() bool {
 		transfer(t, c, s, 4<<20)
@@ -143,7 +143,7 @@ func TestConnectionsShareNoLockOnTheDataPath(t *testing.T) {
 // message of a round trip takes, with no transport above them.
 func bareCard(b *testing.B, r *rig) func() {
 	p := newScripted(b, r)
-	ln := must[card.ID](b)(p.manager.NewID())
+	ln := must[provider.ID](b)(p.manager.NewID())
 	address := netip.AddrPortFrom(scriptedAddr, 9)
 	require.NoError(b, ln.Bind(address, false))
 	require.NoError(b, ln.Listen(1))
@@ -177,7 +177,7 @@ func bareCard(b *testing.B, r *rig) func() {
 // BenchmarkFakeCardOwnCPU times a 64-byte Write and its Read. For our own part
 // it takes off the time of the fake card alone, measured in turn with it.
 func BenchmarkFakeCardOwnCPU(b *testing.B) {
-	r := fake{card: fakecard.Options{Inline: 236, Unchecked: true}}.rig(b, RDMA)
+	r := fakeSetup{card: fake.Options{Inline: 236, Unchecked: true}}.rig(b, RDMA)
 	c, s := r.pair(b)
 	buf, bare := make([]byte, 64), bareCard(b, r)
 	const batch = 1000

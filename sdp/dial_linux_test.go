@@ -107,7 +107,7 @@ func TestAPastDeadlineStopsEveryTransport(t *testing.T) {
 }
 
 func TestTheSoonerOfDeadlineAndTimeoutEndsADial(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, RDMA)
+	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	ln := r.listen(t)
 	r.server.card.Cut()
 	defer r.server.card.Mend()

@@ -8,7 +8,7 @@ import (
 	"syscall"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
-	"github.com/sdpnet/sdpnet/sdp/internal/proto"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
 	"github.com/sdpnet/sdpnet/sdp/internal/shm"
 	"github.com/sdpnet/sdpnet/verbs"
 )
@@ -78,7 +78,7 @@ func fallbackReason(err error) string {
 		return "no-rdma"
 	case errors.Is(err, fabric.ErrSilent):
 		return "no-answer"
-	case errors.Is(err, shm.ErrMemoryShort), errors.Is(err, fabric.ErrNoMemory), reject != nil && reject.Reason == proto.NoMemory:
+	case errors.Is(err, shm.ErrMemoryShort), errors.Is(err, fabric.ErrNoMemory), reject != nil && reject.Reason == sdpwire.NoMemory:
 		return "no-memory"
 	case errors.Is(err, fabric.ErrWrongDevice):
 		return "wrong-device"

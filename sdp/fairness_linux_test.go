@@ -14,7 +14,7 @@ func TestAFloodStarvesNeitherItsWorkerNorNewConnections(t *testing.T) {
 	t.Setenv("SDP_SPIN", "0") // so that every wait depends on the worker
 	for _, want := range []Transport{RDMA, Rsocket} {
 		t.Run(want.String(), func(t *testing.T) {
-			r := fake{card: ordinary, tweak: func(c *fabric.Config) { c.Workers = 1 }}.rig(t, want)
+			r := fakeSetup{card: ordinary, tweak: func(c *fabric.Config) { c.Workers = 1 }}.rig(t, want)
 			ln := r.listen(t)
 			source, sink := r.connect(t, ln, want)
 			var flood sync.WaitGroup

@@ -16,13 +16,13 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
-	"github.com/sdpnet/sdpnet/sdp/internal/fakecard"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
 // twoHosts is a fake rig that may fall back. It leaves out shared memory, which
 // would notice that the hosts are one.
-func (f fake) twoHosts(t *testing.T) *rig {
+func (f fakeSetup) twoHosts(t *testing.T) *rig {
 	r := f.rig(t, RDMA)
 	r.allowed = []Transport{RDMA, Rsocket, TCP}
 	return r
@@ -37,7 +37,7 @@ func requireNoArrival(t *testing.T, ln *Listener) {
 }
 
 func TestOneAcceptServesEveryTransport(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, RDMA)
+	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	r.allowed = nil
 	ln := r.listen(t)
 	for want, allowed := range map[Transport][]Transport{SharedMemory: nil, RDMA: {TCP, Rsocket, RDMA}, TCP: {TCP}} {
@@ -52,9 +52,9 @@ func TestOneAcceptServesEveryTransport(t *testing.T) {
 }
 
 func TestAPlainServerThatSpeaksFirst(t *testing.T) {
-	for _, card := range []fakecard.Options{ordinary, {IWARP: true}} {
+	for _, card := range []fake.Options{ordinary, {IWARP: true}} {
 		t.Setenv("SDP_DEVICE", "fake0")
-		r := fake{card: card}.twoHosts(t)
+		r := fakeSetup{card: card}.twoHosts(t)
 		ln, err := net.Listen("tcp", r.host+":0")
 		require.NoError(t, err)
 		defer ln.Close()
@@ -69,7 +69,7 @@ func TestAPlainServerThatSpeaksFirst(t *testing.T) {
 }
 
 func TestASilentHostIsRememberedAndProbed(t *testing.T) {
-	r := fake{card: ordinary}.twoHosts(t)
+	r := fakeSetup{card: ordinary}.twoHosts(t)
 	ln := r.listen(t)
 	r.server.card.Stop()
 	start := time.Now()
@@ -90,7 +90,7 @@ func TestASilentHostIsRememberedAndProbed(t *testing.T) {
 }
 
 func TestAHostThatHasAnsweredGetsLonger(t *testing.T) {
-	r := fake{card: ordinary}.twoHosts(t)
+	r := fakeSetup{card: ordinary}.twoHosts(t)
 	ln := r.listen(t)
 	r.connect(t, ln, RDMA)
 	r.server.card.Stop()
@@ -99,7 +99,7 @@ func TestAHostThatHasAnsweredGetsLonger(t *testing.T) {
 }
 
 func TestAShortDeadlineKeepsTimeForTCP(t *testing.T) {
-	r := fake{card: ordinary}.twoHosts(t)
+	r := fakeSetup{card: ordinary}.twoHosts(t)
 	ln := r.listen(t)
 	r.connect(t, ln, RDMA) // so that the dial would wait 5 s
 	r.server.card.Cut()
@@ -111,7 +111,7 @@ func TestAShortDeadlineKeepsTimeForTCP(t *testing.T) {
 }
 
 func TestIWARPIsUsedOnlyWhenAskedFor(t *testing.T) {
-	r := fake{card: fakecard.Options{IWARP: true}}.twoHosts(t)
+	r := fakeSetup{card: fake.Options{IWARP: true}}.twoHosts(t)
 	ln := r.listen(t)
 	r.connect(t, ln, TCP)
 	assert.Equal(t, map[string]uint64{"wrong-device": 1}, r.client.stats().Fallbacks)
@@ -121,7 +121,7 @@ func TestIWARPIsUsedOnlyWhenAskedFor(t *testing.T) {
 }
 
 func TestRDMAAloneReportsTheRealError(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, RDMA)
+	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	ln := r.listen(t)
 	d := r.dialer()
 
@@ -142,7 +142,7 @@ func TestRDMAAloneReportsTheRealError(t *testing.T) {
 }
 
 func TestCancellingAtEveryStepLeaksNothing(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, RDMA)
+	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	ln := r.listen(t)
 	var connected, cancelled int
 	for i := 0; connected < 20 || cancelled < 100; i++ {
@@ -169,7 +169,7 @@ func TestCancellingAtEveryStepLeaksNothing(t *testing.T) {
 }
 
 func TestAHostWithoutRDMAGoesOnWithoutIt(t *testing.T) {
-	r := fake{card: ordinary}.twoHosts(t)
+	r := fakeSetup{card: ordinary}.twoHosts(t)
 	why := fmt.Errorf("%w: install them", verbs.ErrNoLibrary)
 	r.server.card.FailOpen(why)
 	r.client.card.FailOpen(why)
@@ -187,7 +187,7 @@ func TestAHostWithoutRDMAGoesOnWithoutIt(t *testing.T) {
 }
 
 func TestNoDescriptorIsNoReasonToFallBack(t *testing.T) {
-	r := fake{card: ordinary}.twoHosts(t)
+	r := fakeSetup{card: ordinary}.twoHosts(t)
 	ln := r.listen(t)
 	r.client.card.FailOpen(fmt.Errorf("opening a channel: %w", syscall.EMFILE))
 	_, err := r.dialer().Dial("tcp", ln.Addr().String())
@@ -220,7 +220,7 @@ func TestControlCanForbidAnyTransport(t *testing.T) {
 }
 
 func TestDevicesKeepBothEndsToThoseNamed(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, RDMA)
+	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	other := serverAddr.Next().Next()
 	r.server.card.AddDevice("fake1", other)
 	dial := func(host string, ln net.Listener) (net.Conn, error) {
@@ -288,7 +288,7 @@ func TestFallbackReasons(t *testing.T) {
 		}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			r := fake{card: ordinary}.twoHosts(t)
+			r := fakeSetup{card: ordinary}.twoHosts(t)
 			d := r.dialer()
 			address := c.setUp(t, r, d)
 			conn, err := d.Dial("tcp", address)

@@ -13,16 +13,16 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
-	"github.com/sdpnet/sdpnet/sdp/internal/fakecard"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
 )
 
 // eachCard runs a test on fake cards that deliver at once and later.
 func eachCard(t *testing.T, test func(t *testing.T, r *rig)) {
-	for name, card := range map[string]fakecard.Options{
+	for name, card := range map[string]fake.Options{
 		"prompt":   ordinary,
 		"deferred": {Deferred: true, WithholdFlush: true},
 	} {
-		t.Run(name, func(t *testing.T) { test(t, fake{card: card}.rig(t, RDMA)) })
+		t.Run(name, func(t *testing.T) { test(t, fakeSetup{card: card}.rig(t, RDMA)) })
 	}
 }
 
@@ -53,8 +53,8 @@ func TestTheHandshakesLastPacketIsLost(t *testing.T) {
 	for _, transport := range []Transport{RDMA, Rsocket} {
 		lossy := func(t *testing.T) *rig {
 			soon := func(c *fabric.Config) { c.HandshakeTimeout = 2 * time.Second }
-			r := fake{card: fakecard.Options{LateEstablished: true}, tweak: soon}.rig(t, transport)
-			r.server.card.SetTiming(fakecard.Timing{Send: patience, Resend: time.Hour})
+			r := fakeSetup{card: fake.Options{LateEstablished: true}, tweak: soon}.rig(t, transport)
+			r.server.card.SetTiming(fake.Timing{Send: patience, Resend: time.Hour})
 			return r
 		}
 		t.Run(transport.String()+"/the kernel is told, but not at once", func(t *testing.T) {
@@ -74,7 +74,7 @@ func TestTheHandshakesLastPacketIsLost(t *testing.T) {
 			require.ErrorIs(t, err, syscall.ECONNRESET)
 		})
 		t.Run(transport.String()+"/a loan does not hide an abort", func(t *testing.T) {
-			c, s := fake{card: fakecard.Options{LateEstablished: true}}.rig(t, transport).pair(t)
+			c, s := fakeSetup{card: fake.Options{LateEstablished: true}}.rig(t, transport).pair(t)
 			transfer(t, c, s, 1)
 			_, err := c.Write([]byte{1})
 			require.NoError(t, err)
@@ -145,7 +145,7 @@ func TestAKilledPeerIsAResetNeverAnEnd(t *testing.T) {
 
 func TestACutLinkFailsBusyAndIdleConnections(t *testing.T) {
 	t.Parallel()
-	r := fake{card: ordinary}.rig(t, RDMA)
+	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	c, s := r.pair(t)
 	quiet, _ := r.pair(t)
 	patient, other := r.pair(t)
@@ -169,7 +169,7 @@ func TestACutLinkFailsBusyAndIdleConnections(t *testing.T) {
 
 func TestABlockedWriterLearnsOfACutLinkWithoutKeepAlive(t *testing.T) {
 	t.Parallel()
-	r := fake{card: ordinary}.rig(t, RDMA)
+	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	c, _ := r.pair(t)
 	require.NoError(t, c.SetKeepAlive(false))
 	fill(t, c, make([]byte, 1<<20), 256<<10)
@@ -182,8 +182,8 @@ func TestABlockedWriterLearnsOfACutLinkWithoutKeepAlive(t *testing.T) {
 
 func TestKeepAliveGivesUpAfterItsProbes(t *testing.T) {
 	t.Parallel()
-	r := fake{card: ordinary}.rig(t, RDMA)
-	r.client.card.SetTiming(fakecard.Timing{Send: time.Hour})
+	r := fakeSetup{card: ordinary}.rig(t, RDMA)
+	r.client.card.SetTiming(fake.Timing{Send: time.Hour})
 	c, _ := r.pair(t)
 	require.NoError(t, c.SetKeepAliveConfig(net.KeepAliveConfig{Enable: true, Idle: time.Second, Interval: time.Second, Count: 1}))
 
@@ -212,7 +212,7 @@ func TestARemovedDeviceIsLetGoAndUsedAgain(t *testing.T) {
 		require.ErrorContains(t, readErr, "fake0 was removed")
 		require.Error(t, writeErr)
 		eventually(t, "only the wildcard listener to be left", func() bool {
-			return assert.ObjectsAreEqual(fakecard.Resources{IDs: 1, Managers: 1}, r.server.card.Live())
+			return assert.ObjectsAreEqual(fake.Resources{IDs: 1, Managers: 1}, r.server.card.Live())
 		})
 
 		r.server.card.RestoreDevice("fake0")

@@ -17,7 +17,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/fakecard"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
 )
 
 // useOnce has one connection come and go on a new listener at host.
@@ -34,10 +34,10 @@ func (r *rig) useOnce(t *testing.T, host string) net.Listener {
 
 func TestAWildcardListenerKeepsAnIDToHearOfRemoval(t *testing.T) {
 	t.Parallel()
-	r := fake{card: ordinary}.rig(t, RDMA)
+	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	idsAre := func(n int) {
 		eventually(t, strconv.Itoa(n)+" ids and nothing else", func() bool {
-			return assert.ObjectsAreEqual(fakecard.Resources{IDs: n, Managers: 1}, r.server.card.Live())
+			return assert.ObjectsAreEqual(fake.Resources{IDs: n, Managers: 1}, r.server.card.Live())
 		})
 	}
 	r.useOnce(t, "")

@@ -15,7 +15,7 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/sdp/internal/shm"
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 const (
@@ -108,7 +108,7 @@ func (lc *ListenConfig) newListener(sc scope, network, host string, tcp *net.TCP
 		// A Multipath TCP socket doesn't report its zone.
 		l.bound = netip.AddrPortFrom(l.bound.Addr().WithZone(zone), l.bound.Port())
 	}
-	l.gate = stream.NewGate(lc.MaxConns, func() { l.tcpConns.sweep(l.gate) })
+	l.gate = transport.NewGate(lc.MaxConns, func() { l.tcpConns.sweep(l.gate) })
 	l.deadline.changed = l.onDeadline
 	return l
 }

@@ -16,7 +16,7 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/sdp/internal/shm"
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // errorLife is how long an Accept error stays on offer before we check that its
@@ -43,7 +43,7 @@ type listener struct {
 	shm    *shm.Listener
 	rdmaLn *fabric.Listener
 
-	gate     *stream.Gate
+	gate     *transport.Gate
 	tcpConns tcpConns
 	pairs    pairTable
 	// Each transport offers one arrival at a time, so Accept takes them in turn.
@@ -58,7 +58,7 @@ type listener struct {
 // An arrival is a TCP connection, a stream or an error.
 type arrival struct {
 	tcp       *net.TCPConn
-	stream    stream.Stream
+	stream    transport.Stream
 	transport Transport
 	err       error
 }
@@ -99,7 +99,7 @@ func (l *Listener) Accept() (net.Conn, error) {
 
 // adopt makes a Conn of a stream that has arrived. If the client's address has
 // no port left to tell it apart by, it resets the stream and returns nil.
-func (l *listener) adopt(s stream.Stream, t Transport) *Conn {
+func (l *listener) adopt(s transport.Stream, t Transport) *Conn {
 	ends, ok := l.pairs.claim(endsOf(s))
 	if !ok {
 		s.Abort()
@@ -279,7 +279,7 @@ func (t *tcpConns) add(c *net.TCPConn) {
 	t.open = append(t.open, weak.Make(c))
 }
 
-func (t *tcpConns) sweep(gate *stream.Gate) {
+func (t *tcpConns) sweep(gate *transport.Gate) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.open = slices.DeleteFunc(t.open, func(p weak.Pointer[net.TCPConn]) bool {

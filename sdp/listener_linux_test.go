@@ -14,9 +14,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
-	"github.com/sdpnet/sdpnet/sdp/internal/fakecard"
-	"github.com/sdpnet/sdpnet/sdp/internal/settings"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
@@ -35,7 +35,7 @@ func requireTurnedAway(t *testing.T, r *rig, ln net.Listener) {
 }
 
 func TestMaxConnsCoversEveryTransport(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, RDMA)
+	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	ln := r.listenWith(t, &ListenConfig{MaxConns: 3, stack: r.server.stack})
 	accepted := map[Transport]net.Conn{}
 	for _, transport := range threeTransports {
@@ -55,7 +55,7 @@ func TestMaxConnsCoversEveryTransport(t *testing.T) {
 }
 
 func TestATransportThatIsNotAllowedIsTurnedAway(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, RDMA)
+	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	for _, allowed := range threeTransports {
 		r.allowed = []Transport{allowed}
 		ln := r.listen(t)
@@ -71,7 +71,7 @@ func TestATransportThatIsNotAllowedIsTurnedAway(t *testing.T) {
 }
 
 func TestAFullBacklogMakesADialWait(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, RDMA)
+	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	lc := r.listenConfig()
 	lc.Backlog = 2
 	ln := r.listenWith(t, lc)
@@ -91,7 +91,7 @@ func TestAFullBacklogMakesADialWait(t *testing.T) {
 }
 
 func TestAcceptTakesTheTransportsInTurn(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, RDMA)
+	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	ln := r.listenWith(t, &ListenConfig{stack: r.server.stack})
 	const each = 100
 	for _, transport := range threeTransports {
@@ -115,7 +115,7 @@ func TestAcceptTakesTheTransportsInTurn(t *testing.T) {
 }
 
 func TestAListenerServesOnlyItsAddress(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, RDMA)
+	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	other := serverAddr.Next().Next()
 	r.server.card.AddDevice("fake1", other)
 	for _, c := range []struct{ network, host string }{{"tcp", "127.0.0.1"}, {"tcp", other.String()}, {"tcp6", "::"}} {
@@ -141,7 +141,7 @@ func TestConnectionsAreSpreadOverWorkersAndVectors(t *testing.T) {
 		*c = new(stack).fabricConfig(env)
 		c.FakeNet = fakeNet
 	}
-	r := fake{card: fakecard.Options{Vectors: 4}, tweak: fromEnv}.rig(t, RDMA)
+	r := fakeSetup{card: fake.Options{Vectors: 4}, tweak: fromEnv}.rig(t, RDMA)
 	ln := r.listen(t)
 	for range 6 {
 		r.connect(t, ln, RDMA)
@@ -150,12 +150,12 @@ func TestConnectionsAreSpreadOverWorkersAndVectors(t *testing.T) {
 	assert.Equal(t, map[string][]int{"fake0": {2, 2, 2}}, stats.Workers)
 	assert.Equal(t, map[int]int{0: 2, 1: 2, 2: 2}, r.server.card.Live().CQsByVector)
 	assert.EqualValues(t, 2<<20, stats.PinnedBudget)
-	assert.Equal(t, fakecard.Terms{TOS: 106, HasTOS: true, AckTimeout: 17, Retry: 6}, r.client.card.LastDial())
+	assert.Equal(t, fake.Terms{TOS: 106, HasTOS: true, AckTimeout: 17, Retry: 6}, r.client.card.LastDial())
 }
 
 func TestEachInlineLimit(t *testing.T) {
 	for _, inline := range []int{0, 16, 32, 48, 96, 101, 216, 236, 512} {
-		r := fake{card: fakecard.Options{Inline: inline}}.rig(t, RDMA)
+		r := fakeSetup{card: fake.Options{Inline: inline}}.rig(t, RDMA)
 		c, s := r.pair(t)
 		for size := 1; size < 520; size++ {
 			data, got := pattern(byte(size), size), make([]byte, size)
@@ -195,7 +195,7 @@ func TestALinkLocalAddressKeepsItsZone(t *testing.T) {
 }
 
 func TestWhatControlForbidsNoTransportAllows(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, RDMA)
+	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	r.host = "::"
 	listen := func(set func(fd int) error) *Listener {
 		return r.listenWith(t, &ListenConfig{stack: r.server.stack, Control: func(_, _ string, raw syscall.RawConn) (err error) {

@@ -24,7 +24,7 @@ func tickEvery(d time.Duration) func(*fabric.Config) {
 func (n node) pinned() int64 { return n.card.Live().Pinned }
 
 func TestPinnedMemoryFollowsTraffic(t *testing.T) {
-	r := fake{card: ordinary, budget: 6 << 20, tweak: tickEvery(100 * time.Millisecond)}.rig(t, RDMA)
+	r := fakeSetup{card: ordinary, budget: 6 << 20, tweak: tickEvery(100 * time.Millisecond)}.rig(t, RDMA)
 	c, s := r.pair(t)
 	for range 100 {
 		transfer(t, c, s, 64)
@@ -59,7 +59,7 @@ func fill(t *testing.T, c net.Conn, data []byte, want int) {
 }
 
 func TestAStalledReaderPinsNothingExtra(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, RDMA)
+	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	c, s := r.pair(t)
 	data := pattern(1, 2<<20)
 	fill(t, c, data, 256<<10)
@@ -79,7 +79,7 @@ func TestAStalledReaderPinsNothingExtra(t *testing.T) {
 
 func TestNewConnectionsCallMemoryBack(t *testing.T) {
 	const budget = 3 << 20
-	r := fake{card: ordinary, budget: budget, tweak: tickEvery(time.Hour)}.twoHosts(t)
+	r := fakeSetup{card: ordinary, budget: budget, tweak: tickEvery(time.Hour)}.twoHosts(t)
 	ln := r.listen(t)
 	c, s := r.connect(t, ln, RDMA)
 	transfer(t, c, s, 8<<20)
@@ -110,7 +110,7 @@ func TestNewConnectionsCallMemoryBack(t *testing.T) {
 func TestBusyConnectionsShareALockedMemoryLimit(t *testing.T) {
 	card := ordinary
 	card.MaxPinned, card.Deferred = 512<<10, true // far less than the budget
-	r := fake{card: card, tweak: tickEvery(20 * time.Millisecond)}.rig(t, RDMA)
+	r := fakeSetup{card: card, tweak: tickEvery(20 * time.Millisecond)}.rig(t, RDMA)
 	ln := r.listen(t)
 	var wg sync.WaitGroup
 	for range 12 {
@@ -145,7 +145,7 @@ func TestASlowReaderDoesNotHoldUpTheOtherDirection(t *testing.T) {
 }
 
 func TestOnlyOneDialWaitsForAStoppedPeersMemory(t *testing.T) {
-	f := fake{card: ordinary, budget: 1 << 20, tweak: tickEvery(time.Hour)}
+	f := fakeSetup{card: ordinary, budget: 1 << 20, tweak: tickEvery(time.Hour)}
 	r := f.rig(t, RDMA)
 	c, s := r.pair(t)
 	transfer(t, s, c, 4<<20)
@@ -153,7 +153,7 @@ func TestOnlyOneDialWaitsForAStoppedPeersMemory(t *testing.T) {
 	defer r.server.card.Continue()
 
 	third := *r
-	third.server, third.host = fake{card: ordinary}.node(t, r.network, scriptedAddr), scriptedAddr.String()
+	third.server, third.host = fakeSetup{card: ordinary}.node(t, r.network, scriptedAddr), scriptedAddr.String()
 	ln, d := third.listen(t), r.dialer()
 	for {
 		c, err := d.Dial("tcp", ln.Addr().String())

@@ -14,7 +14,7 @@ import (
 )
 
 func TestCountersOutliveConnections(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, RDMA)
+	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	c, s := r.pair(t)
 	transfer(t, c, s, 300)
 	transfer(t, s, c, 20)
@@ -53,7 +53,7 @@ func (l *lockedBuffer) String() string {
 }
 
 func TestLoggingIsSilentByDefaultAndRateLimited(t *testing.T) {
-	r := fake{card: ordinary}.twoHosts(t)
+	r := fakeSetup{card: ordinary}.twoHosts(t)
 	var out lockedBuffer
 	r.client.log.out = &out
 	plain, err := net.Listen("tcp", r.host+":0")

@@ -5,7 +5,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // Package net's defaults.
@@ -54,8 +54,8 @@ func keepAliveTime(old, d time.Duration) time.Duration {
 	return (min(d, 32767*time.Second) + time.Second - 1).Truncate(time.Second)
 }
 
-func (o *options) tuning() stream.Tuning {
-	t := stream.Tuning{ReadBuffer: o.readBuffer, WriteBuffer: o.writeBuffer}
+func (o *options) tuning() transport.Tuning {
+	t := transport.Tuning{ReadBuffer: o.readBuffer, WriteBuffer: o.writeBuffer}
 	if k := o.keepAlive; k.Enable {
 		t.KeepAliveIdle, t.KeepAliveLimit = k.Idle, k.Interval*time.Duration(k.Count)
 	}

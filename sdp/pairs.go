@@ -5,7 +5,7 @@ import (
 	"sync"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/limits"
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // Programs trust the ports below firstUserPort, so we never make one up.
@@ -19,7 +19,7 @@ var ephemeralPorts = sync.OnceValues(limits.EphemeralPorts)
 // An addrPair is the addresses of a connection's two ends.
 type addrPair struct{ local, remote netip.AddrPort }
 
-func endsOf(s stream.Stream) addrPair {
+func endsOf(s transport.Stream) addrPair {
 	local, remote := s.Addrs()
 	return addrPair{local, remote}
 }

@@ -11,9 +11,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/card"
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
-	"github.com/sdpnet/sdpnet/sdp/internal/fakecard"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 )
 
 // vetBinds has each Bind on the node's card fail with vet's error, if it has one.
@@ -22,11 +22,11 @@ func (n node) vetBinds(vet func(netip.AddrPort) error) {
 }
 
 type vettedHost struct {
-	card.Host
+	provider.Host
 	vet func(netip.AddrPort) error
 }
 
-func (h vettedHost) Open() (card.Manager, error) {
+func (h vettedHost) Open() (provider.Manager, error) {
 	m, err := h.Host.Open()
 	if err != nil {
 		return nil, err
@@ -35,12 +35,12 @@ func (h vettedHost) Open() (card.Manager, error) {
 }
 
 type vettedManager struct {
-	card.Manager
+	provider.Manager
 	vet func(netip.AddrPort) error
 	ids sync.Map // from the card's ids to ours, which events must name
 }
 
-func (m *vettedManager) NewID() (card.ID, error) {
+func (m *vettedManager) NewID() (provider.ID, error) {
 	id, err := m.Manager.NewID()
 	if err != nil {
 		return nil, err
@@ -50,18 +50,18 @@ func (m *vettedManager) NewID() (card.ID, error) {
 	return ours, nil
 }
 
-func (m *vettedManager) Next() (card.Event, error) {
+func (m *vettedManager) Next() (provider.Event, error) {
 	event, err := m.Manager.Next()
-	for _, id := range []*card.ID{&event.ID, &event.Listener} {
+	for _, id := range []*provider.ID{&event.ID, &event.Listener} {
 		if ours, ok := m.ids.Load(*id); ok {
-			*id = ours.(card.ID)
+			*id = ours.(provider.ID)
 		}
 	}
 	return event, err
 }
 
 type vettedID struct {
-	card.ID
+	provider.ID
 	vet func(netip.AddrPort) error
 }
 
@@ -88,7 +88,7 @@ func reservedAddr(t *testing.T, host netip.Addr) string {
 
 func TestSoftwareIWARPGetsThePortOnlyIfItIsAlone(t *testing.T) {
 	t.Setenv("SDP_DEVICE", "fake0")
-	r := fake{card: fakecard.Options{IWARP: true}}.rig(t, RDMA)
+	r := fakeSetup{card: fake.Options{IWARP: true}}.rig(t, RDMA)
 	r.server.vetBinds(func(addr netip.AddrPort) error { // as siw, which listens on TCP
 		ln, err := net.Listen("tcp", addr.String())
 		if err != nil {
@@ -127,7 +127,7 @@ func TestListenLooksForAPortThatEveryTransportHas(t *testing.T) {
 		"a given port": {reservedAddr(t, serverAddr), 1, 1, TCP},
 	} {
 		t.Run(name, func(t *testing.T) {
-			r := fake{card: ordinary}.twoHosts(t)
+			r := fakeSetup{card: ordinary}.twoHosts(t)
 			var tried []netip.AddrPort
 			r.server.vetBinds(func(addr netip.AddrPort) error {
 				if tried = append(tried, addr); len(tried) <= c.taken {

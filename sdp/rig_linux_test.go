@@ -15,7 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
-	"github.com/sdpnet/sdpnet/sdp/internal/fakecard"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
 )
 
 // patience bounds the wait for something that must happen.
@@ -31,21 +31,21 @@ var (
 // A node is one process.
 type node struct {
 	*stack
-	card *fakecard.Host // nil with a real device, or none
+	card *fake.Host // nil with a real device, or none
 }
 
 // A rig is a server and a client, and the transport that they must get.
 type rig struct {
 	server, client node
-	network        *fakecard.Network
+	network        *fake.Network
 	host           string
 	want           Transport
 	allowed        []Transport
 }
 
-// fake says how the nodes of a fake rig are made.
-type fake struct {
-	card   fakecard.Options
+// fakeSetup says how the nodes of a fake rig are made.
+type fakeSetup struct {
+	card   fake.Options
 	budget int64 // 0 means plenty
 	tweak  func(*fabric.Config)
 }
@@ -55,13 +55,13 @@ type unconfined struct{ fabric.Account }
 
 func (unconfined) Confined() bool { return false }
 
-var ordinary = fakecard.Options{Inline: 236}
+var ordinary = fake.Options{Inline: 236}
 
-func (f fake) node(t testing.TB, network *fakecard.Network, addr netip.Addr) node {
+func (f fakeSetup) node(t testing.TB, network *fake.Network, addr netip.Addr) node {
 	n := node{stack: &stack{}, card: network.AddHost(f.card, addr)}
 	if f.card.LateEstablished {
 		// The peer hears of an early close only when the id goes, and must not time out first.
-		n.card.SetTiming(fakecard.Timing{Send: patience})
+		n.card.SetTiming(fake.Timing{Send: patience})
 	}
 	config := fabric.Config{MaxPinned: 1 << 30, FakeNet: fakeNet, Fault: n.log.fault, Account: unconfined{}}
 	if f.budget > 0 {
@@ -83,8 +83,8 @@ func (f fake) node(t testing.TB, network *fakecard.Network, addr netip.Addr) nod
 }
 
 // rig returns two nodes on fake cards that use only transport want.
-func (f fake) rig(t testing.TB, want Transport) *rig {
-	network := fakecard.NewNetwork()
+func (f fakeSetup) rig(t testing.TB, want Transport) *rig {
+	network := fake.NewNetwork()
 	return &rig{
 		server: f.node(t, network, serverAddr), client: f.node(t, network, clientAddr),
 		network: network, host: serverAddr.String(), want: want, allowed: []Transport{want},
@@ -155,7 +155,7 @@ func (r *rig) pair(t testing.TB) (client, server *Conn) {
 // eachRig runs a test on shared memory, the fake card and any real device.
 func eachRig(t *testing.T, test func(t *testing.T, r *rig)) {
 	t.Run("shm", func(t *testing.T) { test(t, localRig(SharedMemory)) })
-	t.Run("fake", func(t *testing.T) { test(t, fake{card: ordinary}.rig(t, RDMA)) })
+	t.Run("fake", func(t *testing.T) { test(t, fakeSetup{card: ordinary}.rig(t, RDMA)) })
 	t.Run("device", func(t *testing.T) { test(t, deviceRig(t, RDMA, "SDP_TEST_ADDR")) })
 }
 
@@ -164,7 +164,7 @@ func eachFabricRig(t *testing.T, test func(t *testing.T, r *rig)) {
 	for _, want := range []Transport{RDMA, Rsocket} {
 		t.Run("fake "+want.String(), func(t *testing.T) {
 			t.Parallel() // most of its time goes on waiting for the device to be closed
-			test(t, fake{card: ordinary}.rig(t, want))
+			test(t, fakeSetup{card: ordinary}.rig(t, want))
 		})
 		t.Run("device "+want.String(), func(t *testing.T) { test(t, deviceRig(t, want, "SDP_TEST_ADDR")) })
 	}

@@ -14,18 +14,18 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/card"
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
-	"github.com/sdpnet/sdpnet/sdp/internal/fakecard"
-	"github.com/sdpnet/sdpnet/sdp/internal/proto"
-	"github.com/sdpnet/sdpnet/sdp/internal/rsocket"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/rsocket"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
 func TestConformanceFakeCardRsocket(t *testing.T) {
-	for name, f := range map[string]fake{
+	for name, f := range map[string]fakeSetup{
 		"ordinary":  {card: ordinary},
-		"no inline": {card: fakecard.Options{Deferred: true, WithholdFlush: true, LateEstablished: true}},
+		"no inline": {card: fake.Options{Deferred: true, WithholdFlush: true, LateEstablished: true}},
 	} {
 		t.Run(name, func(t *testing.T) { f.rig(t, Rsocket).conform(t, nil) })
 	}
@@ -42,7 +42,7 @@ func (r rig) allowing(transports ...Transport) *rig {
 }
 
 func TestRsocketIsChosenOnlyWhenItMustBe(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, Rsocket)
+	r := fakeSetup{card: ordinary}.rig(t, Rsocket)
 	remote := r.allowing(RDMA, Rsocket, TCP) // the default, between two hosts
 	both := remote.listen(t)
 	remote.connect(t, both, RDMA)
@@ -53,25 +53,25 @@ func TestRsocketIsChosenOnlyWhenItMustBe(t *testing.T) {
 
 	_, err := r.dialer().Dial("tcp", r.allowing(RDMA).listen(t).Addr().String())
 	require.ErrorIs(t, err, syscall.ECONNREFUSED)
-	require.ErrorContains(t, err, proto.NotOffered.String())
+	require.ErrorContains(t, err, sdpwire.NotOffered.String())
 }
 
 func TestRsocketDeclinesIWARP(t *testing.T) {
 	faults := make(chan error, 1)
-	r := fake{card: fakecard.Options{IWARP: true}, tweak: func(c *fabric.Config) {
+	r := fakeSetup{card: fake.Options{IWARP: true}, tweak: func(c *fabric.Config) {
 		c.Fault = func(_ netip.AddrPort, err error) { faults <- err }
 	}}.rig(t, Rsocket)
 	ln := r.listen(t)
 	_, err := r.dialer().Dial("tcp", ln.Addr().String())
 	require.ErrorIs(t, err, rsocket.ErrIWARP)
 
-	require.Equal(t, verbs.EventRejected, dialAsC(t, r, ln, fakecard.Options{IWARP: true}, nil).answer.Type)
+	require.Equal(t, verbs.EventRejected, dialAsC(t, r, ln, fake.Options{IWARP: true}, nil).answer.Type)
 	require.ErrorIs(t, <-faults, rsocket.ErrIWARP)
 }
 
 func TestRsocketLeavesHalfTheBudgetToSDP(t *testing.T) {
 	const budget = 2 << 20
-	r := fake{card: ordinary, budget: budget}.rig(t, Rsocket)
+	r := fakeSetup{card: ordinary, budget: budget}.rig(t, Rsocket)
 	ln := r.allowing(RDMA, Rsocket).listen(t)
 	first, served := r.connect(t, ln, Rsocket)
 	each := r.server.stats().PinnedBytes
@@ -82,8 +82,8 @@ func TestRsocketLeavesHalfTheBudgetToSDP(t *testing.T) {
 	_, err := r.dialer().Dial("tcp", ln.Addr().String())
 	require.ErrorIs(t, err, fabric.ErrNoMemory)
 	require.ErrorContains(t, err, "half the budget")
-	reason, _ := proto.ParseReject(dialAsC(t, r, ln, ordinary, nil).answer.PrivateData)
-	require.Equal(t, proto.NoMemory, reason)
+	reason, _ := sdpwire.ParseReject(dialAsC(t, r, ln, ordinary, nil).answer.PrivateData)
+	require.Equal(t, sdpwire.NoMemory, reason)
 
 	for range 20 {
 		c, s := r.allowing(RDMA).connect(t, ln, RDMA)
@@ -93,8 +93,8 @@ func TestRsocketLeavesHalfTheBudgetToSDP(t *testing.T) {
 }
 
 func TestRsocketMemoryIsFreeOnceCloseReturns(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, Rsocket)
-	r.client = fake{card: ordinary, budget: 512 << 10}.node(t, r.network, clientAddr.Next()) // room for one
+	r := fakeSetup{card: ordinary}.rig(t, Rsocket)
+	r.client = fakeSetup{card: ordinary, budget: 512 << 10}.node(t, r.network, clientAddr.Next()) // room for one
 	ln := r.listen(t)
 	for range 200 {
 		c, _ := r.connect(t, ln, Rsocket)
@@ -103,19 +103,19 @@ func TestRsocketMemoryIsFreeOnceCloseReturns(t *testing.T) {
 }
 
 func TestRsocketSurvivesTheLockedMemoryLimit(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, Rsocket)
+	r := fakeSetup{card: ordinary}.rig(t, Rsocket)
 	ln := r.listen(t)
 	for _, limit := range []int64{4 << 10, 192 << 10} { // neither region fits, and one does
 		r.server.card.SetMaxPinned(limit)
 		_, err := r.dialer().Dial("tcp", ln.Addr().String())
-		require.ErrorContains(t, err, proto.NoMemory.String())
+		require.ErrorContains(t, err, sdpwire.NoMemory.String())
 	}
 	r.server.card.SetMaxPinned(0)
 	r.connect(t, ln, Rsocket)
 }
 
 func TestRsocketCloseNeedsNothingFromAStoppedPeer(t *testing.T) {
-	r := fake{card: fakecard.Options{Deferred: true}}.rig(t, Rsocket)
+	r := fakeSetup{card: fake.Options{Deferred: true}}.rig(t, Rsocket)
 	c, s := r.pair(t)
 	r.server.card.Stop()
 	sent := pattern(1, 1<<20)
@@ -138,7 +138,7 @@ func TestRsocketCloseNeedsNothingFromAStoppedPeer(t *testing.T) {
 }
 
 func TestRsocketKeepsUnreadBytesThatWrapTheRing(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, Rsocket)
+	r := fakeSetup{card: ordinary}.rig(t, Rsocket)
 	c, s := r.pair(t)
 	transfer(t, c, s, 120<<10)
 	sent := pattern(1, 20<<10)
@@ -157,7 +157,7 @@ func TestRsocketResetComesAfterTheAcceptedBytes(t *testing.T) {
 		"aborted": func(_ *rig, c *Conn) { _, _ = c.SetLinger(0), c.Close() },
 	} {
 		t.Run(name, func(t *testing.T) {
-			r := fake{card: fakecard.Options{Deferred: name == "aborted"}}.rig(t, Rsocket)
+			r := fakeSetup{card: fake.Options{Deferred: name == "aborted"}}.rig(t, Rsocket)
 			c, s := r.pair(t)
 			_, err := c.Write(pattern(1, 5000))
 			require.NoError(t, err)
@@ -170,7 +170,7 @@ func TestRsocketResetComesAfterTheAcceptedBytes(t *testing.T) {
 }
 
 func TestRsocketKeepAliveFindsACutLink(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, Rsocket)
+	r := fakeSetup{card: ordinary}.rig(t, Rsocket)
 	c, _ := r.pair(t)
 	require.NoError(t, c.SetKeepAlivePeriod(time.Millisecond))
 	r.server.card.Cut()
@@ -180,7 +180,7 @@ func TestRsocketKeepAliveFindsACutLink(t *testing.T) {
 }
 
 func TestRsocketRoundTripsAreCheap(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, Rsocket)
+	r := fakeSetup{card: ordinary}.rig(t, Rsocket)
 	c, s := r.pair(t)
 	turns := func(n int, b []byte) (err error) {
 		for i := 0; i < n && err == nil; i++ {
@@ -207,10 +207,10 @@ func TestRsocketRoundTripsAreCheap(t *testing.T) {
 // A cPeer plays librdmacm's dialler on a fake card, and so can say anything.
 type cPeer struct {
 	t      *testing.T
-	qp     card.QP
-	cq     card.CQ
+	qp     provider.QP
+	cq     provider.CQ
 	mem    []byte // its table, and then its first buffer
-	answer card.Event
+	answer provider.Event
 }
 
 // Where things are in a hello, and the messages.
@@ -224,7 +224,7 @@ const (
 // cHosts numbers the peers, so that each on a network has its own address.
 var cHosts atomic.Uint32
 
-func dialAsC(t *testing.T, r *rig, ln net.Listener, options fakecard.Options, change func(hello []byte)) *cPeer {
+func dialAsC(t *testing.T, r *rig, ln net.Listener, options fake.Options, change func(hello []byte)) *cPeer {
 	options.Inline, options.Unchecked = 1<<17, true
 	host := r.network.AddHost(options, netip.AddrFrom4([4]byte{127, 77, 2, byte(cHosts.Add(1))}))
 	t.Cleanup(host.Kill)
@@ -311,7 +311,7 @@ func TestRsocketLiarEndsOnlyItsOwnConnection(t *testing.T) {
 		"used a send":                     func(p *cPeer) { _ = p.qp.PostSend([]verbs.SendRequest{{}}) },
 	} {
 		t.Run(want, func(t *testing.T) {
-			r := fake{card: ordinary}.rig(t, Rsocket)
+			r := fakeSetup{card: ordinary}.rig(t, Rsocket)
 			ln := r.listen(t)
 			goodClient, goodServer := r.connect(t, ln, Rsocket)
 			p := dialAsC(t, r, ln, ordinary, nil)
@@ -333,7 +333,7 @@ func TestRsocketLiarEndsOnlyItsOwnConnection(t *testing.T) {
 
 // The second peer is given the first one's address and key.
 func TestRsocketKeysWorkOnlyOnTheirOwnConnection(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, Rsocket)
+	r := fakeSetup{card: ordinary}.rig(t, Rsocket)
 	ln := r.listen(t)
 	owner := dialAsC(t, r, ln, ordinary, nil)
 	ownerConn := acceptRsocket(t, ln)
@@ -355,7 +355,7 @@ func TestRsocketKeysWorkOnlyOnTheirOwnConnection(t *testing.T) {
 
 // The peer never reposts a receive, as librdmacm doesn't between its calls.
 func TestRsocketDeliversToAnIdleCProgram(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, Rsocket)
+	r := fakeSetup{card: ordinary}.rig(t, Rsocket)
 	ln := r.listen(t)
 	p := dialAsC(t, r, ln, ordinary, func(hello []byte) { hello[1] |= 1 }) // it is big-endian
 	s := acceptRsocket(t, ln)
@@ -385,7 +385,7 @@ func TestRsocketDeliversToAnIdleCProgram(t *testing.T) {
 }
 
 func TestRsocketAcceptWaitsForOurDiallersFirstMessage(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, Rsocket)
+	r := fakeSetup{card: ordinary}.rig(t, Rsocket)
 	ln := r.listen(t)
 	p := dialAsC(t, r, ln, ordinary, func(hello []byte) { hello[1] |= 0x80 })
 	require.Equal(t, verbs.EventEstablished, p.answer.Type)
@@ -395,8 +395,8 @@ func TestRsocketAcceptWaitsForOurDiallersFirstMessage(t *testing.T) {
 }
 
 func TestRsocketBadHelloIsRejected(t *testing.T) {
-	r := fake{card: ordinary}.rig(t, Rsocket)
+	r := fakeSetup{card: ordinary}.rig(t, Rsocket)
 	p := dialAsC(t, r, r.listen(t), ordinary, func(hello []byte) { hello[3] = 0 })
-	reason, _ := proto.ParseReject(p.answer.PrivateData)
-	require.Equal(t, proto.BadHello, reason)
+	reason, _ := sdpwire.ParseReject(p.answer.PrivateData)
+	require.Equal(t, sdpwire.BadHello, reason)
 }

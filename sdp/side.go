@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/spin"
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // The reasons why a call may not simply go ahead.
@@ -24,8 +24,8 @@ type tally struct{ atomic.Uint64 }
 
 // A side is one direction of a connection.
 type side struct {
-	stream stream.Stream
-	which  stream.Side
+	stream transport.Stream
+	which  transport.Side
 	state  atomic.Uint32
 	bytes  tally
 
@@ -39,7 +39,7 @@ type side struct {
 	_        [64]byte // keeps the two sides off each other's cache lines
 }
 
-func (s *side) init(st stream.Stream, which stream.Side, spinLimit time.Duration) {
+func (s *side) init(st transport.Stream, which transport.Side, spinLimit time.Duration) {
 	s.stream, s.which = st, which
 	s.waiter, s.retry = spin.New(st, which, &s.state, spinLimit), make(chan struct{}, 1)
 	s.deadline.changed = func(passed bool) {
@@ -83,7 +83,7 @@ func (s *side) admitSlowly() (uint32, error) {
 			return state, net.ErrClosed
 		case state&expired != 0:
 			return state, os.ErrDeadlineExceeded
-		case state&lent == 0, state&shut != 0 && s.which == stream.Out:
+		case state&lent == 0, state&shut != 0 && s.which == transport.Out:
 			return state, nil
 		}
 		<-s.retry

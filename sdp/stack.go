@@ -7,10 +7,10 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/card"
+	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
-	"github.com/sdpnet/sdpnet/sdp/internal/reach"
-	"github.com/sdpnet/sdpnet/sdp/internal/settings"
+	"github.com/sdpnet/sdpnet/sdp/internal/peers"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 )
 
 // maxDefaultPinned is the budget where the locked-memory limit allows more.
@@ -21,7 +21,7 @@ const maxDefaultPinned = 1 << 30
 type stack struct {
 	fabricOnce sync.Once
 	fabric     atomic.Pointer[fabric.Fabric]
-	hosts      reach.Table
+	hosts      peers.Table
 	absence    atomic.Pointer[absence]
 	counters   counters
 	log        logger
@@ -65,7 +65,7 @@ func newScope(s *stack, transports []Transport, devices []string) (scope, error)
 // rdma returns the fabric, whose settings are those in force at its first use.
 func (sc scope) rdma() *fabric.Fabric {
 	sc.fabricOnce.Do(func() {
-		sc.fabric.CompareAndSwap(nil, fabric.New(card.System(), sc.fabricConfig(sc.env)))
+		sc.fabric.CompareAndSwap(nil, fabric.New(provider.System(), sc.fabricConfig(sc.env)))
 	})
 	return sc.fabric.Load()
 }

@@ -5,7 +5,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/settings"
+	"github.com/sdpnet/sdpnet/internal/settings"
 )
 
 // ConnStats counts what has happened on a connection.

@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // forbidIO makes the kernel kill the process if this thread does any I/O.
@@ -52,8 +52,8 @@ func TestPollingMakesNoSystemCall(t *testing.T) {
 		runtime.LockOSThread()
 		require.NoError(t, forbidIO())
 		for range 100_000 {
-			c.c.stream.Ready(stream.In)
-			c.c.stream.Ready(stream.Out)
+			c.c.stream.Ready(transport.In)
+			c.c.stream.Ready(transport.Out)
 		}
 		if os.Getenv(variable) == "write" {
 			_, _ = os.Stderr.WriteString("this shows that the filter works\n")

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/settings"
+	"github.com/sdpnet/sdpnet/internal/settings"
 )
 
 // A Transport is what carries a connection's bytes. The zero value is none of

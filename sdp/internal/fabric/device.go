@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet/bufpool"
-	"github.com/sdpnet/sdpnet/sdp/internal/card"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
@@ -26,16 +26,16 @@ const maxDefaultWorkers = 8
 // A device is what the connections on one card share.
 type device struct {
 	f       *Fabric
-	card    card.Device
+	card    provider.Device
 	name    string
-	pd      card.PD
-	watcher card.Watcher
+	pd      provider.PD
+	watcher provider.Watcher
 	tags    atomic.Uint64
 
 	// Under f.devicesMu. The library closes a card along with its last id, so
 	// while we linger, the id of the last connection is kept as an anchor.
 	users  int
-	anchor card.ID
+	anchor provider.ID
 
 	mu      sync.Mutex
 	workers []*worker
@@ -44,7 +44,7 @@ type device struct {
 }
 
 // useDevice returns the device of an id, which must go to releaseDevice.
-func (f *Fabric) useDevice(c card.Device) (*device, error) {
+func (f *Fabric) useDevice(c provider.Device) (*device, error) {
 	f.devicesMu.Lock()
 	defer f.devicesMu.Unlock()
 	d := f.devices[c]
@@ -67,7 +67,7 @@ func (f *Fabric) useDevice(c card.Device) (*device, error) {
 }
 
 // releaseDevice closes id, now or when the device has lingered.
-func (f *Fabric) releaseDevice(d *device, id card.ID) {
+func (f *Fabric) releaseDevice(d *device, id provider.ID) {
 	f.devicesMu.Lock()
 	if d.users--; d.users == 0 {
 		anchor := id
@@ -80,7 +80,7 @@ func (f *Fabric) releaseDevice(d *device, id card.ID) {
 	}
 }
 
-func (f *Fabric) dropAnchor(d *device, anchor card.ID) {
+func (f *Fabric) dropAnchor(d *device, anchor provider.ID) {
 	f.devicesMu.Lock()
 	if d.anchor != anchor {
 		f.devicesMu.Unlock()

@@ -8,7 +8,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
@@ -25,7 +25,7 @@ type Route struct {
 
 // Dial connects with the protocol that factory makes. If it fails, the
 // listener's program has seen nothing.
-func (f *Fabric) Dial(ctx context.Context, route Route, factory Factory) (stream.Stream, error) {
+func (f *Fabric) Dial(ctx context.Context, route Route, factory Factory) (transport.Stream, error) {
 	if a := route.Remote.Addr(); a.IsUnspecified() || f.IsLoopback(a) {
 		return nil, fmt.Errorf("%w: %w", syscall.EADDRNOTAVAIL, ErrLoopback)
 	}
@@ -42,7 +42,7 @@ func (f *Fabric) IsLoopback(a netip.Addr) bool {
 	return a.IsLoopback() && !f.config.FakeNet.Contains(a)
 }
 
-func (f *Fabric) dialOnce(ctx context.Context, route Route, factory Factory) (stream.Stream, error) {
+func (f *Fabric) dialOnce(ctx context.Context, route Route, factory Factory) (transport.Stream, error) {
 	l := f.newLink()
 	id, err := f.newID(l.onEvent)
 	if err != nil {

@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"syscall"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/card"
-	"github.com/sdpnet/sdpnet/sdp/internal/proto"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
@@ -31,7 +31,7 @@ const (
 
 // A RejectError is the peer's refusal of a dial.
 type RejectError struct {
-	Reason proto.Reason // set if the listener is one of ours
+	Reason sdpwire.Reason // set if the listener is one of ours
 	// Foreign says that the listener may be another program's. iWARP doesn't
 	// tell that from no listener.
 	Foreign bool
@@ -51,7 +51,7 @@ func (e *RejectError) Error() string {
 func (e *RejectError) Unwrap() error { return syscall.ECONNREFUSED }
 
 // eventError returns the failure that an event stands for, if any.
-func eventError(event card.Event) error {
+func eventError(event provider.Event) error {
 	errno := syscall.EHOSTUNREACH
 	if event.Code < 0 {
 		errno = syscall.Errno(-event.Code)
@@ -60,7 +60,7 @@ func eventError(event card.Event) error {
 	case verbs.EventDisconnected:
 		return syscall.ECONNRESET
 	case verbs.EventRejected:
-		reason, ours := proto.ParseReject(event.PrivateData)
+		reason, ours := sdpwire.ParseReject(event.PrivateData)
 		switch event.Code {
 		case rejectTimeout:
 			return syscall.ECONNABORTED

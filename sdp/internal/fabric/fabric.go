@@ -17,7 +17,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/card"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
@@ -42,7 +42,7 @@ type Config struct {
 // A Fabric is a process's use of one host's RDMA stack. While it has no
 // listener or connection it holds no goroutine, descriptor or memory.
 type Fabric struct {
-	host   card.Host
+	host   provider.Host
 	config Config
 	memory memory
 	ports  sourcePorts
@@ -54,17 +54,17 @@ type Fabric struct {
 	retiring chan struct{}
 
 	mu        sync.Mutex
-	manager   card.Manager
-	handlers  map[card.ID]func(card.Event) // has every open id
-	listeners map[card.ID]string           // the name of each one's device, or none for a wildcard
-	watches   map[string]*removalWatch     // by the name of each device that has been used
+	manager   provider.Manager
+	handlers  map[provider.ID]func(provider.Event) // has every open id
+	listeners map[provider.ID]string               // the name of each one's device, or none for a wildcard
+	watches   map[string]*removalWatch             // by the name of each device that has been used
 
 	devicesMu sync.Mutex
-	devices   map[card.Device]*device
+	devices   map[provider.Device]*device
 }
 
 // New returns a fabric on host. It opens nothing.
-func New(host card.Host, config Config) *Fabric {
+func New(host provider.Host, config Config) *Fabric {
 	if config.HandshakeTimeout == 0 {
 		config.HandshakeTimeout = 10 * time.Second
 	}
@@ -79,17 +79,17 @@ func New(host card.Host, config Config) *Fabric {
 		config:    config,
 		slow:      make(chan struct{}, 2),
 		retiring:  make(chan struct{}, 2),
-		handlers:  map[card.ID]func(card.Event){},
-		listeners: map[card.ID]string{},
+		handlers:  map[provider.ID]func(provider.Event){},
+		listeners: map[provider.ID]string{},
 		watches:   map[string]*removalWatch{},
-		devices:   map[card.Device]*device{},
+		devices:   map[provider.Device]*device{},
 	}
 	f.memory.init(f)
 	return f
 }
 
 // newID makes an id whose events go to handle, which must not block.
-func (f *Fabric) newID(handle func(card.Event)) (card.ID, error) {
+func (f *Fabric) newID(handle func(provider.Event)) (provider.ID, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if f.manager == nil {
@@ -109,13 +109,13 @@ func (f *Fabric) newID(handle func(card.Event)) (card.ID, error) {
 	return id, nil
 }
 
-func (f *Fabric) setHandler(id card.ID, handle func(card.Event)) {
+func (f *Fabric) setHandler(id provider.ID, handle func(provider.Event)) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.handlers[id] = handle
 }
 
-func (f *Fabric) closeID(id card.ID) {
+func (f *Fabric) closeID(id provider.ID) {
 	f.noteDevice(id)
 	_ = id.Close() // fails only on a device that is gone, and frees the id even so
 	f.mu.Lock()
@@ -133,10 +133,10 @@ func (f *Fabric) closeIfIdle() {
 	}
 }
 
-func ignore(card.Event) {}
+func ignore(provider.Event) {}
 
 // dispatch hands out the manager's events until it is closed.
-func (f *Fabric) dispatch(manager card.Manager) {
+func (f *Fabric) dispatch(manager provider.Manager) {
 	for {
 		event, err := manager.Next()
 		if errors.Is(err, os.ErrClosed) {

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // keepalive finds a dead host, which an idle queue pair never would. The
@@ -56,7 +56,7 @@ func (l *Link) onPersist() {
 	l.Lock()
 	defer l.Unlock()
 	l.keepalive.persisting = false
-	if l.err == nil && l.waiting[stream.Out] {
+	if l.err == nil && l.waiting[transport.Out] {
 		l.persist()
 		l.Check(l.protocol.Probe())
 	}

@@ -5,9 +5,9 @@ import (
 	"net/netip"
 	"sync"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/card"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
@@ -15,7 +15,7 @@ import (
 // guards it too. The methods below, except Open, are called with that lock held.
 // An error from any of them ends the link.
 type Protocol interface {
-	stream.Stream
+	transport.Stream
 
 	// Open gets memory, calls NewQP and posts receives. Nothing else touches
 	// the protocol meanwhile. It returns our side of the handshake.
@@ -33,7 +33,7 @@ type Protocol interface {
 	// Advance posts whatever is due.
 	Advance() error
 	// CanGo reports whether a side has bytes or room, or has ended.
-	CanGo(s stream.Side) bool
+	CanGo(s transport.Side) bool
 	// Urgent reports whether accepted bytes are waiting for a completion.
 	Urgent() bool
 	// Probe makes sure that a send completion is due, to show that the peer's
@@ -51,7 +51,7 @@ type Protocol interface {
 // queue. Exported methods need the lock unless they say otherwise.
 type Link struct {
 	f             *Fabric
-	id            card.ID
+	id            provider.ID
 	dev           *device
 	worker        *worker
 	tag           uint64
@@ -63,8 +63,8 @@ type Link struct {
 
 	sync.Mutex
 	protocol Protocol
-	cq       card.CQ
-	qp       card.QP
+	cq       provider.CQ
+	qp       provider.QP
 	burst    [16]verbs.Completion
 	err      error // why the link is down
 	holds    int   // reasons to put off the teardown
@@ -111,12 +111,12 @@ func nudge(c chan struct{}) {
 func (l *Link) Err() error { return l.err }
 
 // QP returns the queue pair, for posting while Err is nil.
-func (l *Link) QP() card.QP { return l.qp }
+func (l *Link) QP() provider.QP { return l.qp }
 
 // Device returns the card. It needs no lock.
-func (l *Link) Device() card.Device { return l.dev.card }
+func (l *Link) Device() provider.Device { return l.dev.card }
 
-// Addrs implements stream.Stream. It needs no lock.
+// Addrs implements transport.Stream. It needs no lock.
 func (l *Link) Addrs() (local, remote netip.AddrPort) { return l.local, l.remote }
 
 // Closing reports whether the program has closed the connection.
@@ -127,7 +127,7 @@ func (l *Link) Reading() { l.read, l.polled = true, true }
 
 // ReaderExpected reports whether the program is likely to read very soon. After
 // it turns false, Advance is called again.
-func (l *Link) ReaderExpected() bool { return l.read || l.readBefore || l.waiting[stream.In] }
+func (l *Link) ReaderExpected() bool { return l.read || l.readBefore || l.waiting[transport.In] }
 
 // Poll takes the completions that are there, and advances.
 func (l *Link) Poll() {
@@ -192,9 +192,9 @@ func (l *Link) Advance() {
 		l.checkLive()
 	}
 	for s, waiting := range l.waiting {
-		if waiting && l.protocol.CanGo(stream.Side(s)) {
+		if waiting && l.protocol.CanGo(transport.Side(s)) {
 			l.waiting[s], l.polled = false, true
-			l.read = l.read || stream.Side(s) == stream.In
+			l.read = l.read || transport.Side(s) == transport.In
 			nudge(l.wake[s])
 		}
 	}
@@ -223,13 +223,13 @@ func (l *Link) arm() {
 	l.Poll() // arming says nothing of what is already queued
 }
 
-// Ready implements stream.Stream. It takes the lock.
-func (l *Link) Ready(s stream.Side) bool {
+// Ready implements transport.Stream. It takes the lock.
+func (l *Link) Ready(s transport.Side) bool {
 	if !l.TryLock() {
 		return false // the holder is doing the work, and we spin on
 	}
 	l.polled = true
-	l.read = l.read || s == stream.In
+	l.read = l.read || s == transport.In
 	if l.err == nil {
 		l.take()
 	}
@@ -238,15 +238,15 @@ func (l *Link) Ready(s stream.Side) bool {
 	return ready
 }
 
-// Wait implements stream.Stream. It takes the lock.
-func (l *Link) Wait(s stream.Side) {
+// Wait implements transport.Stream. It takes the lock.
+func (l *Link) Wait(s transport.Side) {
 	l.Lock()
 	if l.err != nil || l.protocol.CanGo(s) {
 		l.Unlock()
 		return
 	}
 	l.waiting[s] = true
-	if s == stream.Out {
+	if s == transport.Out {
 		l.persist()
 	}
 	l.arm()
@@ -259,8 +259,8 @@ func (l *Link) Wait(s stream.Side) {
 	l.Unlock()
 }
 
-// Wake implements stream.Stream. It needs no lock.
-func (l *Link) Wake(s stream.Side) { nudge(l.wake[s]) }
+// Wake implements transport.Stream. It needs no lock.
+func (l *Link) Wake(s transport.Side) { nudge(l.wake[s]) }
 
 func (l *Link) onCompletionEvent() {
 	l.Lock()
@@ -287,7 +287,7 @@ func (l *Link) onCoverTick() bool {
 // standBy arms the queue unless the program seems to be looking after itself,
 // and reports whether the worker must look in by the clock.
 func (l *Link) standBy(attended bool) (cover bool) {
-	if !attended || l.closing || l.waiting[stream.In] || l.waiting[stream.Out] || l.err == nil && l.protocol.Urgent() {
+	if !attended || l.closing || l.waiting[transport.In] || l.waiting[transport.Out] || l.err == nil && l.protocol.Urgent() {
 		l.arm()
 	}
 	return l.err == nil && (!l.armed || l.read || l.readBefore)

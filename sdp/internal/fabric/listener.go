@@ -10,10 +10,10 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/card"
-	"github.com/sdpnet/sdpnet/sdp/internal/proto"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
@@ -32,10 +32,10 @@ type ListenConfig struct {
 	Devices []string // those allowed; none means all
 	Backlog int      // most connections in their handshake or waiting for Accept
 	// Gate is entered for each connection. Whoever accepts it must leave.
-	Gate *stream.Gate
+	Gate *transport.Gate
 	// Greet reads a hello, and returns the protocol for it or why there is none.
 	// With neither, the reject doesn't say that we are one of ours.
-	Greet func(hello []byte) (Factory, proto.Reason)
+	Greet func(hello []byte) (Factory, sdpwire.Reason)
 }
 
 // A Listener finishes handshakes in the background.
@@ -46,8 +46,8 @@ type Listener struct {
 	cancel context.CancelFunc
 	ready  chan struct{}
 
-	idMu sync.Mutex // comes before the fabric's lock
-	id   card.ID    // nil while the device is gone
+	idMu sync.Mutex  // comes before the fabric's lock
+	id   provider.ID // nil while the device is gone
 
 	mu       sync.Mutex
 	pending  map[*Link]struct{} // in their handshake or in the queue
@@ -100,7 +100,7 @@ func (ln *Listener) bind() error {
 	return nil
 }
 
-func (ln *Listener) onEvent(event card.Event) {
+func (ln *Listener) onEvent(event provider.Event) {
 	switch event.Type {
 	case verbs.EventConnectRequest:
 		ln.onRequest(event.ID, event.PrivateData)
@@ -135,7 +135,7 @@ func (ln *Listener) unbind() {
 }
 
 // serves reports whether a request is for an address that TCP would accept on.
-func (ln *Listener) serves(id card.ID) bool {
+func (ln *Listener) serves(id provider.ID) bool {
 	bound, local, remote := ln.config.Addr.Addr(), id.LocalAddr().Addr().Unmap(), id.RemoteAddr().Addr().Unmap()
 	switch {
 	case ln.f.IsLoopback(remote) || ln.f.IsLoopback(local) || checkDevice(id.Device(), ln.config.Devices) != nil:
@@ -146,9 +146,9 @@ func (ln *Listener) serves(id card.ID) bool {
 	return bound.Is4() == local.Is4() || bound.Is6() && !ln.config.V6Only
 }
 
-func (ln *Listener) onRequest(id card.ID, hello []byte) {
+func (ln *Listener) onRequest(id provider.ID, hello []byte) {
 	var factory Factory
-	reason := proto.NotOffered
+	reason := sdpwire.NotOffered
 	if ln.serves(id) {
 		factory, reason = ln.config.Greet(hello)
 	}
@@ -169,16 +169,16 @@ func (ln *Listener) onRequest(id card.ID, hello []byte) {
 	ln.f.closeID(id)
 }
 
-func (ln *Listener) admit(l *Link) proto.Reason {
+func (ln *Listener) admit(l *Link) sdpwire.Reason {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
 	switch {
 	case ln.ctx.Err() != nil:
-		return proto.NotOffered
+		return sdpwire.NotOffered
 	case len(ln.pending) >= ln.config.Backlog:
-		return proto.BacklogFull
+		return sdpwire.BacklogFull
 	case !ln.config.Gate.Enter():
-		return proto.TooManyConns
+		return sdpwire.TooManyConns
 	}
 	ln.pending[l] = struct{}{}
 	return 0
@@ -219,22 +219,22 @@ func (ln *Listener) accept(l *Link, factory Factory) {
 }
 
 // refusal says what a dialler is told of err.
-func (ln *Listener) refusal(l *Link, err error) proto.Reason {
+func (ln *Listener) refusal(l *Link, err error) sdpwire.Reason {
 	if ln.ctx.Err() != nil {
-		return proto.NotOffered
+		return sdpwire.NotOffered
 	}
 	ln.f.fault(l.remote, err)
 	switch {
 	case errors.Is(err, ErrNoMemory):
-		return proto.NoMemory
+		return sdpwire.NoMemory
 	case errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE):
 		ln.mu.Lock()
 		defer ln.mu.Unlock()
 		ln.shortage = err
 		nudge(ln.ready)
-		return proto.BacklogFull // so that the dialler waits, as it would for TCP
+		return sdpwire.BacklogFull // so that the dialler waits, as it would for TCP
 	}
-	return proto.NoResources
+	return sdpwire.NoResources
 }
 
 func (l *Link) checkLive() {
@@ -266,7 +266,7 @@ func (ln *Listener) onHandshake(l *Link, live bool) {
 
 // Accept waits for a connection, for one caller at a time. An error other than
 // net.ErrClosed says that descriptors ran out, and passes.
-func (ln *Listener) Accept() (stream.Stream, error) {
+func (ln *Listener) Accept() (transport.Stream, error) {
 	for ln.ctx.Err() == nil {
 		if s, err := ln.take(); s != nil || err != nil {
 			return s, err
@@ -279,7 +279,7 @@ func (ln *Listener) Accept() (stream.Stream, error) {
 	return nil, net.ErrClosed
 }
 
-func (ln *Listener) take() (stream.Stream, error) {
+func (ln *Listener) take() (transport.Stream, error) {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
 	if len(ln.queue) == 0 {

@@ -3,7 +3,7 @@ package fabric
 import (
 	"net/netip"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/card"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
@@ -13,12 +13,12 @@ import (
 // device that has no listener of its own gets an id that does nothing but hear.
 // An idle server then never wakes.
 type removalWatch struct {
-	addr netip.Addr // one of the device's
-	id   card.ID    // nil while none is needed
+	addr netip.Addr  // one of the device's
+	id   provider.ID // nil while none is needed
 }
 
 // noteDevice remembers the device of an id, if it has one.
-func (f *Fabric) noteDevice(id card.ID) {
+func (f *Fabric) noteDevice(id provider.ID) {
 	d, addr := id.Device(), id.LocalAddr().Addr().Unmap()
 	if d == nil {
 		return
@@ -32,7 +32,7 @@ func (f *Fabric) noteDevice(id card.ID) {
 }
 
 // addListener records an id that is listening, until closeID.
-func (f *Fabric) addListener(id card.ID) {
+func (f *Fabric) addListener(id provider.ID) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.listeners[id] = ""
@@ -71,7 +71,7 @@ func (f *Fabric) startWatch(device string, w *removalWatch) bool {
 		return false
 	}
 	w.id = id
-	f.handlers[id] = func(event card.Event) {
+	f.handlers[id] = func(event provider.Event) {
 		f.mu.Lock()
 		defer f.mu.Unlock()
 		if event.Type == verbs.EventDeviceRemoval && w.id == id {

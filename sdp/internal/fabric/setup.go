@@ -8,7 +8,7 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/card"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/verbs"
 )
@@ -24,7 +24,7 @@ const (
 )
 
 // checkDevice refuses the device that the route gave unless it is allowed.
-func checkDevice(d card.Device, allowed []string) error {
+func checkDevice(d provider.Device, allowed []string) error {
 	if d == nil {
 		return fmt.Errorf("%w: %w serves the address", syscall.ENODEV, verbs.ErrNoDevice)
 	}
@@ -70,7 +70,7 @@ func (f *Fabric) slowly(ctx context.Context, do func() error) error {
 
 // NewQP makes the link's queues, in pd or if that is nil in the device's
 // shared domain. It is for Protocol.Open.
-func (l *Link) NewQP(ctx context.Context, pd card.PD, config verbs.QPConfig) error {
+func (l *Link) NewQP(ctx context.Context, pd provider.PD, config verbs.QPConfig) error {
 	if pd == nil {
 		pd = l.dev.pd
 	}
@@ -93,7 +93,7 @@ func (l *Link) NewQP(ctx context.Context, pd card.PD, config verbs.QPConfig) err
 }
 
 // onEvent takes the connection manager's events.
-func (l *Link) onEvent(event card.Event) {
+func (l *Link) onEvent(event provider.Event) {
 	l.Lock()
 	defer l.Unlock()
 	if l.err != nil {

@@ -7,7 +7,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/card"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 )
 
 // coverInterval is how often a worker looks in on a connection whose program
@@ -21,7 +21,7 @@ const longCoverInterval = 64 * time.Millisecond
 
 // A worker makes progress on its connections while their programs don't.
 type worker struct {
-	channel card.Channel
+	channel provider.Channel
 	vector  int
 
 	mu       sync.Mutex
@@ -32,7 +32,7 @@ type worker struct {
 	timer    *time.Timer
 }
 
-func startWorker(d *device, channel card.Channel, vector int) *worker {
+func startWorker(d *device, channel provider.Channel, vector int) *worker {
 	w := &worker{channel: channel, vector: vector, links: map[uint64]*Link{}}
 	w.timer = time.AfterFunc(time.Hour, w.lookIn)
 	w.timer.Stop()

@@ -1,5 +1,5 @@
 // Package rdma is the native transport: SDP's buffered copy on a reliable
-// connection. Package proto decides, package fabric drives, and this package
+// connection. Package sdpwire decides, package fabric drives, and this package
 // holds the bytes.
 package rdma
 
@@ -10,8 +10,8 @@ import (
 
 	"github.com/sdpnet/sdpnet/bufpool"
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
-	"github.com/sdpnet/sdpnet/sdp/internal/proto"
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
@@ -22,8 +22,8 @@ const (
 
 type conn struct {
 	*fabric.Link
-	m     proto.Machine
-	peer  *proto.Hello // the dialler's hello, on the acceptor
+	m     sdpwire.Machine
+	peer  *sdpwire.Hello // the dialler's hello, on the acceptor
 	iwarp bool
 
 	base    bufpool.Buffer
@@ -35,8 +35,8 @@ type conn struct {
 	out    outbox
 }
 
-func newConn(l *fabric.Link, peer *proto.Hello) *conn {
-	c := &conn{Link: l, m: proto.NewMachine(&proto.Standard), peer: peer, iwarp: l.Device().IWARP()}
+func newConn(l *fabric.Link, peer *sdpwire.Hello) *conn {
+	c := &conn{Link: l, m: sdpwire.NewMachine(&sdpwire.Standard), peer: peer, iwarp: l.Device().IWARP()}
 	c.in.backlog.chunks = &largeChunks
 	if l.Confined() {
 		c.m.SetWindowLimit(ownWindow)
@@ -58,9 +58,9 @@ func (c *conn) Open(ctx context.Context) (verbs.ConnParams, error) {
 	if err := c.repost(); err != nil {
 		return verbs.ConnParams{}, err
 	}
-	kind := proto.KindHello
+	kind := sdpwire.KindHello
 	if c.peer != nil {
-		kind = proto.KindHelloAck
+		kind = sdpwire.KindHelloAck
 		c.m.Start(*c.peer)
 	}
 	// Credits alone prevent overrun, so a missing receive is a fault: no retries.
@@ -69,7 +69,7 @@ func (c *conn) Open(ctx context.Context) (verbs.ConnParams, error) {
 
 // Start implements fabric.Protocol.
 func (c *conn) Start(reply []byte) error {
-	hello, err := proto.ParseHello(reply, proto.KindHelloAck)
+	hello, err := sdpwire.ParseHello(reply, sdpwire.KindHelloAck)
 	if err == nil {
 		c.m.Start(hello)
 	}
@@ -107,8 +107,8 @@ func (c *conn) Advance() error {
 }
 
 // CanGo implements fabric.Protocol.
-func (c *conn) CanGo(s stream.Side) bool {
-	if s == stream.In {
+func (c *conn) CanGo(s transport.Side) bool {
+	if s == transport.In {
 		return c.m.Unread() > 0 || c.m.PeerEnded()
 	}
 	return c.m.Room() > 0 && !c.out.needBuffer
@@ -120,30 +120,30 @@ func (c *conn) Urgent() bool { return c.m.Held() > 0 }
 // Delivered implements fabric.Protocol.
 func (c *conn) Delivered() bool { return c.m.Delivered() }
 
-// CloseWrite implements stream.Stream.
+// CloseWrite implements transport.Stream.
 func (c *conn) CloseWrite() error {
 	c.Lock()
 	defer c.Unlock()
-	if err := c.writeErr(); err != nil && !errors.Is(err, stream.ErrPeerClosed) {
+	if err := c.writeErr(); err != nil && !errors.Is(err, transport.ErrPeerClosed) {
 		return syscall.ENOTCONN
 	}
-	c.m.End(proto.KindDisConn, c.iwarp)
+	c.m.End(sdpwire.KindDisConn, c.iwarp)
 	c.Link.Advance()
 	return nil
 }
 
-// Close implements stream.Stream.
+// Close implements transport.Stream.
 func (c *conn) Close() { c.close(false) }
 
-// Abort implements stream.Stream.
+// Abort implements transport.Stream.
 func (c *conn) Abort() { c.close(true) }
 
 func (c *conn) close(abort bool) {
 	c.Lock()
 	c.Poll()
-	kind := proto.KindDisConn
+	kind := sdpwire.KindDisConn
 	if abort || c.m.Unread() > c.in.lent {
-		kind = proto.KindAbort
+		kind = sdpwire.KindAbort
 	}
 	// A send completion on iWARP shows only that the card's TCP has the bytes.
 	c.m.End(kind, c.iwarp)
@@ -151,8 +151,8 @@ func (c *conn) close(abort bool) {
 	c.Linger()
 }
 
-// Tune implements stream.Stream.
-func (c *conn) Tune(t stream.Tuning) {
+// Tune implements transport.Stream.
+func (c *conn) Tune(t transport.Tuning) {
 	c.Lock()
 	defer c.Unlock()
 	c.SetKeepAlive(t.KeepAliveIdle, t.KeepAliveLimit)
@@ -162,7 +162,7 @@ func (c *conn) Tune(t stream.Tuning) {
 	}
 }
 
-// Stalls implements stream.Stream.
+// Stalls implements transport.Stream.
 func (c *conn) Stalls() (credit, memory uint64) {
 	c.Lock()
 	defer c.Unlock()

@@ -5,27 +5,27 @@ import (
 	"errors"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
-	"github.com/sdpnet/sdpnet/sdp/internal/proto"
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
 // Dial connects over the fabric.
-func Dial(ctx context.Context, f *fabric.Fabric, route fabric.Route) (stream.Stream, error) {
+func Dial(ctx context.Context, f *fabric.Fabric, route fabric.Route) (transport.Stream, error) {
 	return f.Dial(ctx, route, func(l *fabric.Link) fabric.Protocol { return newConn(l, nil) })
 }
 
 // Greet reads a dialler's hello, and returns the protocol that will serve it or
 // why it is turned down.
-func Greet(data []byte) (fabric.Factory, proto.Reason) {
-	hello, err := proto.ParseHello(data, proto.KindHello)
+func Greet(data []byte) (fabric.Factory, sdpwire.Reason) {
+	hello, err := sdpwire.ParseHello(data, sdpwire.KindHello)
 	switch {
-	case errors.Is(err, proto.ErrNoCommonVersion):
-		return nil, proto.BadVersion
+	case errors.Is(err, sdpwire.ErrNoCommonVersion):
+		return nil, sdpwire.BadVersion
 	case err != nil:
-		return nil, proto.BadHello
+		return nil, sdpwire.BadHello
 	case hello.Probe:
-		return nil, proto.ProbeAnswered
+		return nil, sdpwire.ProbeAnswered
 	}
 	return func(l *fabric.Link) fabric.Protocol { return newConn(l, &hello) }, 0
 }
@@ -46,7 +46,7 @@ var errProbeAccepted = errors.New("a probe was accepted")
 type prober struct{ *conn }
 
 func (p prober) Open(ctx context.Context) (verbs.ConnParams, error) {
-	hello := proto.Hello{Newest: proto.Version, Oldest: proto.Version, Probe: true}
+	hello := sdpwire.Hello{Newest: sdpwire.Version, Oldest: sdpwire.Version, Probe: true}
 	return verbs.ConnParams{PrivateData: hello.Bytes()}, p.NewQP(ctx, nil, verbs.QPConfig{SendDepth: 1, RecvDepth: 1})
 }
 

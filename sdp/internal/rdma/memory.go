@@ -3,7 +3,7 @@ package rdma
 import (
 	"github.com/sdpnet/sdpnet/bufpool"
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
-	"github.com/sdpnet/sdpnet/sdp/internal/proto"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
 )
 
 // Every connection owns one base block, which is all that it needs to make
@@ -15,22 +15,22 @@ const (
 	baseSends = 3
 	sendSlots = 16
 	maxRecvs  = 20
-	baseSize  = (baseRecvs+baseSends)*smallSize + sendSlots*proto.HeaderLen
+	baseSize  = (baseRecvs+baseSends)*smallSize + sendSlots*sdpwire.HeaderLen
 
 	// maxSendBuffers nearly fill the send queue. With 8, Soft-RoCE ran dry.
 	maxSendBuffers = 13
-	topClass       = proto.Class(proto.Classes - 1)
+	topClass       = sdpwire.Class(sdpwire.Classes - 1)
 )
 
 var (
 	basePool = fabric.PoolSpec{Share: fabric.Base, Size: baseSize, PerSlab: 8}
-	perSlab  = [proto.Classes]int{1: 16, 2: 8, 3: 4}
+	perSlab  = [sdpwire.Classes]int{1: 16, 2: 8, 3: 4}
 )
 
 type buffer struct {
 	data   []byte
 	lkey   uint32
-	class  proto.Class
+	class  sdpwire.Class
 	pooled bufpool.Buffer // unless it is part of the base block
 }
 
@@ -38,17 +38,17 @@ type buffer struct {
 // touches a shared pool.
 type stock struct {
 	share    fabric.Share
-	free     [proto.Classes][]*buffer
-	owned    [proto.Classes]int // taken from the pools
-	limit    proto.Class        // lowered when a pool has none, until the next tick
+	free     [sdpwire.Classes][]*buffer
+	owned    [sdpwire.Classes]int // taken from the pools
+	limit    sdpwire.Class        // lowered when a pool has none, until the next tick
 	refusals uint64
 }
 
-func (s *stock) pool(l *fabric.Link, c proto.Class) *bufpool.Pool {
+func (s *stock) pool(l *fabric.Link, c sdpwire.Class) *bufpool.Pool {
 	return l.Pool(fabric.PoolSpec{Share: s.share, Size: c.BufferSize(), PerSlab: perSlab[c]})
 }
 
-func (s *stock) pop(c proto.Class) *buffer {
+func (s *stock) pop(c sdpwire.Class) *buffer {
 	n := len(s.free[c])
 	if n == 0 {
 		return nil
@@ -61,7 +61,7 @@ func (s *stock) pop(c proto.Class) *buffer {
 func (s *stock) push(b *buffer) { s.free[b.class] = append(s.free[b.class], b) }
 
 // grow takes a buffer from a pool, or returns nil and lowers the limit.
-func (s *stock) grow(l *fabric.Link, c proto.Class) *buffer {
+func (s *stock) grow(l *fabric.Link, c sdpwire.Class) *buffer {
 	pool := s.pool(l, c)
 	b, err := pool.Get()
 	if err != nil {
@@ -78,14 +78,14 @@ func (s *stock) grow(l *fabric.Link, c proto.Class) *buffer {
 }
 
 // shed returns the free buffers of a class to their pool.
-func (s *stock) shed(l *fabric.Link, c proto.Class) {
+func (s *stock) shed(l *fabric.Link, c sdpwire.Class) {
 	for c > 0 && len(s.free[c]) > 0 {
 		s.pool(l, c).Put(s.pop(c).pooled)
 		s.owned[c]--
 	}
 }
 
-func (s *stock) grown() bool { return s.owned != [proto.Classes]int{} || s.limit < topClass }
+func (s *stock) grown() bool { return s.owned != [sdpwire.Classes]int{} || s.limit < topClass }
 
 func (c *conn) takeBase() error {
 	base, err := c.Pool(basePool).Get()
@@ -108,7 +108,7 @@ func (c *conn) takeBase() error {
 
 // slotHeader returns registered room for the header of send request id.
 func (c *conn) slotHeader(id uint32) []byte {
-	return c.base.Bytes()[len(c.small)*smallSize+int(id%sendSlots)*proto.HeaderLen:][:proto.HeaderLen]
+	return c.base.Bytes()[len(c.small)*smallSize+int(id%sendSlots)*sdpwire.HeaderLen:][:sdpwire.HeaderLen]
 }
 
 func (c *conn) setElastic(on bool) {
@@ -125,7 +125,7 @@ func (c *conn) setElastic(on bool) {
 // largestWithin returns the largest class, up to limit, of which n(class)
 // buffers fit in a fair share. While the share is not 0, that is at least the
 // first step: it costs little and gains most.
-func largestWithin(share int64, limit proto.Class, n func(proto.Class) int) proto.Class {
+func largestWithin(share int64, limit sdpwire.Class, n func(sdpwire.Class) int) sdpwire.Class {
 	if share == 0 {
 		return 0
 	}
@@ -136,12 +136,12 @@ func largestWithin(share int64, limit proto.Class, n func(proto.Class) int) prot
 	return c
 }
 
-func (c *conn) recvCeiling() proto.Class {
-	return largestWithin(c.Allowance(), c.in.stock.limit, func(k proto.Class) int { return proto.Standard.Depth[k] })
+func (c *conn) recvCeiling() sdpwire.Class {
+	return largestWithin(c.Allowance(), c.in.stock.limit, func(k sdpwire.Class) int { return sdpwire.Standard.Depth[k] })
 }
 
-func (c *conn) sendCeiling() proto.Class {
-	return largestWithin(c.Allowance(), c.out.stock.limit, func(proto.Class) int { return 4 })
+func (c *conn) sendCeiling() sdpwire.Class {
+	return largestWithin(c.Allowance(), c.out.stock.limit, func(sdpwire.Class) int { return 4 })
 }
 
 // Shrink implements fabric.Elastic.
@@ -155,7 +155,7 @@ func (c *conn) Shrink(recall bool) {
 	if recall || c.m.Level() == 0 {
 		c.spill()
 	}
-	for k := range proto.Class(proto.Classes) {
+	for k := range sdpwire.Class(sdpwire.Classes) {
 		if k != c.m.Level() {
 			c.in.stock.shed(c.Link, k)
 		}
@@ -163,7 +163,7 @@ func (c *conn) Shrink(recall bool) {
 			c.out.stock.shed(c.Link, k)
 		}
 	}
-	c.out.used = [proto.Classes]bool{}
+	c.out.used = [sdpwire.Classes]bool{}
 	c.setElastic(c.m.Level() > 0 || c.m.Hungry() || c.in.stock.grown() || c.out.stock.grown() || c.window.needsTicks())
 }
 
@@ -181,7 +181,7 @@ func (c *conn) Release() (unread int) {
 			c.out.stock.push(b)
 		}
 	}
-	for k := range proto.Class(proto.Classes) {
+	for k := range sdpwire.Class(sdpwire.Classes) {
 		c.in.stock.shed(c.Link, k)
 		c.out.stock.shed(c.Link, k)
 	}

@@ -5,7 +5,7 @@ import (
 	"io"
 	"syscall"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/proto"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
@@ -38,7 +38,7 @@ type segment struct {
 // received takes the message of n bytes in the oldest receive.
 func (c *conn) received(n int) error {
 	b := c.in.posted.pop()
-	var h proto.Header
+	var h sdpwire.Header
 	err := h.Parse(b.data[:min(n, len(b.data))])
 	if err == nil {
 		err = c.m.Receive(&h)
@@ -46,12 +46,12 @@ func (c *conn) received(n int) error {
 	if err == nil && c.m.PeerAborted() {
 		err = syscall.ECONNRESET
 	}
-	if err != nil || n == proto.HeaderLen || c.Closing() {
+	if err != nil || n == sdpwire.HeaderLen || c.Closing() {
 		c.recycle(b)
 		return err
 	}
-	c.window.arrived += int64(n - proto.HeaderLen)
-	c.in.segments.push(segment{b.data[proto.HeaderLen:n], b})
+	c.window.arrived += int64(n - sdpwire.HeaderLen)
+	c.in.segments.push(segment{b.data[sdpwire.HeaderLen:n], b})
 	return nil
 }
 
@@ -187,7 +187,7 @@ func (c *conn) fetch() (ok bool, err error) {
 	return false, c.Err()
 }
 
-// Read implements stream.Stream.
+// Read implements transport.Stream.
 func (c *conn) Read(p []byte) (int, error) {
 	c.Lock()
 	defer c.Unlock()
@@ -204,7 +204,7 @@ func (c *conn) Read(p []byte) (int, error) {
 	return n, nil
 }
 
-// Peek implements stream.Stream.
+// Peek implements transport.Stream.
 func (c *conn) Peek() ([]byte, error) {
 	c.Lock()
 	defer c.Unlock()
@@ -225,7 +225,7 @@ func (c *conn) Peek() ([]byte, error) {
 	return data, nil
 }
 
-// Consume implements stream.Stream.
+// Consume implements transport.Stream.
 func (c *conn) Consume(n int) {
 	c.Lock()
 	defer c.Unlock()

@@ -4,16 +4,16 @@ import (
 	"errors"
 	"syscall"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/proto"
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
 // An outbox holds accepted bytes until the card is done with them.
 type outbox struct {
 	stock      stock
-	used       [proto.Classes]bool // since the last tick
-	open       *buffer             // has the machine's held bytes, unless scratch does
+	used       [sdpwire.Classes]bool // since the last tick
+	open       *buffer               // has the machine's held bytes, unless scratch does
 	lent       *buffer
 	lentRoom   int
 	flying     [sendSlots]*buffer // by request id
@@ -33,12 +33,12 @@ func (c *conn) writeErr() error {
 	case err == nil || !c.m.PeerEnded() || !errors.Is(err, syscall.ECONNRESET):
 		return err
 	case c.m.Acked(c.out.lastData):
-		return stream.ErrPeerClosed
+		return transport.ErrPeerClosed
 	}
 	return syscall.EPIPE // some bytes have met the closed peer already
 }
 
-// Write implements stream.Stream.
+// Write implements transport.Stream.
 func (c *conn) Write(p []byte) (int, error) {
 	c.Lock()
 	defer c.Unlock()
@@ -69,10 +69,10 @@ func (c *conn) fill(p []byte) (accepted int) {
 	for room := c.m.Room(); room > 0 && len(p) > 0 && c.Err() == nil; room = c.m.Room() {
 		coalescing := c.m.Coalescing()
 		into := c.out.scratch[:c.out.inline]
-		if c.out.open == nil && (coalescing || proto.HeaderLen+len(p) > len(into)) {
+		if c.out.open == nil && (coalescing || sdpwire.HeaderLen+len(p) > len(into)) {
 			class := c.m.NextClass()
 			if !coalescing {
-				class = min(class, proto.Standard.ClassFor(len(p)))
+				class = min(class, sdpwire.Standard.ClassFor(len(p)))
 			}
 			if c.out.open = c.sendBuffer(class); c.out.open == nil {
 				break
@@ -81,7 +81,7 @@ func (c *conn) fill(p []byte) (accepted int) {
 		if c.out.open != nil {
 			into = c.out.open.data
 		}
-		into = into[proto.HeaderLen+c.m.Held():]
+		into = into[sdpwire.HeaderLen+c.m.Held():]
 		room = min(room, len(into))
 		n := copy(into[:room], p)
 		// Waiting for another write is pointless if one like this wouldn't fit.
@@ -98,7 +98,7 @@ func (c *conn) fill(p []byte) (accepted int) {
 
 // sendBuffer returns a buffer of the class or, for want of memory, a smaller
 // one. It returns nil if a completion that is on its way will free one.
-func (c *conn) sendBuffer(class proto.Class) *buffer {
+func (c *conn) sendBuffer(class sdpwire.Class) *buffer {
 	s := &c.out.stock
 	for class > 0 {
 		c.setElastic(true)
@@ -131,7 +131,7 @@ func (c *conn) freeSend(b *buffer) {
 
 // send posts every message that is due.
 func (c *conn) send() error {
-	var post proto.Post
+	var post sdpwire.Post
 	for c.m.Next(&post, c.out.inline) {
 		b := c.out.open
 		c.out.open = nil
@@ -147,7 +147,7 @@ func (c *conn) send() error {
 			r.Data, r.LKey = c.slotHeader(post.ID), c.base.LKey()
 		}
 		post.Header.Put(r.Data)
-		if len(r.Data) > proto.HeaderLen {
+		if len(r.Data) > sdpwire.HeaderLen {
 			c.out.lastData = post.Header.Seq
 		}
 		if err := c.QP().PostSend(c.out.request[:]); err != nil {
@@ -188,7 +188,7 @@ func (c *conn) Probe() error {
 	return c.QP().PostSend(c.out.request[:])
 }
 
-// Reserve implements stream.Stream.
+// Reserve implements transport.Stream.
 func (c *conn) Reserve() ([]byte, error) {
 	c.Lock()
 	defer c.Unlock()
@@ -203,7 +203,7 @@ func (c *conn) Reserve() ([]byte, error) {
 	if c.out.lent == nil {
 		return nil, c.writeErr()
 	}
-	return c.out.lent.data[proto.HeaderLen:][:c.out.lentRoom], nil
+	return c.out.lent.data[sdpwire.HeaderLen:][:c.out.lentRoom], nil
 }
 
 func (c *conn) lend() bool {
@@ -214,13 +214,13 @@ func (c *conn) lend() bool {
 	if c.out.lent = c.sendBuffer(c.m.NextClass()); c.out.lent == nil {
 		return false
 	}
-	c.out.lentRoom = min(room, len(c.out.lent.data)-proto.HeaderLen)
+	c.out.lentRoom = min(room, len(c.out.lent.data)-sdpwire.HeaderLen)
 	c.m.Lend(c.out.lentRoom)
 	c.Hold()
 	return true
 }
 
-// Commit implements stream.Stream.
+// Commit implements transport.Stream.
 func (c *conn) Commit(n int) error {
 	c.Lock()
 	defer c.Unlock()

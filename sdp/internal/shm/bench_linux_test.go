@@ -9,7 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 const benchSpin = 20000
@@ -94,7 +94,7 @@ func BenchmarkConnect(b *testing.B) {
 func BenchmarkFailingDial(b *testing.B) {
 	addr := reserve(b)
 	b.ReportAllocs()
-	var s stream.Stream
+	var s transport.Stream
 	var err error
 	for b.Loop() {
 		s, err = Dial(context.Background(), netip.AddrPort{}, addr)

@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // passLingering sends a loopback socket whose last close blocks until the test ends.
@@ -55,7 +55,7 @@ func TestPassedDescriptorBlocksNobody(t *testing.T) {
 			a, b := pair(t)
 			passLingering(t, a.fd, bell, flags)
 			b.sleep.bells.Store(bellBatch)
-			returns(t, func() { b.Wait(stream.In) })
+			returns(t, func() { b.Wait(transport.In) })
 			expectEnd(t, b, errCorrupt)
 			returns(t, b.Close)
 		},
@@ -81,7 +81,7 @@ func TestPassedDescriptorBlocksNobody(t *testing.T) {
 			passLingering(t, fd, bell, flags)
 			require.NoError(t, sendHello(fd, h, memfdWith(t, version2.fileSize(), seals)))
 			dialTo(t, addr).Close()
-			var s stream.Stream
+			var s transport.Stream
 			var err error
 			returns(t, func() { s, err = l.Accept() })
 			require.NotEqual(t, h.src, own(t, s, err).remote)
@@ -130,9 +130,9 @@ func TestLateBell(t *testing.T) {
 		send(t, a, request)
 		expect(t, b, request[:read])
 		send(t, b, parting)
-		b.arm(stream.In)
+		b.arm(transport.In)
 		shutdown(b.fd) // as an exit without Close does
-		a.ring(stream.In, before)
+		a.ring(transport.In, before)
 		expect(t, a, parting)
 		expectEnd(t, a, want)
 	}

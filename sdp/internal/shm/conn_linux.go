@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // What we have found out that the peer's state word does not say.
@@ -70,9 +70,9 @@ func newConn(fd int, mem memory, r role, h hello) (*conn, error) {
 	return c, nil
 }
 
-// Ready implements stream.Stream.
-func (c *conn) Ready(s stream.Side) bool {
-	if s == stream.In {
+// Ready implements transport.Stream.
+func (c *conn) Ready(s transport.Side) bool {
+	if s == transport.In {
 		return c.readable()
 	}
 	return c.writable()
@@ -98,7 +98,7 @@ func (c *conn) corrupt() error {
 	return errCorrupt
 }
 
-// Close implements stream.Stream.
+// Close implements transport.Stream.
 func (c *conn) Close() {
 	if c.closed {
 		return
@@ -112,7 +112,7 @@ func (c *conn) Close() {
 	}
 }
 
-// Abort implements stream.Stream.
+// Abort implements transport.Stream.
 func (c *conn) Abort() {
 	if !c.closed {
 		c.finish(stateReset)
@@ -150,18 +150,18 @@ func (c *conn) release() {
 	}
 }
 
-// Tune implements stream.Stream. There is no keepalive, since the kernel reports a dead peer.
-func (c *conn) Tune(t stream.Tuning) {
+// Tune implements transport.Stream. There is no keepalive, since the kernel reports a dead peer.
+func (c *conn) Tune(t transport.Tuning) {
 	read, write := uint32(min(t.ReadBuffer, int(c.version.capacity()))), uint32(min(t.WriteBuffer, int(c.version.capacity())))
 	if c.out.writeBuffer.Swap(write) != write {
-		c.Wake(stream.Out)
+		c.Wake(transport.Out)
 	}
 	if read == 0 || c.version == version1 {
 		return
 	}
 	c.whileOpen(func() {
 		if c.own.readBuffer.Swap(read) != read {
-			c.ring(stream.Out, c.own.tail.Load())
+			c.ring(transport.Out, c.own.tail.Load())
 		}
 	})
 }
@@ -175,10 +175,10 @@ func (c *conn) whileOpen(f func()) {
 	}
 }
 
-// Stalls implements stream.Stream. Full rings count as a lack of credit.
+// Stalls implements transport.Stream. Full rings count as a lack of credit.
 func (c *conn) Stalls() (credit, memory uint64) {
 	return c.out.creditStalls.Load(), c.out.memoryStalls.Load()
 }
 
-// Addrs implements stream.Stream.
+// Addrs implements transport.Stream.
 func (c *conn) Addrs() (local, remote netip.AddrPort) { return c.local, c.remote }

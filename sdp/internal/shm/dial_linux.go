@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/backlog"
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // What can't be polled for is tried again, after pauses that double.
@@ -30,7 +30,7 @@ var errSignDown = fmt.Errorf("%w: it is short of memory or mappings, or is not a
 // Dial connects to the listener that serves remote. local may be zero, or have
 // a zero port. Dial needs nothing from the listener's program, and the listener
 // never accepts a connection for which Dial failed.
-func Dial(ctx context.Context, local, remote netip.AddrPort) (stream.Stream, error) {
+func Dial(ctx context.Context, local, remote netip.AddrPort) (transport.Stream, error) {
 	d := dial{local: local, remote: remote}
 	return d.run(ctx)
 }
@@ -38,12 +38,12 @@ func Dial(ctx context.Context, local, remote netip.AddrPort) (stream.Stream, err
 // DialQuickly is Dial with a spare socket that is kept between calls. That holds
 // a descriptor for a moment, and may miss a listener, so the caller needs a fallback.
 // It also leaves the connection to that fallback while buffer memory is short.
-func DialQuickly(ctx context.Context, local, remote netip.AddrPort) (stream.Stream, error) {
+func DialQuickly(ctx context.Context, local, remote netip.AddrPort) (transport.Stream, error) {
 	d := dial{local: local, remote: remote, quick: true}
 	return d.run(ctx)
 }
 
-func (d *dial) run(ctx context.Context) (stream.Stream, error) {
+func (d *dial) run(ctx context.Context) (transport.Stream, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
@@ -63,7 +63,7 @@ func (d *dial) run(ctx context.Context) (stream.Stream, error) {
 }
 
 // connect is the rest of a dial, once a listener's sign has been found.
-func (d *dial) connect(ctx context.Context) (stream.Stream, error) {
+func (d *dial) connect(ctx context.Context) (transport.Stream, error) {
 	var err error
 	if d.fd, err = newSocket(); err != nil {
 		return nil, err

@@ -71,7 +71,7 @@ type words struct {
 	_    [120]byte
 
 	state  atomic.Uint32
-	asleep [2]atomic.Uint32 // by stream.Side; cleared by the other end as it rings
+	asleep [2]atomic.Uint32 // by transport.Side; cleared by the other end as it rings
 	// The fields from here on belong to version 2.
 	wakeAt     atomic.Uint32 // the sleeping writer wants waking when no more than this is unread
 	readBuffer atomic.Uint32 // from SetReadBuffer, or 0

@@ -15,7 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // A dialler sends its hello microseconds after it connects. One that is dropped
@@ -217,7 +217,7 @@ func (l *Listener) watch(fd int) error {
 
 // Accept waits for a connection. Its errors are net.ErrClosed, and EMFILE or
 // ENFILE, after which a later call may succeed. It waits out other shortages.
-func (l *Listener) Accept() (stream.Stream, error) {
+func (l *Listener) Accept() (transport.Stream, error) {
 	var c *conn
 	var err error
 	try := func(uintptr) bool {

@@ -19,7 +19,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 const (
@@ -118,7 +118,7 @@ func listen(t testing.TB) (*Listener, netip.AddrPort) {
 	return listenOn(t, addr, false, 0), addr
 }
 
-func own(t testing.TB, s stream.Stream, err error) *conn {
+func own(t testing.TB, s transport.Stream, err error) *conn {
 	t.Helper()
 	require.NoError(t, err)
 	t.Cleanup(s.Close)
@@ -173,13 +173,13 @@ func eachVersion(t *testing.T, test func(*testing.T, version)) {
 
 // blocking is a stream as an io.ReadWriter. It polls spin times before it waits.
 type blocking struct {
-	s    stream.Stream
+	s    transport.Stream
 	spin int
 }
 
-func rw(s stream.Stream) blocking { return blocking{s: s} }
+func rw(s transport.Stream) blocking { return blocking{s: s} }
 
-func (b blocking) await(side stream.Side) {
+func (b blocking) await(side transport.Side) {
 	for range b.spin {
 		if b.s.Ready(side) {
 			return
@@ -193,12 +193,12 @@ func (b blocking) Read(p []byte) (int, error) {
 		if n, err := b.s.Read(p); n > 0 || err != nil {
 			return n, err
 		}
-		b.await(stream.In)
+		b.await(transport.In)
 	}
 }
 
 func (b blocking) Write(p []byte) (int, error) {
-	for done := 0; ; b.await(stream.Out) {
+	for done := 0; ; b.await(transport.Out) {
 		n, err := b.s.Write(p[done:])
 		if done += n; done == len(p) || err != nil {
 			return done, err
@@ -206,13 +206,13 @@ func (b blocking) Write(p []byte) (int, error) {
 	}
 }
 
-func send(t testing.TB, s stream.Stream, p []byte) {
+func send(t testing.TB, s transport.Stream, p []byte) {
 	t.Helper()
 	_, err := rw(s).Write(p)
 	require.NoError(t, err)
 }
 
-func expect(t testing.TB, s stream.Stream, want []byte) {
+func expect(t testing.TB, s transport.Stream, want []byte) {
 	t.Helper()
 	got := make([]byte, len(want))
 	_, err := io.ReadFull(rw(s), got)
@@ -221,7 +221,7 @@ func expect(t testing.TB, s stream.Stream, want []byte) {
 }
 
 // expectEnd checks that the next Reads fail with want.
-func expectEnd(t testing.TB, s stream.Stream, want error) {
+func expectEnd(t testing.TB, s transport.Stream, want error) {
 	t.Helper()
 	for range 2 {
 		n, err := rw(s).Read(make([]byte, 1))
@@ -238,7 +238,7 @@ func stuff(t testing.TB, c *conn) (total int) {
 		n, err := c.Write(zeros)
 		require.NoError(t, err)
 		if total += n; n == 0 {
-			require.False(t, c.Ready(stream.Out))
+			require.False(t, c.Ready(transport.Out))
 			return total
 		}
 	}
@@ -270,14 +270,14 @@ func result(done <-chan error) error {
 }
 
 // park runs Wait in the background, and returns once it sleeps in the given way.
-func park(t *testing.T, c *conn, s stream.Side, how uint8) <-chan error {
+func park(t *testing.T, c *conn, s transport.Side, how uint8) <-chan error {
 	t.Helper()
 	done := background(func() error { c.Wait(s); return nil })
 	awaitDoing(t, c, s, how)
 	return done
 }
 
-func awaitDoing(t *testing.T, c *conn, s stream.Side, how uint8) {
+func awaitDoing(t *testing.T, c *conn, s transport.Side, how uint8) {
 	t.Helper()
 	require.Eventually(t, func() bool {
 		c.sleep.mu.Lock()

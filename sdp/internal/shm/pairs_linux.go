@@ -6,7 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // A dialler keeps others off its pair of addresses by holding the pair's name, but
@@ -76,8 +76,8 @@ func (p *openPair) takeOverName() {
 	shutdown(fd) // so that it too looks hung up
 	// The poller may lose the old socket's last event, so we pass the news on ourselves.
 	c.peerGone(c.own.tail.Load())
-	c.Wake(stream.In)
-	c.Wake(stream.Out)
+	c.Wake(transport.In)
+	c.Wake(transport.Out)
 	if unix.Dup3(fd, c.fd, unix.O_CLOEXEC) == nil {
 		p.forget()
 	}

@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 const otherUser = 54321
@@ -66,13 +66,13 @@ var children = map[string]func(netip.AddrPort){
 	},
 }
 
-func childDial(addr netip.AddrPort) stream.Stream {
+func childDial(addr netip.AddrPort) transport.Stream {
 	s, err := Dial(context.Background(), netip.AddrPort{}, addr)
 	must(err)
 	return s
 }
 
-func childWrite(s stream.Stream) {
+func childWrite(s transport.Stream) {
 	_, err := rw(s).Write(parting)
 	must(err)
 }
@@ -141,7 +141,7 @@ func TestExitBeforeAccept(t *testing.T) {
 	require.NoError(t, startChild(t, "exit", addr).cmd.Wait())
 	c := accept(t, l)
 	_, err := c.Write([]byte("banner"))
-	require.ErrorIs(t, err, stream.ErrPeerClosed)
+	require.ErrorIs(t, err, transport.ErrPeerClosed)
 	expect(t, c, parting)
 	expectEnd(t, c, io.EOF)
 }
@@ -157,7 +157,7 @@ func TestPeerIsKilled(t *testing.T) {
 	t.Run("during Read", func(t *testing.T) {
 		c, peer := start(t)
 		expect(t, c, parting)
-		done := park(t, c, stream.In, leading)
+		done := park(t, c, transport.In, leading)
 		peer.kill()
 		require.NoError(t, result(done))
 		expectEnd(t, c, io.EOF)
@@ -165,7 +165,7 @@ func TestPeerIsKilled(t *testing.T) {
 	t.Run("during Write", func(t *testing.T) {
 		c, peer := start(t)
 		fillUp(t, c)
-		done := park(t, c, stream.Out, leading)
+		done := park(t, c, transport.Out, leading)
 		peer.kill()
 		require.NoError(t, result(done))
 		_, err := c.Write([]byte("x"))

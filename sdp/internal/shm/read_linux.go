@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 const (
@@ -45,7 +45,7 @@ type reader struct {
 	touched byte // keeps the compiler from dropping readable's loads and hangBack's steps
 }
 
-// Read implements stream.Stream.
+// Read implements transport.Stream.
 func (c *conn) Read(p []byte) (int, error) {
 	r := &c.in
 	if r.crowding && r.head == r.tail {
@@ -88,7 +88,7 @@ func (r *reader) hangBack() {
 	}
 }
 
-// Peek implements stream.Stream.
+// Peek implements transport.Stream.
 func (c *conn) Peek() ([]byte, error) {
 	if err := c.fill(maxLoan); err != nil {
 		return nil, err
@@ -98,7 +98,7 @@ func (c *conn) Peek() ([]byte, error) {
 	return b[:len(b):len(b)], c.in.err
 }
 
-// Consume implements stream.Stream.
+// Consume implements transport.Stream.
 func (c *conn) Consume(n int) {
 	if c.in.lent == 0 {
 		return
@@ -163,8 +163,8 @@ func (c *conn) consume(n int) {
 	r.leaveOverflow()
 	r.head.advance(n, r.head.small == r.tail.small)
 	c.own.head.Store(r.head.pack())
-	if c.peer.asleep[stream.Out].Load() != 0 && c.writerWantsWaking() {
-		c.ring(stream.Out, c.own.tail.Load())
+	if c.peer.asleep[transport.Out].Load() != 0 && c.writerWantsWaking() {
+		c.ring(transport.Out, c.own.tail.Load())
 	}
 }
 

@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // startAt moves a fresh direction to a count that is a multiple of the ring sizes.
@@ -59,7 +59,7 @@ func testRingsAgreeWithAQueue(t *testing.T, v version) {
 			case 1:
 				room, err := from.Reserve()
 				require.NoError(t, err)
-				require.Equal(t, len(room) > 0, from.Ready(stream.Out))
+				require.Equal(t, len(room) > 0, from.Ready(transport.Out))
 				k := copy(room, p)
 				require.NoError(t, from.Commit(k))
 				queue.Write(p[:k])
@@ -75,7 +75,7 @@ func testRingsAgreeWithAQueue(t *testing.T, v version) {
 				require.True(t, bytes.Equal(queue.Next(k), loan[:k]))
 				to.Consume(k)
 			}
-			require.Equal(t, queue.Len() > 0, to.Ready(stream.In))
+			require.Equal(t, queue.Len() > 0, to.Ready(transport.In))
 		}
 	}
 }
@@ -86,7 +86,7 @@ func testSingleBytesFillTheWindow(t *testing.T, v version) {
 	a, b := pairOf(t, v)
 	data := noise(1, 2*largeSize)
 	n := 0
-	for ; a.Ready(stream.Out); n++ {
+	for ; a.Ready(transport.Out); n++ {
 		if k, err := a.Write(data[n : n+1]); k != 1 {
 			require.FailNow(t, "a byte was refused", "at %d: %v", n, err)
 		}
@@ -107,7 +107,7 @@ func TestEndings(t *testing.T) {
 		end         func(a, b *conn)
 		read, write error
 	}{
-		"close":                  {func(a, _ *conn) { a.Close() }, io.EOF, stream.ErrPeerClosed},
+		"close":                  {func(a, _ *conn) { a.Close() }, io.EOF, transport.ErrPeerClosed},
 		"abort":                  {func(a, _ *conn) { a.Abort() }, unix.ECONNRESET, unix.ECONNRESET},
 		"close with unread":      {func(a, b *conn) { send(t, b, []byte("x")); a.Close() }, unix.ECONNRESET, unix.ECONNRESET},
 		"abort after CloseWrite": {func(a, _ *conn) { _ = a.CloseWrite(); a.Abort() }, io.EOF, unix.ECONNRESET},
@@ -141,7 +141,7 @@ func TestLoansOutliveClose(t *testing.T) {
 	require.Equal(t, before, mappings(t))
 	require.NoError(t, b.Commit(0))
 	require.Equal(t, before-1, mappings(t))
-	b.Wake(stream.In)
+	b.Wake(transport.In)
 }
 
 // resident returns the memory of a connection's file, whoever has it mapped.
@@ -235,7 +235,7 @@ func FuzzRing(f *testing.F) {
 			var n int
 			var err error
 			var loan []byte
-			side := stream.Side(script[3] & 1)
+			side := transport.Side(script[3] & 1)
 			switch script[3] % 4 {
 			case 0:
 				n, err = b.Read(p)

@@ -8,7 +8,7 @@ import (
 	"fmt"
 	"net/netip"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 var errNotLinux = fmt.Errorf("shared memory needs Linux: %w", errors.ErrUnsupported)
@@ -23,18 +23,18 @@ func Listen(netip.AddrPort, bool, int) (*Listener, error) { return nil, errNotLi
 func (*Listener) AllowFallback() {}
 
 // Accept fails: the transport needs Linux.
-func (*Listener) Accept() (stream.Stream, error) { return nil, errNotLinux }
+func (*Listener) Accept() (transport.Stream, error) { return nil, errNotLinux }
 
 // Close fails: the transport needs Linux.
 func (*Listener) Close() error { return errNotLinux }
 
 // Dial fails: the transport needs Linux.
-func Dial(context.Context, netip.AddrPort, netip.AddrPort) (stream.Stream, error) {
+func Dial(context.Context, netip.AddrPort, netip.AddrPort) (transport.Stream, error) {
 	return nil, errNotLinux
 }
 
 // DialQuickly fails: the transport needs Linux.
-func DialQuickly(context.Context, netip.AddrPort, netip.AddrPort) (stream.Stream, error) {
+func DialQuickly(context.Context, netip.AddrPort, netip.AddrPort) (transport.Stream, error) {
 	return nil, errNotLinux
 }
 

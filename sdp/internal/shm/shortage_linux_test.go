@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // pretendMapped raises the count of mappings to n, until undo or the test's end.
@@ -146,7 +146,7 @@ func TestHelloThatCrossesTheNotice(t *testing.T) {
 		require.False(t, l.dismiss(0))
 		b := accept(t, l)
 		require.NoError(t, result(done))
-		woken := park(t, b, stream.In, leading)
+		woken := park(t, b, transport.In, leading)
 		send(t, a, parting)
 		require.NoError(t, result(woken))
 		expect(t, b, parting)
@@ -159,7 +159,7 @@ func TestFailedBellIsSentAgain(t *testing.T) {
 	for sendBell(a.fd) == 0 {
 		queued++
 	}
-	b.arm(stream.In)
+	b.arm(transport.In)
 	send(t, a, []byte("request"))
 	skip(b.fd, make([]byte, queued))
 	require.Eventually(t, func() bool { return !silent(b.fd) }, patience, time.Millisecond)

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // The sweep gives back the memory that connections no longer need. It runs from one
@@ -238,7 +238,7 @@ func (c *conn) trimReader() {
 // retryIfRefused lets a writer ask for memory again, unless that would only wake it in vain.
 func (c *conn) retryIfRefused() {
 	w := &c.out
-	waiting := c.own.asleep[stream.Out].Load() != 0
+	waiting := c.own.asleep[transport.Out].Load() != 0
 	w.mu.Lock()
 	retry := w.smallRefused || w.refused && (!waiting || hasMemoryFor(w.held, blockSize))
 	if retry {
@@ -246,6 +246,6 @@ func (c *conn) retryIfRefused() {
 	}
 	w.mu.Unlock()
 	if retry {
-		c.Wake(stream.Out)
+		c.Wake(transport.Out)
 	}
 }

@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/limits"
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // idle runs the sweeps that a quiet spell would.
@@ -70,7 +70,7 @@ func TestMemoryFollowsTraffic(t *testing.T) {
 			}
 			idle(a, b)
 			require.Equal(t, pageSize, resident(t, a))
-			require.False(t, a.Ready(stream.In) || b.Ready(stream.In)) // which touches one page each
+			require.False(t, a.Ready(transport.In) || b.Ready(transport.In)) // which touches one page each
 			require.LessOrEqual(t, resident(t, a), 3*pageSize)
 			require.Zero(t, limits.MemoryTaken())
 			require.Equal(t, before, mapped.Load())
@@ -148,7 +148,7 @@ func TestAShortageIsBackPressure(t *testing.T) {
 
 		require.Equal(t, smallSize, stuff(t, a))
 		wrote = background(func() error { _, err := rw(a).Write(parting); return err })
-		awaitDoing(t, a, stream.Out, leading)
+		awaitDoing(t, a, transport.Out, leading)
 		undo()
 		sweeper.hurry()
 		require.NoError(t, result(wrote), "memory that comes free wakes the writer")
@@ -235,44 +235,44 @@ func TestBuffersBoundWhatIsUnread(t *testing.T) {
 		{100 * kib, 300 * kib, 800 * kib}, {1, 1, 128 * kib}, {1 << 30, 1 << 30, 4096 * kib},
 	} {
 		a, b := pair(t)
-		a.Tune(stream.Tuning{WriteBuffer: c.write})
-		b.Tune(stream.Tuning{ReadBuffer: c.read})
+		a.Tune(transport.Tuning{WriteBuffer: c.write})
+		b.Tune(transport.Tuning{ReadBuffer: c.read})
 		require.Equal(t, c.want, stuff(t, a), "%+v", c)
 		b.Close()
 		a.Close()
-		a.Tune(stream.Tuning{ReadBuffer: 1}) // which must not touch the mapping
+		a.Tune(transport.Tuning{ReadBuffer: 1}) // which must not touch the mapping
 	}
 	for _, raise := range []func(a, b *conn){
-		func(a, _ *conn) { a.Tune(stream.Tuning{WriteBuffer: 1 << 20}) },
-		func(_, b *conn) { b.Tune(stream.Tuning{ReadBuffer: 1 << 20}) },
+		func(a, _ *conn) { a.Tune(transport.Tuning{WriteBuffer: 1 << 20}) },
+		func(_, b *conn) { b.Tune(transport.Tuning{ReadBuffer: 1 << 20}) },
 	} {
 		a, b := pair(t)
-		a.Tune(stream.Tuning{WriteBuffer: 1})
-		a.Wait(stream.Out) // uses up Tune's wake-up
+		a.Tune(transport.Tuning{WriteBuffer: 1})
+		a.Wait(transport.Out) // uses up Tune's wake-up
 		stuff(t, a)
-		done := park(t, a, stream.Out, leading)
+		done := park(t, a, transport.Out, leading)
 		raise(a, b)
 		require.NoError(t, result(done))
-		require.True(t, a.Ready(stream.Out))
+		require.True(t, a.Ready(transport.Out))
 	}
 }
 
 func TestIdleConnectionsKeepNoBells(t *testing.T) {
 	a, b := pair(t)
 	for range idleBells + 1 {
-		done := park(t, b, stream.In, leading)
+		done := park(t, b, transport.In, leading)
 		send(t, a, []byte("x"))
 		require.NoError(t, result(done))
 		expect(t, b, []byte("x"))
 	}
 	require.True(t, b.watched.Load())
-	done := park(t, b, stream.In, leading)
+	done := park(t, b, transport.In, leading)
 	idle(b)
 	require.Zero(t, unreadBells(t, b))
 	require.Empty(t, done, "the sweep woke a side that nobody had rung")
 
 	// This is a bell that the sweep takes before the poller has seen it.
-	b.own.asleep[stream.In].Store(0)
+	b.own.asleep[transport.In].Store(0)
 	b.discardIdleBells()
 	require.NoError(t, result(done))
 }

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // Go's poller is edge-triggered, so a new bell wakes it even if old ones are
@@ -71,16 +71,16 @@ func register(fd int) (*os.File, syscall.RawConn, error) {
 
 func (c *conn) initSleep() (err error) {
 	z := &c.sleep
-	z.poll[stream.In] = func(uintptr) bool { return c.poll(stream.In) }
-	z.poll[stream.Out] = func(uintptr) bool { return c.poll(stream.Out) }
+	z.poll[transport.In] = func(uintptr) bool { return c.poll(transport.In) }
+	z.poll[transport.Out] = func(uintptr) bool { return c.poll(transport.Out) }
 	z.file, z.raw, err = register(c.fd)
 	return err
 }
 
-// Wait implements stream.Stream.
-func (c *conn) Wait(s stream.Side) {
+// Wait implements transport.Stream.
+func (c *conn) Wait(s transport.Side) {
 	z := &c.sleep
-	if s == stream.Out {
+	if s == transport.Out {
 		c.allowOverflow()
 	}
 	z.mu.Lock()
@@ -100,7 +100,7 @@ func (c *conn) Wait(s stream.Side) {
 }
 
 // lead parks in the poller. It is called with the lock, and drops it meanwhile.
-func (c *conn) lead(s stream.Side) {
+func (c *conn) lead(s transport.Side) {
 	z := &c.sleep
 	z.doing[s] = leading
 	z.mu.Unlock()
@@ -118,7 +118,7 @@ func (c *conn) lead(s stream.Side) {
 }
 
 // follow parks until the leader passes on a bell or leaves. It locks as lead does.
-func (c *conn) follow(s stream.Side) {
+func (c *conn) follow(s transport.Side) {
 	z := &c.sleep
 	c.arm(s)
 	if c.Ready(s) {
@@ -135,7 +135,7 @@ func (c *conn) follow(s stream.Side) {
 }
 
 // nudgeFollower needs the lock. It sends once for each sleep, so never blocks.
-func (z *sleeper) nudgeFollower(s stream.Side) {
+func (z *sleeper) nudgeFollower(s transport.Side) {
 	if z.doing[s] == following {
 		z.doing[s] = running
 		z.nudge[s] <- struct{}{}
@@ -145,7 +145,7 @@ func (z *sleeper) nudgeFollower(s stream.Side) {
 // poll reports whether the leader's wait is over. The poller forgets earlier
 // events before the first call, and keeps all later ones. So what an earlier
 // bell, or one that is discarded here, announced must be looked for here.
-func (c *conn) poll(s stream.Side) bool {
+func (c *conn) poll(s transport.Side) bool {
 	z := &c.sleep
 	batch := batchSize()
 	if z.bells.Load() < 2*batch && c.Ready(s) {
@@ -187,15 +187,15 @@ func (c *conn) discardIdleBells() {
 	z.mu.Lock()
 	defer z.mu.Unlock()
 	c.discardBells()
-	for _, s := range []stream.Side{stream.In, stream.Out} {
+	for _, s := range []transport.Side{transport.In, transport.Out} {
 		if z.doing[s] != running && c.own.asleep[s].Load() == 0 {
 			z.wake(s)
 		}
 	}
 }
 
-func (c *conn) arm(s stream.Side) {
-	if s == stream.Out && c.version != version1 {
+func (c *conn) arm(s transport.Side) {
+	if s == transport.Out && c.version != version1 {
 		// A quarter of what is unread is room enough to be worth a wake-up.
 		unread := c.out.tail.minus(c.out.head)
 		c.own.wakeAt.Store((unread.small + unread.large) / 4 * 3)
@@ -205,8 +205,8 @@ func (c *conn) arm(s stream.Side) {
 	}
 }
 
-// Wake implements stream.Stream.
-func (c *conn) Wake(s stream.Side) {
+// Wake implements transport.Stream.
+func (c *conn) Wake(s transport.Side) {
 	z := &c.sleep
 	z.mu.Lock()
 	defer z.mu.Unlock()
@@ -214,7 +214,7 @@ func (c *conn) Wake(s stream.Side) {
 }
 
 // wake needs the lock.
-func (z *sleeper) wake(s stream.Side) {
+func (z *sleeper) wake(s transport.Side) {
 	z.woken[s] = true
 	z.nudgeFollower(s)
 	if z.doing[s] == leading && !z.interrupted {
@@ -225,7 +225,7 @@ func (z *sleeper) wake(s stream.Side) {
 
 // ring wakes the peer's side if it sleeps. Should the peer prove to be dead,
 // it had the chance to read up to tail.
-func (c *conn) ring(s stream.Side, tail uint64) {
+func (c *conn) ring(s transport.Side, tail uint64) {
 	if c.peer.asleep[s].Swap(0) == 0 {
 		return
 	}

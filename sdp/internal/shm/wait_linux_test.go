@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 func unreadBells(t *testing.T, c *conn) int {
@@ -24,21 +24,21 @@ func unreadBells(t *testing.T, c *conn) int {
 
 func TestWakeBeforeWaitIsKept(t *testing.T) {
 	a, _ := pair(t)
-	a.Wake(stream.In)
-	require.NoError(t, result(background(func() error { a.Wait(stream.In); return nil })))
-	done := park(t, a, stream.In, leading) // and is used up
-	a.Wake(stream.In)
+	a.Wake(transport.In)
+	require.NoError(t, result(background(func() error { a.Wait(transport.In); return nil })))
+	done := park(t, a, transport.In, leading) // and is used up
+	a.Wake(transport.In)
 	require.NoError(t, result(done))
 }
 
 func TestBothSidesWait(t *testing.T) { eachVersion(t, testBothSidesWait) }
 
 func testBothSidesWait(t *testing.T, v version) {
-	for name, release := range map[string]func(t *testing.T, a, b *conn, s stream.Side){
-		"Wake": func(_ *testing.T, a, _ *conn, s stream.Side) { a.Wake(s) },
-		"peer": func(t *testing.T, _, b *conn, s stream.Side) {
+	for name, release := range map[string]func(t *testing.T, a, b *conn, s transport.Side){
+		"Wake": func(_ *testing.T, a, _ *conn, s transport.Side) { a.Wake(s) },
+		"peer": func(t *testing.T, _, b *conn, s transport.Side) {
 			t.Helper()
-			if s == stream.In {
+			if s == transport.In {
 				send(t, b, []byte("x"))
 			} else {
 				expect(t, b, make([]byte, v.wakingRoom()))
@@ -46,7 +46,7 @@ func testBothSidesWait(t *testing.T, v version) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			for order := range stream.Side(4) {
+			for order := range transport.Side(4) {
 				leader, first := order&1, order>>1
 				a, b := pairOf(t, v)
 				fillUp(t, a)
@@ -69,14 +69,14 @@ func testOneBellForEachSleep(t *testing.T, v version) {
 	a, b := pairOf(t, v)
 	send(t, a, []byte("awake"))
 	require.Zero(t, unreadBells(t, b))
-	b.arm(stream.In)
+	b.arm(transport.In)
 	for range 10 {
 		send(t, a, []byte("asleep"))
 	}
 	require.Equal(t, 1, unreadBells(t, b))
 
 	fillUp(t, b)
-	b.arm(stream.Out)
+	b.arm(transport.Out)
 	expect(t, a, make([]byte, v.wakingRoom()-1))
 	require.Equal(t, 1, unreadBells(t, b))
 	expect(t, a, make([]byte, 1))
@@ -85,12 +85,12 @@ func testOneBellForEachSleep(t *testing.T, v version) {
 
 func TestEndBehindUnreadBellsIsSeen(t *testing.T) {
 	a, b := pair(t)
-	b.arm(stream.In)
+	b.arm(transport.In)
 	send(t, a, []byte("x"))
 	expect(t, b, []byte("x"))
 	require.NoError(t, unix.Shutdown(a.fd, unix.SHUT_RDWR))
 	time.Sleep(5 * time.Millisecond) // so that the poller takes the event with nobody waiting
-	require.NoError(t, result(background(func() error { b.Wait(stream.In); return nil })))
+	require.NoError(t, result(background(func() error { b.Wait(transport.In); return nil })))
 	expectEnd(t, b, io.EOF)
 }
 
@@ -104,8 +104,8 @@ func TestSteadyTrafficDoesNotAllocate(t *testing.T) {
 		_, writeErr := rw(c).Write(buf)
 		_, readErr := rw(c).Read(buf)
 		err = errors.Join(err, writeErr, readErr)
-		c.Wake(stream.In)
-		c.Wait(stream.In)
+		c.Wake(transport.In)
+		c.Wait(transport.In)
 	}))
 	require.NoError(t, err)
 	require.LessOrEqual(t, unreadBells(t, c), 2*bellBatch+2)
@@ -153,7 +153,7 @@ func testNoWakeUpIsLost(t *testing.T, v version) {
 	// Now both sides wait, and each interrupts the other at random.
 	data := noise(n, 32<<20)
 	got := make([]byte, len(data))
-	pump := func(s stream.Side, p []byte, move func([]byte) (int, error)) <-chan error {
+	pump := func(s transport.Side, p []byte, move func([]byte) (int, error)) <-chan error {
 		return background(func() error {
 			rng := rand.New(rand.NewPCG(n, 2+uint64(s)))
 			for len(p) > 0 {
@@ -170,7 +170,7 @@ func testNoWakeUpIsLost(t *testing.T, v version) {
 			return nil
 		})
 	}
-	wrote, read := pump(stream.Out, data, rw(c).Write), pump(stream.In, got, rw(c).Read)
+	wrote, read := pump(transport.Out, data, rw(c).Write), pump(transport.In, got, rw(c).Read)
 	require.NoError(t, result(wrote))
 	require.NoError(t, result(read))
 	require.True(t, bytes.Equal(data, got))

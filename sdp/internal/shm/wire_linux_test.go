@@ -7,7 +7,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 var goldenHello = hello{
@@ -79,8 +79,8 @@ func TestGoldenOverflow(t *testing.T) {
 		send(t, end.from, data)
 		expect(t, end.to, data[:0x8000])
 		send(t, end.from, []byte("hi")) // into block 0, which has just come free
-		end.from.Tune(stream.Tuning{ReadBuffer: 0x123456})
-		end.from.arm(stream.Out)
+		end.from.Tune(transport.Tuning{ReadBuffer: 0x123456})
+		end.from.arm(transport.Out)
 		at := func(offset, n int) string { return hex.EncodeToString(end.from.out.overflow.view[offset:][:n]) }
 		require.Equal(t, "00000300"+"56341200", at(end.words+268, 8))
 		require.Equal(t, "000102030405060708"+"00", at(end.words+384, 10))
@@ -92,8 +92,8 @@ func TestGoldenOverflow(t *testing.T) {
 func TestVersion1LeavesTheNewFieldsAlone(t *testing.T) {
 	a, b := pairOf(t, version1)
 	fillUp(t, a)
-	a.Tune(stream.Tuning{ReadBuffer: 1})
-	a.arm(stream.Out)
+	a.Tune(transport.Tuning{ReadBuffer: 1})
+	a.arm(transport.Out)
 	require.Equal(t, make([]byte, 512-268), []byte(b.mem[9728+268:10240]))
 }
 

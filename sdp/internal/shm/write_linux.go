@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // A writer that never waits has to ask the socket whether the peer lives. It
@@ -47,7 +47,7 @@ type writer struct {
 	creditStalls, memoryStalls atomic.Uint64
 }
 
-// Write implements stream.Stream.
+// Write implements transport.Stream.
 func (c *conn) Write(p []byte) (int, error) {
 	if err := c.beginWrite(); err != nil {
 		return 0, err
@@ -69,7 +69,7 @@ func (c *conn) Write(p []byte) (int, error) {
 	return n, w.err
 }
 
-// Reserve implements stream.Stream.
+// Reserve implements transport.Stream.
 func (c *conn) Reserve() ([]byte, error) {
 	if err := c.beginWrite(); err != nil {
 		return nil, err
@@ -86,7 +86,7 @@ func (c *conn) Reserve() ([]byte, error) {
 	return w.open[:w.lent:w.lent], w.err
 }
 
-// Commit implements stream.Stream.
+// Commit implements transport.Stream.
 func (c *conn) Commit(n int) error {
 	w := &c.out
 	lent := w.lent
@@ -107,7 +107,7 @@ func (c *conn) Commit(n int) error {
 	return nil
 }
 
-// CloseWrite implements stream.Stream.
+// CloseWrite implements transport.Stream.
 func (c *conn) CloseWrite() error {
 	if c.fate.Load() == fateCorrupt {
 		return errCorrupt
@@ -117,7 +117,7 @@ func (c *conn) CloseWrite() error {
 	}
 	raceRelease()
 	c.own.state.Or(stateEnded)
-	c.ring(stream.In, c.out.tail.pack())
+	c.ring(transport.In, c.out.tail.pack())
 	return nil
 }
 
@@ -141,8 +141,8 @@ func (c *conn) publish(n int) {
 	w.open = w.open[n:]
 	raceRelease()
 	c.own.tail.Store(w.tail.pack())
-	if c.peer.asleep[stream.In].Load() != 0 {
-		c.ring(stream.In, before.pack())
+	if c.peer.asleep[transport.In].Load() != 0 {
+		c.ring(transport.In, before.pack())
 	}
 }
 
@@ -181,7 +181,7 @@ func (c *conn) writeErr() error {
 	case fate == fateCorrupt:
 		w.err = errCorrupt
 	case state == stateClosed || state == 0 && fate == fateExited:
-		w.err = stream.ErrPeerClosed
+		w.err = transport.ErrPeerClosed
 	default:
 		w.err = unix.ECONNRESET
 	}

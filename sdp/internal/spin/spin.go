@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 const (
@@ -49,8 +49,8 @@ const (
 
 // A Waiter waits for one side of one connection.
 type Waiter struct {
-	stream stream.Stream
-	side   stream.Side
+	stream transport.Stream
+	side   transport.Side
 	stop   *atomic.Uint32
 	procs  int
 
@@ -66,7 +66,7 @@ type Waiter struct {
 
 // New returns a waiter that spins for at most limit, or if that is negative for
 // as long as it finds best. A change to stop ends a spin.
-func New(s stream.Stream, side stream.Side, stop *atomic.Uint32, limit time.Duration) Waiter {
+func New(s transport.Stream, side transport.Side, stop *atomic.Uint32, limit time.Duration) Waiter {
 	procs := runtime.GOMAXPROCS(0)
 	if procs == 1 || runtime.NumCPU() == 1 {
 		limit = 0 // whoever we wait for needs this processor

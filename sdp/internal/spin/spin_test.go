@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"go.uber.org/goleak"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/stream"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -102,24 +102,24 @@ func TestAFixedLimitIsKept(t *testing.T) {
 
 // A counted stream is ready when it is told to be, and never really parks.
 type counted struct {
-	stream.Stream
+	transport.Stream
 	ready        atomic.Bool
 	polls, parks int
 }
 
-func (c *counted) Ready(stream.Side) bool {
+func (c *counted) Ready(transport.Side) bool {
 	c.polls++
 	return c.ready.Load()
 }
 
-func (c *counted) Wait(stream.Side) { c.parks++ }
+func (c *counted) Wait(transport.Side) { c.parks++ }
 
 func TestNoSpinningWhenToldOrWithOneProcessor(t *testing.T) {
 	var s counted
-	told := New(&s, stream.In, new(atomic.Uint32), 0)
+	told := New(&s, transport.In, new(atomic.Uint32), 0)
 	told.Wait(0)
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
-	alone := New(&s, stream.In, new(atomic.Uint32), time.Second)
+	alone := New(&s, transport.In, new(atomic.Uint32), time.Second)
 	alone.Wait(0)
 	assert.Equal(t, [2]int{0, 2}, [2]int{s.polls, s.parks})
 }

@@ -1,0 +1,232 @@
+package fake
+
+import (
+	"os"
+	"sync"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
+	"github.com/sdpnet/sdpnet/verbs"
+)
+
+type channel struct {
+	dev *device
+	cqs int // guarded by net.mu
+
+	mu     sync.Mutex
+	events mailbox[*cq]
+}
+
+func (d *device) NewChannel() (provider.Channel, error) {
+	d.host.net.mu.Lock()
+	defer d.host.net.mu.Unlock()
+	if err := d.hold("NewChannel"); err != nil {
+		return nil, err
+	}
+	c := &channel{dev: d}
+	c.events.init(d.host, &c.mu)
+	d.host.channels.add(c)
+	return c, nil
+}
+
+func (c *channel) Next(tags []uint64) (int, error) {
+	if len(tags) == 0 {
+		return 0, c.dev.host.violate(syscall.EINVAL, "Next with no room for a tag")
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err := c.events.wait(); err != nil {
+		return 0, err
+	}
+	n := min(len(tags), c.events.n)
+	for i := range n {
+		tags[i] = c.events.pop().tag
+	}
+	return n, nil
+}
+
+func (c *channel) Close() error {
+	h := c.dev.host
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	if c.cqs > 0 {
+		return h.violate(syscall.EBUSY, "channel closed before its %d CQs", c.cqs)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err := c.events.shut(); err != nil {
+		return err
+	}
+	c.dev.made--
+	delete(h.channels, c)
+	return nil
+}
+
+// A guard catches the misuse of a QP or CQ, whose owner must serialise calls.
+type guard struct {
+	host         *Host
+	checked      bool
+	busy, closed atomic.Bool
+}
+
+func (g *guard) enter(op string) error {
+	if !g.checked {
+		return nil
+	}
+	return g.check(op)
+}
+
+func (g *guard) check(op string) error {
+	switch {
+	case g.closed.Load():
+		return g.host.violate(os.ErrClosed, "%s after Close", op)
+	case g.busy.Swap(true):
+		return g.host.violate(syscall.EBUSY, "%s is concurrent with another call", op)
+	}
+	return nil
+}
+
+func (g *guard) leave() {
+	if g.checked {
+		g.busy.Store(false)
+	}
+}
+
+// An entry is a completion and the slots that polling it will free.
+type entry struct {
+	verbs.Completion
+	qp   *qp
+	upTo int
+	send bool
+}
+
+type cq struct {
+	guard
+	channel      *channel
+	size, vector int
+	tag          uint64
+	attached     int // slots; guarded by net.mu
+
+	mu      sync.Mutex
+	entries fifo[entry]
+	armed   bool
+	hidden  bool  // Poll kept entries back because the host was stopped
+	overrun error // for good
+	calls   Calls
+}
+
+func (c *channel) NewCQ(size, vector int, tag uint64) (provider.CQ, error) {
+	h := c.dev.host
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	switch {
+	case c.events.closed:
+		return nil, os.ErrClosed
+	case c.dev.gone.Load():
+		return nil, errGone
+	case size <= 0 || tag == 0 || vector < 0 || vector >= h.opts.Vectors:
+		return nil, h.violate(syscall.EINVAL, "NewCQ with size %d, tag %d and vector %d of %d", size, tag, vector, h.opts.Vectors)
+	}
+	q := &cq{guard: guard{host: h, checked: !h.opts.Unchecked}, channel: c, size: size, vector: vector, tag: tag}
+	q.entries.ring = make([]entry, ringSize(size))
+	c.cqs++
+	h.cqs.add(q)
+	return q, nil
+}
+
+func (c *cq) add(e entry) {
+	if e.Status != verbs.StatusSuccess {
+		e.Len, e.Imm, e.HasImm = 0xdeadbeef, 0xfeedface, e.upTo%2 == 0
+	}
+	c.mu.Lock()
+	if c.checked && c.entries.n == c.size && c.overrun == nil {
+		c.overrun = c.host.violate(syscall.EOVERFLOW, "CQ of %d entries overran with those of closed QPs", c.size)
+		c.channel.dev.raise(verbs.AsyncCQError, c.tag)
+	}
+	c.entries.push(e)
+	if c.armed {
+		c.fire()
+	}
+	c.mu.Unlock()
+}
+
+func (c *cq) fire() {
+	c.armed = false
+	c.channel.mu.Lock()
+	defer c.channel.mu.Unlock()
+	c.channel.events.post(c)
+}
+
+// reveal makes up for a Poll that lied while the host was stopped, whose caller
+// may since have gone to sleep.
+func (c *cq) reveal() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.hidden && c.armed {
+		c.fire()
+	}
+	c.hidden = false
+}
+
+func (c *cq) Poll(into []verbs.Completion) (n int, err error) {
+	if err := c.enter("CQ.Poll"); err != nil {
+		return 0, err
+	}
+	c.mu.Lock()
+	c.calls.Poll++
+	if c.host.stopped.Load() {
+		c.hidden = c.entries.n > 0
+		into = nil
+	}
+	for err = c.overrun; err == nil && n < len(into) && c.entries.n > 0; n++ {
+		e := c.entries.pop()
+		into[n] = e.Completion
+		if c.checked {
+			c.mu.Unlock() // the wire comes first in the lock order
+			err = e.qp.polled(e)
+			c.mu.Lock()
+		}
+	}
+	c.mu.Unlock()
+	c.leave()
+	return n, err
+}
+
+func (c *cq) Arm() error {
+	if err := c.enter("CQ.Arm"); err != nil {
+		return err
+	}
+	defer c.leave()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.calls.Arm++
+	if c.channel.dev.gone.Load() {
+		return errGone
+	}
+	c.armed = true
+	return nil
+}
+
+func (c *cq) Close() error {
+	if err := c.check("CQ.Close"); err != nil {
+		return err
+	}
+	defer c.busy.Store(false)
+	h := c.host
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	if c.attached > 0 {
+		return h.violate(syscall.EBUSY, "CQ closed before its QPs")
+	}
+	c.closed.Store(true)
+	c.channel.cqs--
+	delete(h.cqs, c)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	h.retired.add(c.calls)
+	c.channel.mu.Lock()
+	defer c.channel.mu.Unlock()
+	c.channel.events.drop(func(e *cq) bool { return e == c })
+	return nil
+}

@@ -1,0 +1,286 @@
+package fake
+
+import (
+	"fmt"
+	"os"
+	"runtime"
+	"sync"
+	"syscall"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/verbs"
+)
+
+var modes = []Options{{}, {Deferred: true}, {IWARP: true}, {IWARP: true, Deferred: true}, {Unchecked: true}, {Unchecked: true, Deferred: true}}
+
+// sleep outlasts the default time for an unanswered send.
+func sleep() { time.Sleep(time.Second) }
+
+func TestWholeLife(t *testing.T) {
+	for i, o := range modes {
+		o.Inline = 8
+		run(t, fmt.Sprint(i), o, func(r *rig) {
+			a, b := r.a, r.b
+			r.connect()
+			require.Equal(r, a.id.LocalAddr(), b.id.RemoteAddr())
+			require.Equal(r, service, b.id.LocalAddr())
+			a.receive(2)
+			b.receive(1)
+			text := []byte("ping")
+			require.NoError(r, a.post(verbs.SendRequest{Data: text, Inline: true}))
+			clear(text)
+			b.reads("ping")
+			b.send("pong")
+			a.reads("pong")
+			b.polls(verbs.StatusSuccess)
+			require.Equal(r, map[int]int{0: 1}, a.host.Live().CQsByVector)
+
+			require.NoError(r, b.id.Disconnect())
+			a.expect(verbs.EventDisconnected, 0)
+			a.polls()
+			b.quiet()
+			require.Equal(r, o.IWARP, a.id.Disconnect() != nil)
+			a.polls(verbs.StatusFlushed)
+			b.expect(verbs.EventDisconnected, 0)
+			require.NoError(r, r.listener.Close())
+			for _, e := range []*end{a, b} {
+				e.drop()
+				require.NoError(r, e.cm.Close())
+				require.ErrorIs(r, second(e.cm.Next()), os.ErrClosed)
+				require.Zero(r, e.host.Live())
+			}
+			require.Equal(r, Calls{PostSend: 1, PostRecv: 2, Poll: 3, Sent: 1, Inline: 1}, a.host.Calls())
+			require.Empty(r, r.net.Violations())
+		})
+	}
+}
+
+func TestDataPath(t *testing.T) {
+	run(t, "a write with immediate data waits for a receive", Options{}, func(r *rig) {
+		r.connectWith(verbs.ConnParams{RNRRetry: 7})
+		window := must(r.b.pd.Register(r.b.mem, verbs.AccessRemoteWrite))
+		w := r.a.message("abc")
+		w.Op, w.RemoteAddr, w.RKey, w.Imm = verbs.OpWriteImm, window.Addr()+2, window.RKey(), 9
+		require.NoError(r, r.a.post(probe, w))
+		sleep()
+		r.a.polls()
+		require.NoError(r, r.b.qp.PostRecv([]verbs.RecvRequest{{ID: 5}}))
+		require.Equal(r, verbs.Completion{ID: 5, Len: 3, Imm: 9, HasImm: true}, r.b.polls(verbs.StatusSuccess)[0])
+		require.Equal(r, "abc", string(r.b.mem[2:5]))
+		r.a.polls(verbs.StatusSuccess)
+
+		require.NoError(r, r.a.post(w))
+		require.NoError(r, r.b.qp.Close())
+		sleep()
+		r.a.polls(verbs.StatusRetryExceeded)
+		require.Empty(r, r.net.Violations())
+	})
+	run(t, "arming is one-shot and ignores what is queued", Options{}, func(r *rig) {
+		r.connect()
+		r.b.receive(3)
+		events := &r.b.channel.(*channel).events
+		r.a.send("x")
+		require.NoError(r, r.b.cq.Arm())
+		require.Zero(r, events.n)
+		r.a.send("x")
+		r.a.send("x")
+		tags := make([]uint64, 4)
+		require.Equal(r, []uint64{7}, tags[:must(r.b.channel.Next(tags))])
+	})
+	for o, want := range map[Options][]verbs.Status{{}: {verbs.StatusFlushed, verbs.StatusFlushed}, {WithholdFlush: true}: nil, {PurgeOnClose: true}: nil} {
+		run(t, "unsignalled sends are flushed", o, func(r *rig) {
+			r.connect()
+			r.a.host.Cut()
+			require.NoError(r, r.a.post(probe, probe))
+			require.NoError(r, r.a.id.Disconnect())
+			require.NoError(r, r.a.qp.Close())
+			r.a.polls(want...)
+		})
+	}
+	run(t, "a completed iWARP send can be lost", Options{IWARP: true, Deferred: true}, func(r *rig) {
+		r.connect()
+		r.b.receive(1)
+		q := r.a.qp.(*qp)
+		q.pumping = true // the test takes the pump's steps
+		r.a.send("x")
+		require.True(r, q.step())
+		r.a.polls(verbs.StatusSuccess)
+		require.NoError(r, r.a.id.Disconnect())
+		q.runPump()
+		r.b.polls()
+	})
+	run(t, "locked memory", Options{}, func(r *rig) {
+		r.connect()
+		r.a.host.SetMaxPinned(r.a.host.Live().Pinned)
+		require.ErrorIs(r, second(r.a.pd.Register(r.a.mem, verbs.AccessLocal)), syscall.ENOMEM)
+		require.NoError(r, r.a.mr.Close())
+		must(r.a.pd.Register(r.a.mem, verbs.AccessLocal))
+	})
+}
+
+func TestFaults(t *testing.T) {
+	for _, o := range []Options{{}, {Deferred: true}, {Deferred: true, IWARP: true}} {
+		run(t, "cut", o, func(r *rig) {
+			r.connect()
+			r.b.receive(2)
+			r.b.host.Cut()
+			r.a.send("late")
+			r.b.polls()
+			r.b.host.Mend()
+			r.b.reads("late")
+			sleep()
+			r.a.polls(verbs.StatusSuccess)
+
+			r.a.host.SetTiming(Timing{Send: time.Minute})
+			r.b.host.Cut()
+			require.NoError(r, r.a.post(probe, probe))
+			time.Sleep(time.Minute - 1)
+			r.a.polls()
+			time.Sleep(time.Nanosecond)
+			r.a.polls(verbs.StatusRetryExceeded, verbs.StatusFlushed)
+		})
+	}
+	run(t, "stop", Options{}, func(r *rig) {
+		r.connect()
+		r.b.receive(1)
+		r.b.host.Stop()
+		r.a.send("x")
+		r.a.polls(verbs.StatusSuccess)
+		require.NoError(r, r.b.cq.Arm())
+		r.b.polls()
+		r.a.drop()
+		woke := make(chan error, 2)
+		go func() { woke <- second(r.b.channel.Next(make([]uint64, 1))) }()
+		go func() { woke <- second(r.b.cm.Next()) }()
+		synctest.Wait()
+		require.Empty(r, woke)
+		r.b.host.Continue()
+		require.NoError(r, <-woke)
+		require.NoError(r, <-woke)
+		r.b.reads("x")
+	})
+	run(t, "kill", Options{}, func(r *rig) {
+		r.connect()
+		r.b.host.Kill()
+		r.a.expect(verbs.EventDisconnected, 0)
+		r.a.dial(service, "")
+		r.a.expect(verbs.EventRejected, 8)
+		require.ErrorIs(r, second(r.b.cm.NewID()), syscall.ESRCH)
+		r.b.drop()
+		require.Empty(r, r.net.Violations())
+	})
+	run(t, "device removal", Options{}, func(r *rig) {
+		r.connect()
+		old := r.b.id.Device()
+		r.b.host.RemoveDevice("fake0")
+		require.Equal(r, r.b.id, r.b.expect(verbs.EventDeviceRemoval, 0).ID)
+		r.b.async(verbs.AsyncDeviceFatal, 0)
+		require.ErrorIs(r, second(r.b.watcher.Next()), syscall.EIO)
+		require.ErrorIs(r, second(r.b.channel.Next(make([]uint64, 1))), syscall.EIO)
+		require.ErrorIs(r, r.b.post(probe), syscall.EIO)
+		require.ErrorIs(r, second(r.b.host.Open()), verbs.ErrNoDevice)
+		r.a.expect(verbs.EventDisconnected, 0)
+		r.b.drop()
+		r.b.host.RestoreDevice("fake0")
+		r.connect()
+		require.NotSame(r, old, r.b.id.Device())
+		require.Empty(r, r.net.Violations())
+	})
+	run(t, "descriptors", Options{}, func(r *rig) {
+		r.a.host.FailOpen(syscall.EMFILE)
+		require.ErrorIs(r, second(r.a.host.Open()), syscall.EMFILE)
+		require.ErrorIs(r, second(r.a.cm.NewID()), syscall.EMFILE)
+		r.a.host.FailOpen(nil)
+		r.connect()
+	})
+}
+
+// Both ends send at once, in real time, and sleep on their channels between polls.
+func TestEchoLosesNoWakeUp(t *testing.T) {
+	const rounds = 2000
+	for _, o := range []Options{{Inline: 1}, {Inline: 1, Deferred: true}, {Inline: 1, Unchecked: true}} {
+		r := newRig(t, o)
+		r.connectWith(verbs.ConnParams{RNRRetry: 7})
+		r.a.qp.(*qp).patient = true
+		var wg sync.WaitGroup
+		for _, e := range []*end{r.a, r.b} {
+			wg.Go(func() {
+				into, tags := make([]verbs.Completion, 1), make([]uint64, 1)
+				for i := range rounds {
+					must(0, e.post(verbs.SendRequest{Data: []byte{byte(i)}, Inline: true, Signal: true}))
+					must(0, e.qp.PostRecv([]verbs.RecvRequest{{Data: e.mem, LKey: e.mr.LKey()}}))
+					for got := 0; got < 2; {
+						must(0, e.cq.Arm())
+						if must(e.cq.Poll(into)) == 0 {
+							must(e.channel.Next(tags))
+							continue
+						}
+						assert.Equal(t, verbs.StatusSuccess, into[0].Status)
+						got++
+					}
+					assert.Equal(t, byte(i), e.mem[0])
+				}
+			})
+		}
+		wg.Wait()
+		require.Empty(t, r.net.Violations())
+	}
+}
+
+// message returns a function that carries one 96-byte message, signalled one time in four.
+func message(tb testing.TB, o Options, inline bool) func() {
+	o.Inline = 96
+	r := newRig(tb, o)
+	r.connect()
+	recv := []verbs.RecvRequest{{Data: r.b.mem[:96], LKey: r.b.mr.LKey()}}
+	send := []verbs.SendRequest{{Data: r.a.mem[:96], LKey: r.a.mr.LKey(), Inline: inline}}
+	into := make([]verbs.Completion, 1)
+	await := func(e *end) {
+		for must(e.cq.Poll(into)) == 0 {
+			runtime.Gosched()
+		}
+		if into[0].Status != verbs.StatusSuccess {
+			tb.Fatalf("status %d", into[0].Status)
+		}
+	}
+	return func() {
+		send[0].ID++
+		send[0].Signal = send[0].ID%depth == 0
+		must(0, r.b.qp.PostRecv(recv))
+		must(0, r.a.qp.PostSend(send))
+		await(r.b)
+		if send[0].Signal {
+			await(r.a)
+		}
+	}
+}
+
+func TestSteadyDataPathDoesNotAllocate(t *testing.T) {
+	for _, o := range modes {
+		for _, inline := range []bool{false, true} {
+			one := message(t, o, inline)
+			require.Zero(t, testing.AllocsPerRun(50, func() {
+				for range depth {
+					one()
+				}
+			}), "%+v, inline %t", o, inline)
+		}
+	}
+}
+
+func BenchmarkMessage(b *testing.B) {
+	for _, unchecked := range []bool{true, false} {
+		b.Run(fmt.Sprint("unchecked=", unchecked), func(b *testing.B) {
+			one := message(b, Options{Unchecked: unchecked}, true)
+			b.ReportAllocs()
+			for b.Loop() {
+				one()
+			}
+		})
+	}
+}

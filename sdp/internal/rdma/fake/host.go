@@ -1,0 +1,175 @@
+package fake
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"sync/atomic"
+	"time"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
+)
+
+// Options say what kind of card a host has.
+type Options struct {
+	// IWARP plays an iWARP card. It and a RoCE card meet each other with silence.
+	IWARP bool
+	// Inline is every queue pair's inline grant; 0 means none.
+	Inline int
+	// Vectors is the number of completion vectors; 0 means 1.
+	Vectors int
+	// MaxPinned bounds registered memory, in whole pages; 0 means no limit.
+	MaxPinned int64
+	// WithholdFlush drops the completions of flushed requests.
+	WithholdFlush bool
+	// PurgeOnClose drops a queue pair's unpolled completions when it is closed.
+	PurgeOnClose bool
+	// LateEstablished loses the last packet of each RoCE handshake that the host
+	// accepts, so that Established waits for Notify or for Timing.Resend.
+	LateEstablished bool
+	// Deferred delivers the host's sends on another goroutine, after PostSend.
+	// On iWARP a send then completes first, and a Disconnect can still lose it.
+	Deferred bool
+	// Unchecked records no violation and drops the data path's checks, for
+	// measuring a transport or for playing a peer that lies.
+	Unchecked bool
+}
+
+// Timing says how long a host puts up with silence. A zero field is the default.
+type Timing struct {
+	// Send is the time until an unanswered send fails with RetryExceeded: 200 ms.
+	Send time.Duration
+	// Resend is the time between the connection manager's attempts: 50 ms.
+	Resend time.Duration
+	// Connect is the time until the connection manager gives up: 78 s, as on Linux.
+	Connect time.Duration
+}
+
+// A Host is one process on a machine of its own.
+type Host struct {
+	net  *Network
+	name string
+	opts Options
+
+	cut, stopped atomic.Bool
+	timing       atomic.Pointer[Timing]
+	keys         keyTable
+
+	// Guarded by net.mu.
+	nics              []*nic
+	ports             map[uint16][]*id
+	lastPort          uint16
+	killed            bool
+	openErr           error
+	pinned, maxPinned int64
+	pds, mrs          int
+	retired           Calls // of closed QPs and CQs
+	lastDial          Terms
+	managers          set[*manager]
+	ids               set[*id]
+	qps               set[*qp]
+	cqs               set[*cq]
+	channels          set[*channel]
+	watchers          set[*watcher]
+}
+
+var _ provider.Host = (*Host)(nil)
+
+// AddHost adds a host with one device, fake0, that owns addrs. Any address given
+// is an ordinary one, even if it looks like loopback.
+func (n *Network) AddHost(o Options, addrs ...netip.Addr) *Host {
+	o.Vectors = max(o.Vectors, 1)
+	h := &Host{
+		net: n, name: fmt.Sprint("host ", addrs), opts: o, maxPinned: o.MaxPinned,
+		ports: map[uint16][]*id{}, managers: set[*manager]{}, ids: set[*id]{},
+		qps: set[*qp]{}, cqs: set[*cq]{}, channels: set[*channel]{}, watchers: set[*watcher]{},
+	}
+	h.SetTiming(Timing{})
+	h.AddDevice("fake0", addrs...)
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.hosts = append(n.hosts, h)
+	return h
+}
+
+// SetTiming applies to waits that start afterwards.
+func (h *Host) SetTiming(t Timing) {
+	h.timing.Store(&Timing{
+		Send:    cmp.Or(t.Send, 200*time.Millisecond),
+		Resend:  cmp.Or(t.Resend, 50*time.Millisecond),
+		Connect: cmp.Or(t.Connect, 78*time.Second),
+	})
+}
+
+// Resources counts what is open. It is the zero value when nothing is.
+type Resources struct {
+	IDs, QPs, CQs, MRs, PDs, Channels, Watchers, Managers int
+
+	Pinned      int64
+	CQsByVector map[int]int
+}
+
+// Live returns what the host has open.
+func (h *Host) Live() Resources {
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	r := Resources{
+		IDs: len(h.ids), QPs: len(h.qps), CQs: len(h.cqs), MRs: h.mrs, PDs: h.pds,
+		Channels: len(h.channels), Watchers: len(h.watchers), Managers: len(h.managers), Pinned: h.pinned,
+	}
+	if len(h.cqs) > 0 {
+		r.CQsByVector = map[int]int{}
+	}
+	for c := range h.cqs {
+		r.CQsByVector[c.vector]++
+	}
+	return r
+}
+
+// Calls counts a host's use of the data path, and of Notify.
+type Calls struct {
+	PostSend, PostRecv, Poll, Arm int // calls
+	Sent, Signalled, Inline       int // send requests
+	Notify                        int
+}
+
+func (c *Calls) add(d Calls) {
+	c.PostSend += d.PostSend
+	c.PostRecv += d.PostRecv
+	c.Poll += d.Poll
+	c.Arm += d.Arm
+	c.Sent += d.Sent
+	c.Signalled += d.Signalled
+	c.Inline += d.Inline
+}
+
+// Calls returns the totals since the host was added.
+func (h *Host) Calls() Calls {
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	total := h.retired
+	for q := range h.qps {
+		q.wire.Lock()
+		total.add(q.calls)
+		q.wire.Unlock()
+	}
+	for c := range h.cqs {
+		c.mu.Lock()
+		total.add(c.calls)
+		c.mu.Unlock()
+	}
+	return total
+}
+
+// Terms are the settings of one dial.
+type Terms struct {
+	TOS, AckTimeout, Retry, RNRRetry uint8
+	HasTOS                           bool
+}
+
+// LastDial returns the terms of the host's latest Connect.
+func (h *Host) LastDial() Terms {
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	return h.lastDial
+}

@@ -1,0 +1,172 @@
+package fake
+
+import (
+	"net/netip"
+	"os"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
+	"github.com/sdpnet/sdpnet/verbs"
+)
+
+type idState string
+
+const (
+	fresh         idState = "fresh"
+	bound         idState = "bound"
+	listening     idState = "listening"
+	addrResolved  idState = "resolved to an address"
+	routeResolved idState = "resolved to a route"
+	connecting    idState = "connecting"
+	replied       idState = "accepted by its peer" // Established is not yet fetched
+	requested     idState = "a request"
+	withdrawn     idState = "a withdrawn request"
+	accepting     idState = "accepting"
+	established   idState = "established"
+	disconnecting idState = "disconnecting" // we hung up, and have had no answer
+	hungUpOn      idState = "disconnected by its peer"
+	disconnected  idState = "disconnected"
+	spent         idState = "spent" // by a failed attempt
+	removed       idState = "without its device"
+	closed        idState = "closed"
+)
+
+// An id is guarded by net.mu.
+type id struct {
+	host    *Host
+	manager *manager
+	state   idState
+	dev     *device
+	qp      *qp
+	wire    *sync.Mutex // a request shares its dialler's
+
+	local, remote netip.AddrPort
+	anyAddr       bool // it is bound to every address
+	dualStack     bool // of both families
+
+	backlog   int
+	unfetched set[*id] // a listener's requests
+	listener  *id      // of a request
+
+	peer    *id
+	terms   Terms
+	private []byte      // of the request or reply that we are sending
+	timer   *time.Timer // repeats that message
+}
+
+func newID(m *manager) *id {
+	return &id{host: m.host, manager: m, state: fresh, wire: new(sync.Mutex)}
+}
+
+// do runs f under the lock, if the id is in one of the states that op needs.
+func (i *id) do(op string, f func() error, states ...idState) error {
+	i.host.net.mu.Lock()
+	defer i.host.net.mu.Unlock()
+	switch {
+	case i.state == closed:
+		return os.ErrClosed
+	case i.state == removed:
+		return failure(op, syscall.ENODEV)
+	case len(states) > 0 && !slices.Contains(states, i.state):
+		return i.host.violate(syscall.EINVAL, "%s on an id that is %s", op, i.state)
+	}
+	return f()
+}
+
+func (i *id) report(kind verbs.EventType, status int, data []byte) {
+	i.manager.events.post(event{i, kind, status, data})
+}
+
+func (i *id) dropEvents() { i.manager.events.drop(func(e event) bool { return e.id == i }) }
+
+func (i *id) withQP(f func(*qp)) {
+	if i.qp != nil {
+		i.wire.Lock()
+		defer i.wire.Unlock()
+		f(i.qp)
+	}
+}
+
+func (i *id) Device() provider.Device {
+	i.host.net.mu.Lock()
+	defer i.host.net.mu.Unlock()
+	if i.dev == nil {
+		return nil
+	}
+	return i.dev
+}
+
+func (i *id) LocalAddr() netip.AddrPort {
+	i.host.net.mu.Lock()
+	defer i.host.net.mu.Unlock()
+	return i.local
+}
+
+func (i *id) RemoteAddr() netip.AddrPort {
+	i.host.net.mu.Lock()
+	defer i.host.net.mu.Unlock()
+	return i.remote
+}
+
+// SetTOS is refused once the route is resolved, when Linux would ignore it.
+func (i *id) SetTOS(tos uint8) error {
+	return i.do("SetTOS", func() error {
+		if i.listener == nil && i.state != listening && i.state != fresh && i.state != bound && i.state != addrResolved && i.state != spent {
+			return i.host.violate(syscall.EINVAL, "SetTOS after ResolveRoute")
+		}
+		i.terms.TOS, i.terms.HasTOS = tos, true
+		return nil
+	})
+}
+
+func (i *id) SetAckTimeout(exponent uint8) error {
+	return i.do("SetAckTimeout", func() error {
+		if exponent > 31 {
+			return i.host.violate(syscall.EINVAL, "ack timeout exponent %d has more than five bits", exponent)
+		}
+		i.terms.AckTimeout = exponent
+		return nil
+	})
+}
+
+func (i *id) Close() error {
+	h := i.host
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	switch {
+	case i.state == closed:
+		return os.ErrClosed
+	case i.qp != nil:
+		return h.violate(syscall.EBUSY, "id closed before its QP")
+	}
+	i.abandon(closed)
+	i.dropEvents()
+	i.manager.ids--
+	delete(h.ids, i)
+	if d := i.dev; d != nil {
+		if d.ids--; d.ids == 0 && d.made > 0 {
+			return h.violate(syscall.EBUSY, "the last id on %s closed before %d of its PDs, channels and watchers", d.name, d.made)
+		}
+	}
+	return nil
+}
+
+// abandon does what the kernel does when it destroys an id.
+func (i *id) abandon(next idState) {
+	i.takeLeave()
+	i.enter(next)
+	i.unbind()
+	for r := range i.unfetched {
+		r.discard()
+	}
+}
+
+// discard destroys a request that was never fetched.
+func (i *id) discard() {
+	delete(i.listener.unfetched, i)
+	i.abandon(closed)
+	i.dropEvents()
+}

@@ -1,0 +1,272 @@
+package fake
+
+import (
+	"hash/maphash"
+	"os"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
+	"github.com/sdpnet/sdpnet/verbs"
+)
+
+type qpState uint8
+
+const (
+	unconnected qpState = iota // takes receives only
+	ready
+	failed
+)
+
+type sendSlot struct {
+	verbs.SendRequest
+	mr  *mr    // nil if inline, empty or unchecked
+	sum uint64 // of Data when it was posted, if mr is set
+}
+
+type recvSlot struct {
+	verbs.RecvRequest
+	mr *mr
+}
+
+type qp struct {
+	guard
+	id        *id
+	pd        *pd
+	cq        *cq
+	seed      maphash.Seed
+	startPump func() // made once, so that starting the pump allocates nothing
+
+	// wire is shared by both ends of the connection and guards the rest of both.
+	wire    *sync.Mutex
+	peer    *qp
+	state   qpState
+	sq      workQueue[sendSlot]
+	rq      workQueue[recvSlot]
+	inlined []byte // room for each slot's inline data
+	calls   Calls
+
+	knownFailed string // how the owner knows that it must post no more
+	mustListen  bool   // an iWARP acceptor that has not heard from the dialler
+	early       bool   // a RoCE acceptor that is not yet established
+	patient     bool   // the peer waits for ever for our receives
+
+	pumping bool
+	stall   *time.Timer       // runs while the next send meets silence
+	stage   verbs.SendRequest // an iWARP send that has completed, in our own memory
+	staged  bool              // stage has yet to arrive
+}
+
+func (i *id) NewQP(domain provider.PD, queue provider.CQ, config verbs.QPConfig) (provider.QP, error) {
+	h := i.host
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	p, _ := domain.(*pd)
+	c, _ := queue.(*cq)
+	slots := config.SendDepth + config.RecvDepth
+	switch {
+	case i.state == closed:
+		return nil, os.ErrClosed
+	case i.state == removed:
+		return nil, errGone
+	case i.qp != nil:
+		return nil, h.violate(syscall.EINVAL, "NewQP on an id that has one")
+	case p == nil || c == nil || p.dev != i.dev || c.channel.dev != i.dev:
+		return nil, h.violate(syscall.EINVAL, "NewQP with a PD or CQ that is not on the id's device")
+	case p.closed || c.closed.Load():
+		return nil, h.violate(os.ErrClosed, "NewQP with a PD or CQ after Close")
+	case config.SendDepth <= 0 || config.RecvDepth <= 0:
+		return nil, h.violate(syscall.EINVAL, "NewQP with depths %+v", config)
+	case c.checked && c.attached+slots > c.size:
+		return nil, h.violate(syscall.EINVAL, "CQ of %d entries is smaller than its %d attached slots", c.size, c.attached+slots)
+	}
+	q := &qp{
+		guard: guard{host: h, checked: c.checked}, id: i, pd: p, cq: c, seed: maphash.MakeSeed(), wire: i.wire,
+		sq: newWorkQueue[sendSlot](config.SendDepth), rq: newWorkQueue[recvSlot](config.RecvDepth),
+	}
+	pump := q.runPump
+	q.startPump = func() { go pump() }
+	i.qp = q
+	p.qps++
+	c.attached += slots
+	h.qps.add(q)
+	return q, nil
+}
+
+func (q *qp) Inline() int { return q.host.opts.Inline }
+
+func (q *qp) usable(op string) error {
+	switch {
+	case q.checked && q.knownFailed != "":
+		return q.host.violate(syscall.EINVAL, "%s after %s", op, q.knownFailed)
+	case q.pd.dev.gone.Load():
+		return errGone
+	}
+	return nil
+}
+
+// PostSend stops at the first request that it refuses; those before it stand.
+func (q *qp) PostSend(requests []verbs.SendRequest) error {
+	if err := q.enter("QP.PostSend"); err != nil {
+		return err
+	}
+	q.wire.Lock()
+	q.calls.PostSend++
+	err := q.usable("PostSend")
+	for i := 0; err == nil && i < len(requests); i++ {
+		err = q.send(&requests[i])
+	}
+	q.wire.Unlock()
+	q.leave()
+	return err
+}
+
+func (q *qp) send(r *verbs.SendRequest) error {
+	switch {
+	case q.state == unconnected:
+		return q.host.violate(syscall.EINVAL, "PostSend before the connection is made")
+	case q.sq.full():
+		return q.host.violate(syscall.ENOMEM, "send queue overflow: no polled completion covers its %d slots", q.sq.depth)
+	case r.Inline && len(r.Data) > q.Inline():
+		return q.host.violate(syscall.EINVAL, "%d inline bytes exceed the grant of %d", len(r.Data), q.Inline())
+	}
+	seq := q.sq.posted
+	s := q.sq.at(seq)
+	s.SendRequest = *r
+	if q.checked {
+		if err := q.checkSend(s); err != nil {
+			return err
+		}
+	}
+	q.sq.posted++
+	q.calls.Sent++
+	if r.Signal {
+		q.calls.Signalled++
+	}
+	q.advance()
+	if r.Inline {
+		q.calls.Inline++
+		s.Data = nil
+		if q.sq.pending() {
+			if q.inlined == nil {
+				q.inlined = make([]byte, len(q.sq.slots)*q.Inline())
+			}
+			room := q.inlined[q.sq.index(seq)*q.Inline():]
+			s.Data = room[:copy(room, r.Data)]
+		}
+	}
+	return nil
+}
+
+func (q *qp) checkSend(s *sendSlot) (err error) {
+	switch {
+	case s.Op > verbs.OpWriteImm:
+		return q.host.violate(syscall.EINVAL, "unknown opcode %d", s.Op)
+	case s.Op == verbs.OpWriteImm && q.host.opts.IWARP:
+		return q.host.violate(syscall.EINVAL, "iWARP has no OpWriteImm")
+	case q.mustListen:
+		return q.host.violate(syscall.EINVAL, "the acceptor sent first on iWARP")
+	case s.Inline:
+		return nil
+	}
+	if s.mr, err = q.pd.claim(s.Data, s.LKey); s.mr != nil {
+		s.sum = maphash.Bytes(q.seed, s.Data)
+	}
+	return err
+}
+
+// PostRecv stops at the first request that it refuses; those before it stand.
+func (q *qp) PostRecv(requests []verbs.RecvRequest) error {
+	if err := q.enter("QP.PostRecv"); err != nil {
+		return err
+	}
+	q.wire.Lock()
+	q.calls.PostRecv++
+	err := q.usable("PostRecv")
+	for i := 0; err == nil && i < len(requests); i++ {
+		err = q.receive(&requests[i])
+	}
+	if q.state == failed {
+		q.advance()
+	} else if q.patient && q.peer != nil {
+		q.peer.advance()
+	}
+	q.wire.Unlock()
+	q.leave()
+	return err
+}
+
+func (q *qp) receive(r *verbs.RecvRequest) (err error) {
+	if q.rq.full() {
+		return q.host.violate(syscall.ENOMEM, "receive queue overflow: no polled completion covers its %d slots", q.rq.depth)
+	}
+	s := q.rq.at(q.rq.posted)
+	s.RecvRequest = *r
+	if q.checked {
+		if s.mr, err = q.pd.claim(r.Data, r.LKey); err != nil {
+			return err
+		}
+	}
+	q.rq.posted++
+	return nil
+}
+
+// polled does what follows from the owner's having seen e.
+func (q *qp) polled(e entry) error {
+	q.wire.Lock()
+	defer q.wire.Unlock()
+	if e.Status != verbs.StatusSuccess && q.knownFailed == "" {
+		q.knownFailed = "an error completion was polled"
+	}
+	if e.send {
+		return q.freeSends(e.upTo)
+	}
+	q.mustListen = false
+	q.freeReceives(e.upTo)
+	return nil
+}
+
+func (q *qp) freeSends(upTo int) (err error) {
+	for ; q.sq.freed < upTo; q.sq.freed++ {
+		s := q.sq.at(q.sq.freed)
+		if s.mr != nil && !s.mr.lost() && maphash.Bytes(q.seed, s.Data) != s.sum {
+			err = q.host.violate(syscall.EINVAL, "the buffer of send %#x was modified before a polled completion covered it", s.ID)
+		}
+		s.mr.release()
+		s.mr = nil
+	}
+	return err
+}
+
+func (q *qp) freeReceives(upTo int) {
+	for ; q.rq.freed < upTo; q.rq.freed++ {
+		q.rq.at(q.rq.freed).mr.release()
+	}
+}
+
+func (q *qp) Close() error {
+	if err := q.check("QP.Close"); err != nil {
+		return err
+	}
+	h := q.host
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	q.closed.Store(true)
+	q.id.qp = nil
+	q.pd.qps--
+	q.cq.attached -= q.sq.depth + q.rq.depth
+	delete(h.qps, q)
+
+	q.wire.Lock()
+	defer q.wire.Unlock()
+	h.retired.add(q.calls)
+	q.halt()
+	if h.opts.PurgeOnClose {
+		q.cq.mu.Lock()
+		q.cq.entries.drop(func(e entry) bool { return e.qp == q })
+		q.cq.mu.Unlock()
+	}
+	q.freeReceives(q.rq.posted)
+	return q.freeSends(q.sq.posted)
+}

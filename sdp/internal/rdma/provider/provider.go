@@ -1,0 +1,136 @@
+// Package provider is the part of package verbs that the transports use, as
+// interfaces, so that the same transport code runs on a fake card in tests.
+//
+// Methods are safe for concurrent use and return an error after Close, except
+// those of QP and CQ, whose owner serialises them and stops using them at Close.
+package provider
+
+import (
+	"net/netip"
+	"time"
+
+	"github.com/sdpnet/sdpnet/verbs"
+)
+
+// A Host is one machine's RDMA stack.
+type Host interface {
+	// Open makes a connection manager channel. The error wraps EMFILE or one of
+	// package verbs' reasons for having no RDMA.
+	Open() (Manager, error)
+}
+
+// A Manager makes connection ids and reports their events.
+type Manager interface {
+	NewID() (ID, error)
+	// Next parks until there is an event. After Close it returns os.ErrClosed.
+	Next() (Event, error)
+	// Close comes after that of every id.
+	Close() error
+}
+
+// An Event is a connection manager event, already copied and acknowledged.
+type Event struct {
+	Type verbs.EventType
+	// ID is the very value that NewID or a request gave. In a ConnectRequest it
+	// is new, and the receiver must close it.
+	ID       ID
+	Listener ID // in a ConnectRequest
+	// Code is a negated errno or, if positive, an InfiniBand reject reason.
+	Code        int
+	PrivateData []byte // may be padded with zeros
+}
+
+// An ID is a listener or one end of a connection.
+type ID interface {
+	// Bind gives EADDRINUSE for every port conflict, as Listen does.
+	Bind(addr netip.AddrPort, v6only bool) error
+	Listen(backlog int) error
+	// ResolveAddr takes the zero src to mean any.
+	ResolveAddr(src, dst netip.AddrPort, timeout time.Duration) error
+	ResolveRoute(timeout time.Duration) error
+	SetTOS(tos uint8) error
+	// SetAckTimeout sets the retransmission time to 4.096 us x 2^exponent.
+	SetAckTimeout(exponent uint8) error
+
+	// Device is nil until the id is bound to one. Ids on one device give equal
+	// values; a device that was removed and came back gives a new one.
+	Device() Device
+	LocalAddr() netip.AddrPort
+	RemoteAddr() netip.AddrPort
+
+	// NewQP makes the id's queue pair, with both its queues reporting to cq.
+	NewQP(pd PD, cq CQ, config verbs.QPConfig) (QP, error)
+	Connect(params verbs.ConnParams) error
+	Accept(params verbs.ConnParams) error
+	Reject(privateData []byte) error
+	// Notify tells the manager that data came ahead of Established.
+	Notify() error
+	// Disconnect moves the queue pair to the error state and tells the peer.
+	Disconnect() error
+	// Close comes after that of the queue pair.
+	Close() error
+}
+
+// A Device is an open card. What is made on it must be closed before its last id.
+type Device interface {
+	Name() string
+	IWARP() bool
+	// Vectors is the number of completion vectors, at least 1.
+	Vectors() int
+	NewPD() (PD, error)
+	NewChannel() (Channel, error)
+	// Watch starts to take the device's asynchronous events, one watcher at a time.
+	Watch() (Watcher, error)
+}
+
+// A Watcher reports a device's asynchronous events.
+type Watcher interface {
+	// Next parks until there is an event. After Close it returns os.ErrClosed;
+	// any other error means that the device is gone.
+	Next() (verbs.AsyncEvent, error)
+	Close() error
+}
+
+// A PD is a protection domain.
+type PD interface {
+	// Register wraps ENOMEM when the locked-memory limit is in the way.
+	Register(mem []byte, access verbs.Access) (MR, error)
+	Close() error
+}
+
+// An MR is registered memory. Peers address it by its virtual address.
+type MR interface {
+	Addr() uint64
+	LKey() uint32
+	RKey() uint32
+	Close() error
+}
+
+// A Channel reports which armed completion queues have had a completion.
+type Channel interface {
+	// NewCQ makes a queue that Next will report by its tag, which is not 0.
+	NewCQ(size, vector int, tag uint64) (CQ, error)
+	// Next parks until there are events, and stores the tags of at least one.
+	// After Close it returns os.ErrClosed; any other error means that the device
+	// is gone.
+	Next(tags []uint64) (int, error)
+	// Close comes after that of every queue.
+	Close() error
+}
+
+// A CQ is a completion queue.
+type CQ interface {
+	Poll(into []verbs.Completion) (int, error)
+	// Arm asks for one event, on the next completion that is added.
+	Arm() error
+	Close() error
+}
+
+// A QP is a reliable-connected queue pair.
+type QP interface {
+	// Inline is the most bytes that a request may carry inline.
+	Inline() int
+	PostSend(requests []verbs.SendRequest) error
+	PostRecv(requests []verbs.RecvRequest) error
+	Close() error
+}

@@ -1,0 +1,128 @@
+package sdpwire
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+)
+
+// Version is the newest version of the protocol that we speak, and the oldest.
+const Version = 1
+
+const (
+	magic     = "SDPN"
+	helloLen  = HeaderLen + 12
+	rejectLen = len(magic) + 2
+	flagProbe = 0x01
+)
+
+// A Hello travels in the private data of a connection request or its reply.
+type Hello struct {
+	Header // the first grant of credit
+	// Newest and Oldest bound the versions on offer. In a reply both are the
+	// one chosen.
+	Newest, Oldest uint8
+	Probe          bool   // only asks whether we are there
+	Features       uint32 // none is defined; a reply keeps those that both ends know
+}
+
+// ErrNoCommonVersion means that the peer is one of ours, but too old or too new.
+var ErrNoCommonVersion = errors.New("the peer speaks no version of the protocol that we do")
+
+// Bytes encodes h.
+func (h Hello) Bytes() []byte {
+	b := make([]byte, helloLen)
+	h.Len = helloLen
+	h.Put(b)
+	tail := b[HeaderLen:]
+	copy(tail, magic)
+	tail[4], tail[5] = h.Newest, h.Oldest
+	if h.Probe {
+		tail[6] = flagProbe
+	}
+	binary.BigEndian.PutUint32(tail[8:], h.Features)
+	return b
+}
+
+// ParseHello reads a hello of the given kind from private data, which may be
+// padded. It ignores flags, features and trailing fields that it doesn't know.
+func ParseHello(data []byte, kind Kind) (Hello, error) {
+	var h Hello
+	if len(data) < helloLen || string(data[HeaderLen:][:len(magic)]) != magic {
+		return h, violation("the hello lacks our magic number")
+	}
+	tail := data[HeaderLen:]
+	h.Newest, h.Oldest, h.Probe = tail[4], tail[5], tail[6]&flagProbe != 0
+	h.Features = binary.BigEndian.Uint32(tail[8:])
+	if h.Oldest > Version || h.Newest < Version {
+		return h, fmt.Errorf("%w: it has %d to %d, and we have %d", ErrNoCommonVersion, h.Oldest, h.Newest, Version)
+	}
+	n := int64(binary.BigEndian.Uint32(data[4:]))
+	if n < helloLen || n > int64(len(data)) {
+		return h, violation("length %d in a hello of %d bytes", n, len(data))
+	}
+	if err := h.Parse(data[:n]); err != nil {
+		return h, err
+	}
+	switch {
+	case h.Kind != kind:
+		return h, violation("message id %#x in place of a hello's %#x", uint8(h.Kind), uint8(kind))
+	case h.Probe && kind == KindHello:
+		return h, nil
+	case h.Seq != 0 || h.Ack != 0:
+		return h, violation("the hello has sequence numbers %d and %d", h.Seq, h.Ack)
+	case h.Bufs < minBufs:
+		return h, violation("the hello's credit count %d is under %d", h.Bufs, minBufs)
+	case h.Window == 0 || h.Window > MaxWindow:
+		return h, violation("the hello's window of %d bytes is out of range", h.Window)
+	}
+	return h, nil
+}
+
+// Reason says why a listener of ours turned a request down.
+type Reason uint8
+
+// The reasons. A dialler takes one that it doesn't know as NotOffered.
+const (
+	ProbeAnswered Reason = 1 + iota
+	BadVersion
+	BadHello
+	NotOffered
+	BacklogFull
+	TooManyConns
+	NoMemory
+	NoResources
+)
+
+func (r Reason) String() string {
+	switch r {
+	case ProbeAnswered:
+		return "it answered a probe"
+	case BadVersion:
+		return "it speaks no version of the protocol that we do"
+	case BadHello:
+		return "it could not read our hello"
+	case NotOffered:
+		return "it does not offer this transport at that address"
+	case BacklogFull:
+		return "its backlog is full"
+	case TooManyConns:
+		return "it is at its connection limit"
+	case NoMemory:
+		return "it is out of registered memory"
+	case NoResources:
+		return "it could not make a queue pair"
+	}
+	return fmt.Sprintf("reason %d", uint8(r))
+}
+
+// Bytes encodes the private data of a reject.
+func (r Reason) Bytes() []byte { return append([]byte(magic), byte(r), Version) }
+
+// ParseReject reads the private data of a reject, and reports whether it is ours.
+func ParseReject(data []byte) (Reason, bool) {
+	if len(data) < rejectLen || string(data[:len(magic)]) != magic {
+		return 0, false
+	}
+	return Reason(data[len(magic)]), true
+}

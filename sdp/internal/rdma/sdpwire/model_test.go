@@ -1,0 +1,296 @@
+package sdpwire
+
+import (
+	"errors"
+	"fmt"
+)
+
+// A world is two machines, the wire between them and the cards' queues. It is
+// a comparable value, and keeps its own books so as not to trust the machines'.
+type world struct {
+	ends    [2]end
+	confirm bool
+	inline  int
+}
+
+type end struct {
+	m Machine
+
+	wire     fifo[packet] // posted, not yet at the peer's card
+	arrived  fifo[packet] // in our receive buffers, completion not yet polled
+	acks     fifo[uint32] // send completions not yet polled
+	receives fifo[Class]  // posted on the card and unfilled
+	slots    int          // send requests that no polled completion covers
+	covered  uint32
+
+	bounced int // messages that still occupy a buffer because they are unread
+	written int // by the program
+	sent    int
+	got     int
+	read    int
+	heard   bool
+	stopped bool // the process is frozen; its card is not
+}
+
+type packet struct {
+	h      Header
+	offset int // stands for the bytes: where in the stream they start
+	id     uint32
+	signal bool
+	probe  bool
+}
+
+// fifo is a comparable queue. It keeps its items in a string, by their index
+// in a table of all the items seen.
+type fifo[T comparable] struct{ ids string }
+
+type table[T comparable] struct {
+	index map[T]rune
+	items []T
+}
+
+var (
+	packets table[packet]
+	numbers table[uint32]
+	classes table[Class]
+)
+
+func (t *table[T]) push(f *fifo[T], v T) {
+	id, ok := t.index[v]
+	if !ok {
+		if t.index == nil {
+			t.index = map[T]rune{}
+		}
+		id = rune(len(t.items))
+		t.index[v], t.items = id, append(t.items, v)
+	}
+	f.ids += string([]byte{byte(id), byte(id >> 8), byte(id >> 16)})
+}
+
+func (t *table[T]) pop(f *fifo[T]) T {
+	id := int(f.ids[0]) | int(f.ids[1])<<8 | int(f.ids[2])<<16
+	f.ids = f.ids[3:]
+	return t.items[id]
+}
+
+func (f fifo[T]) len() int { return len(f.ids) / 3 }
+
+func newWorld(g *Geometry, confirm bool, inline int) (world, error) {
+	w := world{confirm: confirm, inline: inline}
+	for i := range w.ends {
+		w.ends[i].m = NewMachine(g)
+		w.repost(i, true)
+	}
+	for i, kind := range []Kind{KindHello, KindHelloAck} {
+		h, err := ParseHello(w.ends[i].m.Hello(kind).Bytes(), kind)
+		if err != nil {
+			return w, err
+		}
+		w.ends[1-i].m.Start(h)
+	}
+	return w, w.pump(0)
+}
+
+// repost fills vacancies from the buffers that are free. Without memory it
+// falls back on the smallest class.
+func (w *world) repost(i int, memory bool) {
+	e := &w.ends[i]
+	for e.m.Vacancies() > e.bounced {
+		c := e.m.Level()
+		if !memory {
+			c = 0
+		}
+		e.m.Posted(c)
+		classes.push(&e.receives, c)
+	}
+}
+
+// pump posts what is due, as an owner does after everything that happens.
+func (w *world) pump(i int) error {
+	e := &w.ends[i]
+	for p := (Post{}); e.m.Next(&p, w.inline); {
+		if i == 1 && !e.heard {
+			return errors.New("the acceptor sent first")
+		}
+		if err := w.post(i, packet{h: p.Header, offset: e.sent, id: p.ID, signal: p.Signal}); err != nil {
+			return err
+		}
+		e.sent += int(p.Header.Len) - HeaderLen
+	}
+	if e.sent+e.m.Held() != e.written {
+		return fmt.Errorf("%d bytes were written, %d sent and %d held", e.written, e.sent, e.m.Held())
+	}
+	if e.m.ending && !e.m.mute && !e.m.endSent {
+		return errors.New("the end of the stream has to wait")
+	}
+	return nil
+}
+
+func (w *world) post(i int, p packet) error {
+	e := &w.ends[i]
+	if e.slots++; e.slots > e.m.g.Slots {
+		return errors.New("the send queue overflowed")
+	}
+	packets.push(&e.wire, p)
+	return nil
+}
+
+// deliver moves the oldest packet from end i to the other card.
+func (w *world) deliver(i int) error {
+	e, peer := &w.ends[i], &w.ends[1-i]
+	p := packets.pop(&e.wire)
+	if p.signal {
+		numbers.push(&e.acks, p.id)
+	}
+	if p.probe {
+		return nil
+	}
+	if peer.receives.len() == 0 {
+		return errors.New("a send found no posted receive")
+	}
+	if c := classes.pop(&peer.receives); int(p.h.Len)-HeaderLen > e.m.g.Payload[c] {
+		return fmt.Errorf("%d bytes met a receive of class %d", p.h.Len, c)
+	}
+	p.id, p.signal = 0, false
+	packets.push(&peer.arrived, p)
+	return nil
+}
+
+func (w *world) pollReceive(i int) error {
+	e := &w.ends[i]
+	p := packets.pop(&e.arrived)
+	if err := e.m.Receive(&p.h); err != nil {
+		return err
+	}
+	e.heard = true
+	if p.offset != e.got {
+		return fmt.Errorf("bytes from %d arrived at %d", p.offset, e.got)
+	}
+	if n := int(p.h.Len) - HeaderLen; n > 0 {
+		e.got += n
+		e.bounced++
+	}
+	if e.m.Unread() != e.got-e.read || e.m.Unread() > max(e.m.g.Window[Classes-1], e.m.readBuffer) {
+		return fmt.Errorf("%d bytes are unread", e.m.Unread())
+	}
+	if e.m.PeerEnded() && e.got != w.ends[1-i].written {
+		return errors.New("the stream ended short")
+	}
+	return w.pump(i)
+}
+
+func (w *world) pollSend(i int) error {
+	e := &w.ends[i]
+	id := numbers.pop(&e.acks)
+	e.slots -= int(id - e.covered)
+	e.covered = id
+	e.m.Completed(id)
+	return w.pump(i)
+}
+
+// write offers n bytes, or completes a loan.
+func (w *world) write(i, n int) error {
+	e := &w.ends[i]
+	room := e.m.Room()
+	if e.m.lent > room {
+		return errors.New("a loan lost its room")
+	}
+	if e.m.lent > 0 {
+		room = e.m.lent
+	}
+	if room == 0 {
+		e.m.Press()
+		return nil
+	}
+	taken := min(n, room)
+	e.m.Accept(taken, n-taken, false)
+	e.written += taken
+	return w.pump(i)
+}
+
+func (w *world) readBytes(i, n int) error {
+	e := &w.ends[i]
+	n = min(n, e.got-e.read)
+	e.read += n
+	e.m.Consumed(n)
+	if e.read == e.got {
+		e.bounced = 0
+	}
+	return w.pump(i)
+}
+
+// cover is the worker: it moves unread bytes aside if the peer is short.
+func (w *world) cover(i int, memory bool) error {
+	if e := &w.ends[i]; e.m.PeerShort() {
+		e.bounced = 0
+		w.repost(i, memory)
+	}
+	return w.pump(i)
+}
+
+func (w *world) probe(i int) error {
+	if id, ok := w.ends[i].m.Probe(); ok {
+		return w.post(i, packet{id: id, signal: true, probe: true})
+	}
+	return nil
+}
+
+// A move is a step that needs no program: the cards' or a worker's.
+type move struct {
+	can func(w *world, i int) bool
+	do  func(w *world, i int) error
+}
+
+var moves = []move{
+	{func(w *world, i int) bool { return w.ends[i].wire.len() > 0 }, (*world).deliver},
+	{func(w *world, i int) bool { return !w.ends[i].stopped && w.ends[i].arrived.len() > 0 }, (*world).pollReceive},
+	{func(w *world, i int) bool { return !w.ends[i].stopped && w.ends[i].acks.len() > 0 }, (*world).pollSend},
+	{func(w *world, i int) bool {
+		e := &w.ends[i]
+		return !e.stopped && e.m.PeerShort() && e.m.Vacancies() > 0
+	}, func(w *world, i int) error { return w.cover(i, true) }},
+}
+
+// settle makes moves until there is none, and fails if they go on and on.
+func (w *world) settle() error {
+	for range 1000 {
+		moved := false
+		for _, mv := range moves {
+			for i := range w.ends {
+				if mv.can(w, i) {
+					moved = true
+					if err := mv.do(w, i); err != nil {
+						return err
+					}
+				}
+			}
+		}
+		if !moved {
+			return nil
+		}
+	}
+	return errors.New("the ends chatter for ever")
+}
+
+// checkRest says what is wrong with a world in which nothing more will happen.
+func (w *world) checkRest() error {
+	if w.ends[0].m.lent > 0 || w.ends[1].m.lent > 0 {
+		return nil
+	}
+	for i := range w.ends {
+		e, peer := &w.ends[i], &w.ends[1-i]
+		switch {
+		case peer.got != e.written:
+			return fmt.Errorf("end %d: only %d of %d bytes arrived", i, peer.got, e.written)
+		case e.m.ending && (!e.m.Delivered() || !peer.m.PeerEnded()):
+			return fmt.Errorf("end %d: the end of the stream was not delivered", i)
+		case !e.m.ending && peer.read == peer.got && e.m.Room() == 0:
+			return fmt.Errorf("end %d: deadlock, with no room although all is read", i)
+		case e.m.credit()-e.m.reserve() < dataCredits:
+			return fmt.Errorf("end %d rests with %d credits", i, e.m.credit())
+		case anyAbove(e.m.postedSizes, e.m.level):
+			return fmt.Errorf("end %d rests with receives above its level", i)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,177 @@
+package sdpwire
+
+import (
+	"errors"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+// tiny is the smallest geometry that the rules allow.
+var tiny = Geometry{
+	Payload:     [Classes]int{1, 2, 2, 2},
+	Depth:       [Classes]int{minBufs, minBufs + 1, minBufs + 1, minBufs + 1},
+	Window:      [Classes]int{3, 4, 4, 4},
+	Slots:       4,
+	SignalEvery: 2,
+	FewSlots:    2,
+	FewCredits:  dataCredits,
+}
+
+// An allowance is what one end's program and timers may still do.
+type allowance struct {
+	bytes, chunk, ticks, probes, loans, pushes int8
+	end                                        bool
+	lateAcks                                   bool // send completions take their time too, at a great cost in positions
+}
+
+type position struct {
+	w    world
+	left [2]allowance
+}
+
+// hurry delivers what end i has posted. That is the worst case for overruns,
+// and a slow wire looks no different to the machines from a late poll.
+func (p *position) hurry(i int) (err error) {
+	for e := &p.w.ends[i]; err == nil; {
+		switch {
+		case e.wire.len() > 0:
+			err = p.w.deliver(i)
+		case e.acks.len() > 0 && !p.left[i].lateAcks:
+			err = p.w.pollSend(i)
+		default:
+			return nil
+		}
+	}
+	return err
+}
+
+// successors calls visit with each position that one step leads to, and
+// reports whether the cards or the workers had anything to do.
+func (p position) successors(visit func(position, error)) (busy bool) {
+	for i := range p.w.ends {
+		try := func(can bool, do func(w *world, left *allowance) error) {
+			if can {
+				next := p
+				err := do(&next.w, &next.left[i])
+				visit(next, errors.Join(err, next.hurry(i)))
+			}
+		}
+		for _, mv := range moves {
+			busy = busy || mv.can(&p.w, i)
+			try(mv.can(&p.w, i), func(w *world, _ *allowance) error { return mv.do(w, i) })
+		}
+		e, left := &p.w.ends[i], p.left[i]
+		try(left.bytes > 0 && e.m.Room() > 0, func(w *world, left *allowance) error {
+			err := w.write(i, int(min(left.bytes, left.chunk)))
+			left.bytes -= int8(w.ends[i].written - e.written)
+			return err
+		})
+		try(e.got > e.read, func(w *world, _ *allowance) error { return w.readBytes(i, e.got) })
+		try(left.ticks > 0 && e.m.level > 0, func(w *world, left *allowance) error {
+			left.ticks--
+			w.ends[i].m.Tick()
+			w.ends[i].m.Tick()
+			return w.pump(i)
+		})
+		try(left.probes > 0 && !e.m.InFlight(), func(w *world, left *allowance) error { left.probes--; return w.probe(i) })
+		try(left.pushes > 0 && e.m.held > 0, func(w *world, left *allowance) error {
+			left.pushes--
+			w.ends[i].m.Push()
+			return w.pump(i)
+		})
+		try(left.loans > 0 && left.bytes > 0 && e.m.held == 0 && e.m.Room() > 0, func(w *world, left *allowance) error {
+			left.loans--
+			w.ends[i].m.Lend(e.m.Room())
+			return nil
+		})
+		try(left.end && e.m.Started(), func(w *world, left *allowance) error {
+			*left = allowance{ticks: left.ticks, lateAcks: left.lateAcks}
+			w.ends[i].m.End(KindDisConn, w.confirm)
+			return w.pump(i)
+		})
+	}
+	return busy
+}
+
+// rebase renumbers messages and requests from the oldest that still matters, so
+// that positions which differ only in their past are equal.
+func (w *world) rebase() {
+	base := [2]uint32{w.ends[0].m.acked, w.ends[1].m.acked}
+	for i := range w.ends {
+		e := &w.ends[i]
+		m, mine, theirs, done := &e.m, base[i], base[1-i], e.covered
+		if m.endSent && ahead(m.endSeq, mine) < 0 || !m.endSent {
+			m.endSeq = mine
+		}
+		m.seq, m.acked, m.limit, m.endSeq = m.seq-mine, 0, m.limit-mine, m.endSeq-mine
+		m.peerSeq, m.toldLimit = m.peerSeq-theirs, m.toldLimit-theirs
+		m.posts, m.signalled, m.done, e.covered = m.posts-done, m.signalled-done, 0, 0
+		for range e.acks.len() {
+			numbers.push(&e.acks, numbers.pop(&e.acks)-done)
+		}
+		for range e.arrived.len() {
+			p := packets.pop(&e.arrived)
+			p.h.Seq, p.h.Ack = p.h.Seq-theirs, p.h.Ack-mine
+			packets.push(&e.arrived, p)
+		}
+	}
+}
+
+// search visits every position that any order of events can reach. A program's
+// steps can't be undone, so a cycle is an endless exchange of updates.
+func search(g *Geometry, confirm bool, left [2]allowance) (int, error) {
+	w, err := newWorld(g, confirm, HeaderLen+1)
+	onPath := map[position]bool{}
+	var visit func(p position, stepErr error)
+	visit = func(p position, stepErr error) {
+		if err = errors.Join(err, stepErr); err != nil {
+			return
+		}
+		p.w.rebase()
+		if again, seen := onPath[p]; again {
+			err = errors.New("the ends chatter for ever")
+		} else if len(onPath) > 500_000 {
+			err = errors.New("too many positions")
+		} else if !seen {
+			onPath[p] = true
+			if !p.successors(visit) {
+				err = errors.Join(err, p.w.checkRest())
+			}
+			onPath[p] = false
+		}
+	}
+	start := position{w, left}
+	hurried := start.hurry(0)
+	visit(start, hurried)
+	return len(onPath), err
+}
+
+func TestEveryOrderOfEvents(t *testing.T) {
+	for name, c := range map[string]struct {
+		confirm bool
+		left    [2]allowance
+	}{
+		"both write":          {left: [2]allowance{{bytes: 2, chunk: 1}, {bytes: 2, chunk: 1}}},
+		"past the window":     {left: [2]allowance{{bytes: 5, chunk: 1, pushes: 1}, {}}},
+		"both end":            {left: [2]allowance{{bytes: 1, chunk: 1, end: true}, {bytes: 1, chunk: 1, end: true}}},
+		"ends are confirmed":  {confirm: true, left: [2]allowance{{bytes: 1, chunk: 1, end: true}, {bytes: 1, chunk: 1, end: true}}},
+		"grow and shrink":     {left: [2]allowance{{bytes: 2, chunk: 2}, {ticks: 1}}},
+		"probes and the end":  {left: [2]allowance{{bytes: 3, chunk: 1, probes: 1, end: true, lateAcks: true}, {}}},
+		"updates during loan": {left: [2]allowance{{bytes: 1, chunk: 1, loans: 1}, {bytes: 3, chunk: 1}}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			n, err := search(&tiny, c.confirm, c.left)
+			require.NoError(t, err)
+			require.Greater(t, n, 500, "the search went nowhere")
+			t.Logf("%d positions", n)
+		})
+	}
+}
+
+func TestSearchCatchesADeadlock(t *testing.T) {
+	broken := tiny
+	broken.Slots = 1
+	_, err := search(&broken, false, [2]allowance{{bytes: 1, chunk: 1}, {}})
+	require.Error(t, err)
+}

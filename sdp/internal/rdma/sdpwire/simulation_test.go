@@ -1,0 +1,217 @@
+package sdpwire
+
+import (
+	"math/rand/v2"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+// randomStep lets a program, a timer, a worker or a card do one thing.
+func randomStep(w *world, r *rand.Rand, scale int) error {
+	i := r.IntN(2)
+	e := &w.ends[i]
+	size := 1 + r.IntN(1+r.IntN(scale))
+	switch n := r.IntN(200); {
+	case n < 120:
+		if mv := moves[r.IntN(len(moves))]; mv.can(w, i) {
+			return mv.do(w, i)
+		}
+		return nil
+	case n == 120:
+		e.stopped = r.IntN(4) == 0
+		return nil
+	case e.stopped:
+		return nil
+	case n < 160:
+		return w.write(i, size)
+	case n < 180:
+		return w.readBytes(i, size*(1+r.IntN(4)))
+	case n < 188:
+		w.repost(i, r.IntN(4) > 0)
+	case n < 191:
+		e.m.Push()
+	case n < 193:
+		return w.probe(i)
+	case n < 195 && e.m.Held() == 0:
+		e.m.Lend(min(size, e.m.Room()))
+	case n == 196:
+		e.m.Tick()
+	case n == 197:
+		e.m.SetCeiling(Class(r.IntN(Classes)))
+	case n == 199:
+		e.m.SetWindowLimit(r.IntN(2) * (1 + r.IntN(e.m.g.Window[0])))
+	case n == 198:
+		e.m.SetReadBuffer(r.IntN(2) * (1 + r.IntN(e.m.g.Window[0])))
+	}
+	return w.pump(i)
+}
+
+// calm wakes both processes, ends their loans and lets the world come to rest.
+func calm(t *testing.T, w *world) {
+	t.Helper()
+	for i := range w.ends {
+		w.ends[i].stopped = false
+		w.ends[i].m.Lend(0)
+		require.NoError(t, w.pump(i))
+	}
+	require.NoError(t, w.settle())
+	require.NoError(t, w.checkRest())
+}
+
+// nearWrap moves a world at rest to just before its counters wrap.
+func nearWrap(w *world) {
+	const by = 1<<32 - 50
+	for i := range w.ends {
+		m := &w.ends[i].m
+		for _, p := range []*uint32{
+			&m.seq, &m.acked, &m.limit, &m.offset, &m.window, &m.posts, &m.signalled, &m.done, &w.ends[i].covered,
+			&m.peerSeq, &m.received, &m.consumed, &m.toldLimit, &m.toldWindow,
+		} {
+			*p += by
+		}
+	}
+}
+
+func TestSimulation(t *testing.T) {
+	var grew, shrank, windowFull, coalesced int
+	for seed := range uint64(240) {
+		r := rand.New(rand.NewPCG(seed, 1))
+		g, scale := &Standard, []int{8, 600, 20 << 10, 400 << 10}[seed%4]
+		if seed%3 == 0 {
+			g, scale = &tiny, 4
+		}
+		w, err := newWorld(g, seed%5 == 0, []int{0, 48, 236}[r.IntN(3)])
+		require.NoError(t, err)
+		calm(t, &w)
+		if seed%2 == 1 {
+			nearWrap(&w)
+		}
+		for step := range 3000 {
+			level := w.ends[0].m.Level()
+			if err := randomStep(&w, r, scale); err != nil {
+				t.Fatalf("seed %d, step %d: %v", seed, step, err)
+			}
+			m := &w.ends[0].m
+			count(&grew, m.Level() > level)
+			count(&shrank, m.Level() < level)
+			count(&windowFull, m.window == m.offset)
+			count(&coalesced, m.Held() > 0)
+			if step%500 == 499 {
+				calm(t, &w)
+			}
+		}
+		endTowardsStoppedPeer(t, &w, r, scale)
+	}
+	for what, n := range map[string]int{"growth": grew, "shrinking": shrank, "a full window": windowFull, "coalescing": coalesced} {
+		assert.Greater(t, n, 100, "too little of %s was simulated", what)
+	}
+}
+
+func count(n *int, happened bool) {
+	if happened {
+		*n++
+	}
+}
+
+// endTowardsStoppedPeer writes until nothing more is taken and closes. All of
+// it must reach the peer's buffers while the peer's software does nothing.
+func endTowardsStoppedPeer(t *testing.T, w *world, r *rand.Rand, scale int) {
+	t.Helper()
+	e, peer := &w.ends[0], &w.ends[1]
+	peer.stopped = true
+	for e.m.Room() > 0 {
+		require.NoError(t, w.write(0, 1+r.IntN(scale)))
+		if r.IntN(2) == 0 {
+			require.NoError(t, w.probe(0))
+			require.NoError(t, w.settle())
+		}
+	}
+	e.m.End(KindDisConn, w.confirm)
+	require.NoError(t, w.pump(0))
+	require.NoError(t, w.settle())
+	require.Equal(t, !w.confirm, e.m.Delivered())
+
+	// Now the writer has exited, and the peer goes on alone.
+	e.stopped, peer.stopped = true, false
+	require.NoError(t, w.settle())
+	require.True(t, peer.m.PeerEnded())
+	require.Equal(t, e.written, peer.got)
+}
+
+func restingWorld(t *testing.T) *world {
+	t.Helper()
+	w, err := newWorld(&Standard, false, 236)
+	require.NoError(t, err)
+	calm(t, &w)
+	return &w
+}
+
+func TestARestingConnectionHasRoomForOneKiB(t *testing.T) {
+	for earlier := range 40 {
+		for _, size := range []int{1, 100, 1024} {
+			w := restingWorld(t)
+			for range earlier {
+				require.NoError(t, w.write(0, 1))
+				calm(t, w)
+			}
+			w.ends[1].stopped = true
+			for w.ends[0].m.Room() > 0 {
+				require.NoError(t, w.write(0, size))
+				require.NoError(t, w.settle())
+			}
+			require.GreaterOrEqual(t, w.ends[0].written-earlier, 1024, "after %d messages, in writes of %d", earlier, size)
+		}
+	}
+}
+
+func TestHeaderAndBodyGoAtOnce(t *testing.T) {
+	w := restingWorld(t)
+	for range 100 {
+		require.NoError(t, w.write(0, 40))
+		require.NoError(t, w.write(0, 400))
+		require.Zero(t, w.ends[0].m.Held())
+		require.NoError(t, w.settle())
+		require.NoError(t, w.readBytes(1, 440))
+		calm(t, w)
+	}
+}
+
+func TestReceivesFollowTraffic(t *testing.T) {
+	w := restingWorld(t)
+	m := &w.ends[1].m
+	burst := func(read bool) {
+		for range 60 {
+			require.NoError(t, w.write(0, 1<<20))
+			require.NoError(t, w.settle())
+			if read {
+				require.NoError(t, w.readBytes(1, 1<<20))
+			}
+		}
+		calm(t, w)
+	}
+	burst(false)
+	require.Zero(t, m.postedSizes, "a stalled reader grew")
+
+	burst(true)
+	w.repost(1, true)
+	require.Equal(t, sizeMask(m.posted), m.postedSizes)
+	require.GreaterOrEqual(t, (m.posted-2)*Standard.Payload[Classes-1], 1<<20)
+
+	m.Tick()
+	m.Tick()
+	calm(t, w)
+	require.Zero(t, m.postedSizes, "an idle reader kept large receives")
+}
+
+func TestAResetCanFollowTheEnd(t *testing.T) {
+	w := restingWorld(t)
+	for _, kind := range []Kind{KindDisConn, KindAbort} {
+		w.ends[0].m.End(kind, false)
+		require.NoError(t, w.pump(0))
+		require.NoError(t, w.settle())
+	}
+	assert.True(t, w.ends[1].m.PeerEnded())
+	assert.True(t, w.ends[1].m.PeerAborted())
+}

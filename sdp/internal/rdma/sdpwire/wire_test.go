@@ -1,0 +1,167 @@
+package sdpwire
+
+import (
+	"encoding/hex"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+func unhex(t testing.TB, s string) []byte {
+	b, err := hex.DecodeString(strings.ReplaceAll(s, " ", ""))
+	require.NoError(t, err)
+	return b
+}
+
+// These bytes are version 1 of the wire format. They never change.
+const (
+	goldenHello  = "00 00 000c 0000002c 00000000 00000000 00040000 00 00 0000 0000000000000000 5344504e 01 01 00 00 00000000"
+	goldenProbe  = "00 00 0000 0000002c 00000000 00000000 00000000 00 00 0000 0000000000000000 5344504e 01 01 01 00 00000000"
+	goldenHeader = "02 80 0014 00000020 01020304 05060708 090a0b0c 02 03 0000 000000ffe4000001"
+	goldenReject = "5344504e 07 01"
+)
+
+func fresh() Machine {
+	m := NewMachine(&Standard)
+	for m.Vacancies() > 0 {
+		m.Posted(0)
+	}
+	return m
+}
+
+func TestGoldenBytes(t *testing.T) {
+	m := fresh()
+	assert.Equal(t, unhex(t, goldenHello), m.Hello(KindHello).Bytes())
+	assert.Equal(t, unhex(t, "01"+goldenHello[2:]), m.Hello(KindHelloAck).Bytes())
+	assert.Equal(t, unhex(t, goldenProbe), Hello{Newest: Version, Oldest: Version, Probe: true}.Bytes())
+	assert.Equal(t, unhex(t, goldenReject), NoMemory.Bytes())
+	assert.Equal(t, [Classes]int{512, 4160, 16448, 65600},
+		[Classes]int{Class(0).BufferSize(), Class(1).BufferSize(), Class(2).BufferSize(), Class(3).BufferSize()})
+	assert.Equal(t, []Reason{1, 2, 3, 4, 5, 6, 7, 8},
+		[]Reason{ProbeAnswered, BadVersion, BadHello, NotOffered, BacklogFull, TooManyConns, NoMemory, NoResources})
+
+	want := Header{KindDisConn, flagConfirm, 20, 32, 0x01020304, 0x05060708, 0x090a0b0c, 2, 3, 0xffe4000001}
+	b := make([]byte, HeaderLen)
+	want.Put(b)
+	assert.Equal(t, unhex(t, goldenHeader), b)
+	var got Header
+	require.NoError(t, got.Parse(b))
+	assert.Equal(t, want, got)
+}
+
+func TestHelloFromANewerPeer(t *testing.T) {
+	b := append(unhex(t, goldenHello), make([]byte, 12)...)
+	b[7], b[36], b[38], b[40], b[50] = 56, 9, 0xf0, 0xff, 0xaa // length, version, flags, features, a new field
+	h, err := ParseHello(b, KindHello)
+	require.NoError(t, err)
+	assert.False(t, h.Probe)
+
+	b[37] = 2
+	_, err = ParseHello(b, KindHello)
+	require.ErrorIs(t, err, ErrNoCommonVersion)
+}
+
+func TestBadHellos(t *testing.T) {
+	for want, spoil := range map[string]func(b []byte) []byte{
+		"magic":          func(b []byte) []byte { return b[:20] },
+		"magic number":   func(b []byte) []byte { b[33] = 0; return b },
+		"length 200":     func(b []byte) []byte { b[7] = 200; return b },
+		"message id":     func(b []byte) []byte { b[0] = 0xff; return b },
+		"sequence":       func(b []byte) []byte { b[11] = 1; return b },
+		"count 4 is":     func(b []byte) []byte { b[3] = 4; return b },
+		"count 33 is":    func(b []byte) []byte { b[3] = 33; return b },
+		"window":         func(b []byte) []byte { b[16] = 0x7f; return b },
+		"buffer class 4": func(b []byte) []byte { b[20] = 4; return b },
+	} {
+		_, err := ParseHello(spoil(unhex(t, goldenHello)), KindHello)
+		require.ErrorIs(t, err, syscall.EPROTO, want)
+		assert.ErrorContains(t, err, want)
+	}
+}
+
+// pair returns an acceptor, and the first message of its dialler.
+func pair() (Machine, Header) {
+	dialler, acceptor := fresh(), fresh()
+	acceptor.Start(dialler.Hello(KindHello))
+	dialler.Start(acceptor.Hello(KindHelloAck))
+	var p Post
+	dialler.Next(&p, 0)
+	return acceptor, p.Header
+}
+
+func TestBadMessages(t *testing.T) {
+	for want, spoil := range map[string]func(m *Machine, h *Header){
+		"sequence number 2":  func(_ *Machine, h *Header) { h.Seq++ },
+		"without credit":     func(m *Machine, _ *Header) { m.toldLimit = 0 },
+		"message id 0xfe":    func(_ *Machine, h *Header) { h.Kind = 0xfe },
+		"carries 1 bytes":    func(_ *Machine, h *Header) { h.Kind = KindDisConn; h.Len++ },
+		"after its end":      func(m *Machine, h *Header) { m.peerEnded = true; h.Len++ },
+		"overrun a window":   func(m *Machine, h *Header) { m.toldWindow = 3; h.Len += 4 },
+		"acknowledgement 1 ": func(_ *Machine, h *Header) { h.Ack = 1 },
+		"takes back":         func(_ *Machine, h *Header) { h.Bufs-- },
+		"changed size":       func(_ *Machine, h *Header) { h.Sizes = 4 },
+		"to 262143":          func(_ *Machine, h *Header) { h.Window-- },
+		"to 1073741825":      func(_ *Machine, h *Header) { h.Window = MaxWindow + 1 },
+	} {
+		m, h := pair()
+		spoil(&m, &h)
+		before := m
+		err := m.Receive(&h)
+		require.ErrorIs(t, err, syscall.EPROTO, want)
+		require.ErrorContains(t, err, want)
+		assert.Equal(t, before, m)
+	}
+}
+
+func FuzzHello(f *testing.F) {
+	for _, s := range []string{goldenHello, goldenProbe, goldenReject} {
+		f.Add(unhex(f, s))
+	}
+	f.Fuzz(func(t *testing.T, data []byte) {
+		if reason, ok := ParseReject(data); ok {
+			require.Equal(t, data[:5], reason.Bytes()[:5])
+		}
+		if h, err := ParseHello(data, KindHello); err == nil {
+			again, err := ParseHello(h.Bytes(), KindHello)
+			require.NoError(t, err)
+			h.Len = helloLen
+			require.Equal(t, h, again)
+		}
+	})
+}
+
+// FuzzMessages feeds a machine a run of headers while its program writes.
+func FuzzMessages(f *testing.F) {
+	_, first := pair()
+	seed := make([]byte, 2*HeaderLen)
+	first.Put(seed)
+	first.Seq, first.Ack, first.Len = 2, 1, 100
+	first.Put(seed[HeaderLen:])
+	f.Add(seed)
+	f.Fuzz(func(t *testing.T, data []byte) {
+		m, _ := pair()
+		for ; len(data) >= HeaderLen; data = data[HeaderLen:] {
+			message := make([]byte, max(data[7], HeaderLen))
+			copy(message, data[:HeaderLen])
+			var h Header
+			if h.Parse(message) != nil || m.Receive(&h) != nil {
+				return
+			}
+			m.Posted(0)
+			require.GreaterOrEqual(t, m.Room(), 0)
+			if n := m.Room(); n > 0 {
+				m.Accept(min(n, 100), 0, false)
+			}
+			for p := (Post{}); m.Next(&p, 64); {
+				require.GreaterOrEqual(t, m.credit(), 1, "the credit for the end was spent")
+				m.Completed(p.ID)
+			}
+		}
+	})
+}

@@ -1,0 +1,82 @@
+// Package transport is the seam between sdp.Conn, which keeps the net.Conn
+// contract, and the transports, which move bytes.
+package transport
+
+import (
+	"errors"
+	"net/netip"
+	"time"
+)
+
+// Side is one direction of a stream.
+type Side uint8
+
+// The two directions.
+const (
+	In Side = iota
+	Out
+)
+
+// ErrPeerClosed is a write's error once the peer has closed in good order.
+var ErrPeerClosed = errors.New("the peer has closed")
+
+// A Stream is a reliable byte stream on which only Wait and Close block.
+//
+// The caller makes one In call and one Out call at a time. Close and Abort run
+// alone. Wake, Tune and Stalls may run at any time, even after Close.
+//
+// Errors last. Reading gives every byte that arrived and then io.EOF or a
+// failure. Writing gives ErrPeerClosed or a failure. A failure is a bare
+// syscall.Errno, such as ECONNRESET, or wraps one and names the cause.
+type Stream interface {
+	// Read returns 0, nil if nothing has arrived. p is not empty.
+	Read(p []byte) (int, error)
+	// Peek lends out the next unread bytes, or none. A loan stays valid, even
+	// across Close, until Consume ends it; no other In call comes between.
+	Peek() ([]byte, error)
+	Consume(n int)
+
+	// Write accepts what can be delivered with no help from the peer's program,
+	// which may be nothing. It may hold some room back until Wait is called. p is not empty.
+	Write(p []byte) (int, error)
+	// Reserve lends out room for the next bytes, or none. A loan stays valid,
+	// even across Close, until Commit ends it. Of the Out calls only CloseWrite
+	// may come between, and after that or Close, n is 0.
+	Reserve() ([]byte, error)
+	Commit(n int) error
+	// CloseWrite ends the stream after the accepted bytes. It needs no room.
+	CloseWrite() error
+
+	// Ready reports whether the side has bytes, room or an error. It is called
+	// in a busy loop, and so makes no system call.
+	Ready(s Side) bool
+	// Wait parks until the side is ready or Wake is called. It may return early.
+	Wait(s Side)
+	// Wake makes the side's current Wait return, or else its next.
+	Wake(s Side)
+
+	// Close delivers the accepted bytes and the end of the stream, and frees
+	// everything. With bytes unread it resets the connection instead, as TCP does.
+	// It needs nothing from the peer's program, and takes a bounded time.
+	Close()
+	// Abort is Close with a reset in any case.
+	Abort()
+
+	// Tune applies the settings that the transport has a use for.
+	Tune(t Tuning)
+	// Stalls counts the times that writing found no credit, and no memory.
+	Stalls() (credit, memory uint64)
+	// Addrs returns the two ends' addresses, with no IPv4-mapped ones.
+	Addrs() (local, remote netip.AddrPort)
+}
+
+// Tuning holds the settings of a connection.
+type Tuning struct {
+	// ReadBuffer and WriteBuffer limit the unread bytes in each direction. 0 leaves
+	// that to the transport.
+	ReadBuffer, WriteBuffer int
+	// A connection that is silent for KeepAliveIdle is probed, and fails if the
+	// probe has no answer within KeepAliveLimit. An idle time of 0 never probes.
+	KeepAliveIdle  time.Duration
+	KeepAliveLimit time.Duration
+}
