@@ -94,7 +94,7 @@ func (c *conn) Advance() error {
 	if c.Confined() && !c.Closing() {
 		c.fitWindow()
 	}
-	short := c.m.PeerShort()
+	short := c.m.PeerLowOnCredit()
 	if short && !c.ReaderExpected() {
 		c.spill()
 	}
@@ -111,11 +111,11 @@ func (c *conn) CanGo(s transport.Side) bool {
 	if s == transport.In {
 		return c.m.Unread() > 0 || c.m.PeerEnded()
 	}
-	return c.m.Room() > 0 && !c.out.needBuffer
+	return c.m.Available() > 0 && !c.out.needBuffer
 }
 
 // Urgent implements fabric.Protocol.
-func (c *conn) Urgent() bool { return c.m.Held() > 0 }
+func (c *conn) Urgent() bool { return c.m.Buffered() > 0 }
 
 // Delivered implements fabric.Protocol.
 func (c *conn) Delivered() bool { return c.m.Delivered() }

@@ -151,12 +151,12 @@ func (c *conn) Shrink(recall bool) {
 		c.window.tick()
 	}
 	c.in.stock.limit, c.out.stock.limit = topClass, topClass
-	c.m.SetCeiling(c.recvCeiling())
-	if recall || c.m.Level() == 0 {
+	c.m.SetMaxRecvClass(c.recvCeiling())
+	if recall || c.m.RecvClass() == 0 {
 		c.spill()
 	}
 	for k := range sdpwire.Class(sdpwire.Classes) {
-		if k != c.m.Level() {
+		if k != c.m.RecvClass() {
 			c.in.stock.shed(c.Link, k)
 		}
 		if recall || !c.out.used[k] || k > c.sendCeiling() {
@@ -164,7 +164,7 @@ func (c *conn) Shrink(recall bool) {
 		}
 	}
 	c.out.used = [sdpwire.Classes]bool{}
-	c.setElastic(c.m.Level() > 0 || c.m.Hungry() || c.in.stock.grown() || c.out.stock.grown() || c.window.needsTicks())
+	c.setElastic(c.m.RecvClass() > 0 || c.m.NeedsLargeRecvs() || c.in.stock.grown() || c.out.stock.grown() || c.window.needsTicks())
 }
 
 // Release implements fabric.Protocol.

@@ -57,14 +57,14 @@ func (c *conn) received(n int) error {
 
 func (c *conn) recycle(b *buffer) {
 	c.in.stock.push(b)
-	if b.class != c.m.Level() {
+	if b.class != c.m.RecvClass() {
 		c.in.stock.shed(c.Link, b.class)
 	}
 }
 
 // reusable returns how many receives could be posted now.
 func (c *conn) reusable() int {
-	n := c.m.Vacancies() - c.in.segments.len()
+	n := c.m.RecvsToPost() - c.in.segments.len()
 	if c.in.front.buf != nil {
 		n--
 	}
@@ -74,11 +74,11 @@ func (c *conn) reusable() int {
 func (c *conn) repost() error {
 	requests := c.in.requests[:0]
 	for c.reusable() > 0 {
-		class := c.m.Level()
+		class := c.m.RecvClass()
 		b := c.in.stock.pop(class)
 		if b == nil { // never of class 0, since the base block has enough
 			if b = c.in.stock.grow(c.Link, class); b == nil {
-				c.m.SetCeiling(c.recvCeiling())
+				c.m.SetMaxRecvClass(c.recvCeiling())
 				continue
 			}
 		}
@@ -161,9 +161,9 @@ func (c *conn) consumed(n int) {
 		c.LowerCharge(int64(c.m.Unread())) // nothing more can arrive
 		return
 	}
-	if c.m.Consumed(n); c.m.Hungry() {
+	if c.m.Consumed(n); c.m.NeedsLargeRecvs() {
 		c.setElastic(true)
-		c.m.SetCeiling(c.recvCeiling())
+		c.m.SetMaxRecvClass(c.recvCeiling())
 	}
 	c.Link.Advance()
 }
@@ -174,7 +174,7 @@ func (c *conn) fetch() (ok bool, err error) {
 		return true, nil
 	}
 	c.Reading()
-	c.m.Push() // the program may be waiting for the answer to what is held
+	c.m.Flush() // the program may be waiting for the answer to what is held
 	if c.Poll(); c.m.Unread() > 0 {
 		return true, nil
 	}

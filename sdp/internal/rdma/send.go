@@ -57,8 +57,8 @@ func (c *conn) Write(p []byte) (int, error) {
 // stall looks for credit, slots and buffers when the writer has run out.
 func (c *conn) stall() {
 	c.out.stalls++
-	c.m.Press()
-	if c.m.PeerShort() {
+	c.m.StartCoalescing()
+	if c.m.PeerLowOnCredit() {
 		c.spill() // the peer needs credit in order to send us ours
 	}
 	c.Poll()
@@ -66,7 +66,7 @@ func (c *conn) stall() {
 
 // fill accepts what it can of p, posting each message as soon as it is ready.
 func (c *conn) fill(p []byte) (accepted int) {
-	for room := c.m.Room(); room > 0 && len(p) > 0 && c.Err() == nil; room = c.m.Room() {
+	for room := c.m.Available(); room > 0 && len(p) > 0 && c.Err() == nil; room = c.m.Available() {
 		coalescing := c.m.Coalescing()
 		into := c.out.scratch[:c.out.inline]
 		if c.out.open == nil && (coalescing || sdpwire.HeaderLen+len(p) > len(into)) {
@@ -81,7 +81,7 @@ func (c *conn) fill(p []byte) (accepted int) {
 		if c.out.open != nil {
 			into = c.out.open.data
 		}
-		into = into[sdpwire.HeaderLen+c.m.Held():]
+		into = into[sdpwire.HeaderLen+c.m.Buffered():]
 		room = min(room, len(into))
 		n := copy(into[:room], p)
 		// Waiting for another write is pointless if one like this wouldn't fit.
@@ -192,8 +192,8 @@ func (c *conn) Probe() error {
 func (c *conn) Reserve() ([]byte, error) {
 	c.Lock()
 	defer c.Unlock()
-	if c.m.Held() > 0 {
-		c.m.Push()
+	if c.m.Buffered() > 0 {
+		c.m.Flush()
 		c.Link.Advance()
 	}
 	if !c.lend() && c.Err() == nil {
@@ -207,7 +207,7 @@ func (c *conn) Reserve() ([]byte, error) {
 }
 
 func (c *conn) lend() bool {
-	room := c.m.Room()
+	room := c.m.Available()
 	if room == 0 || c.Err() != nil {
 		return false
 	}
@@ -215,7 +215,7 @@ func (c *conn) lend() bool {
 		return false
 	}
 	c.out.lentRoom = min(room, len(c.out.lent.data)-sdpwire.HeaderLen)
-	c.m.Lend(c.out.lentRoom)
+	c.m.Reserve(c.out.lentRoom)
 	c.Hold()
 	return true
 }
@@ -229,7 +229,7 @@ func (c *conn) Commit(n int) error {
 	b := c.out.lent
 	c.out.lent = nil
 	if n == 0 || c.Err() != nil {
-		c.m.Lend(0)
+		c.m.Reserve(0)
 		c.freeSend(b)
 		return c.writeErr()
 	}

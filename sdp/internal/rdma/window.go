@@ -28,7 +28,7 @@ type window struct {
 // fitWindow limits the window to what the account covers.
 func (c *conn) fitWindow() {
 	w, most := &c.window, max(int64(c.m.FullWindow())-ownWindow, 0)
-	if c.m.Hungry() && w.arrived >= max(w.nextRaise, ownWindow) {
+	if c.m.NeedsLargeRecvs() && w.arrived >= max(w.nextRaise, ownWindow) {
 		w.nextRaise = 2 * w.arrived
 		wish := min(2*w.arrived, most, c.Portion(fabric.Speculative)/busyConns)
 		if wish > w.forSpeed && c.RaiseCharge(wish, fabric.Speculative) {

@@ -2,24 +2,24 @@ package sdpwire
 
 // A Geometry holds a machine's sizes. Tests shrink them.
 type Geometry struct {
-	Payload     [Classes]int // stream bytes in a receive; fixed by the wire format
-	Depth       [Classes]int // receives kept posted at each level
-	Window      [Classes]int // unread bytes allowed at each level
-	Slots       int          // depth of the send queue
-	SignalEvery int          // longest run of sends without a completion
-	FewSlots    int          // free slots at which writes start to coalesce
-	FewCredits  int          // credit at which they do, so that the last receives go out full
+	Payload         [Classes]int // stream bytes in a receive; fixed by the wire format
+	Depth           [Classes]int // receives kept posted at each level
+	Window          [Classes]int // unread bytes allowed at each level
+	Slots           int          // depth of the send queue
+	SignalEvery     int          // longest run of sends without a completion
+	CoalesceSlots   int          // free slots at which writes start to coalesce
+	CoalesceCredits int          // credit at which they do, so that the last receives go out full
 }
 
 // Standard is the geometry of real connections.
 var Standard = Geometry{
-	Payload:     [Classes]int{480, 4<<10 + 32, 16<<10 + 32, 64<<10 + 32},
-	Depth:       [Classes]int{12, 16, 16, 20},
-	Window:      [Classes]int{256 << 10, 256 << 10, 512 << 10, 2 << 20},
-	Slots:       16,
-	SignalEvery: 6,
-	FewSlots:    4,
-	FewCredits:  5,
+	Payload:         [Classes]int{480, 4<<10 + 32, 16<<10 + 32, 64<<10 + 32},
+	Depth:           [Classes]int{12, 16, 16, 20},
+	Window:          [Classes]int{256 << 10, 256 << 10, 512 << 10, 2 << 20},
+	Slots:           16,
+	SignalEvery:     6,
+	CoalesceSlots:   4,
+	CoalesceCredits: 5,
 }
 
 // ClassFor returns the smallest class that holds n bytes, or else the largest.
@@ -50,7 +50,7 @@ type Machine struct {
 
 // NewMachine returns a machine with no receive posted yet.
 func NewMachine(g *Geometry) Machine {
-	return Machine{g: g, receiver: receiver{ceiling: Classes - 1}}
+	return Machine{g: g, receiver: receiver{maxRecvClass: Classes - 1}}
 }
 
 // Hello returns our hello or reply, which grants the receives posted so far.
@@ -65,8 +65,8 @@ func (m *Machine) Hello(kind Kind) Hello {
 func (m *Machine) Start(peer Hello) {
 	m.limit, m.sizes = uint32(peer.Bufs), peer.Sizes&sizeMask(int(peer.Bufs))
 	m.window, m.peerKeep = peer.Window, peer.Keep
-	m.mute = peer.Kind == KindHello
-	m.owed = !m.mute
+	m.awaitingFirst = peer.Kind == KindHello
+	m.ackDue = !m.awaitingFirst
 }
 
 // Receive takes the header of the message that filled our oldest receive.
@@ -78,8 +78,8 @@ func (m *Machine) Receive(h *Header) error {
 	if err := m.checkGrant(h); err != nil {
 		return err
 	}
-	m.takeMessage(h)
-	m.takeGrant(h)
+	m.applyMessage(h)
+	m.applyGrant(h)
 	return nil
 }
 

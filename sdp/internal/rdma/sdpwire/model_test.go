@@ -95,8 +95,8 @@ func newWorld(g *Geometry, confirm bool, inline int) (world, error) {
 // falls back on the smallest class.
 func (w *world) repost(i int, memory bool) {
 	e := &w.ends[i]
-	for e.m.Vacancies() > e.bounced {
-		c := e.m.Level()
+	for e.m.RecvsToPost() > e.bounced {
+		c := e.m.RecvClass()
 		if !memory {
 			c = 0
 		}
@@ -117,10 +117,10 @@ func (w *world) pump(i int) error {
 		}
 		e.sent += int(p.Header.Len) - HeaderLen
 	}
-	if e.sent+e.m.Held() != e.written {
-		return fmt.Errorf("%d bytes were written, %d sent and %d held", e.written, e.sent, e.m.Held())
+	if e.sent+e.m.Buffered() != e.written {
+		return fmt.Errorf("%d bytes were written, %d sent and %d held", e.written, e.sent, e.m.Buffered())
 	}
-	if e.m.ending && !e.m.mute && !e.m.endSent {
+	if e.m.ending && !e.m.awaitingFirst && !e.m.endSent {
 		return errors.New("the end of the stream has to wait")
 	}
 	return nil
@@ -191,15 +191,15 @@ func (w *world) pollSend(i int) error {
 // write offers n bytes, or completes a loan.
 func (w *world) write(i, n int) error {
 	e := &w.ends[i]
-	room := e.m.Room()
-	if e.m.lent > room {
+	room := e.m.Available()
+	if e.m.reserved > room {
 		return errors.New("a loan lost its room")
 	}
-	if e.m.lent > 0 {
-		room = e.m.lent
+	if e.m.reserved > 0 {
+		room = e.m.reserved
 	}
 	if room == 0 {
-		e.m.Press()
+		e.m.StartCoalescing()
 		return nil
 	}
 	taken := min(n, room)
@@ -221,7 +221,7 @@ func (w *world) readBytes(i, n int) error {
 
 // cover is the worker: it moves unread bytes aside if the peer is short.
 func (w *world) cover(i int, memory bool) error {
-	if e := &w.ends[i]; e.m.PeerShort() {
+	if e := &w.ends[i]; e.m.PeerLowOnCredit() {
 		e.bounced = 0
 		w.repost(i, memory)
 	}
@@ -247,7 +247,7 @@ var moves = []move{
 	{func(w *world, i int) bool { return !w.ends[i].stopped && w.ends[i].acks.len() > 0 }, (*world).pollSend},
 	{func(w *world, i int) bool {
 		e := &w.ends[i]
-		return !e.stopped && e.m.PeerShort() && e.m.Vacancies() > 0
+		return !e.stopped && e.m.PeerLowOnCredit() && e.m.RecvsToPost() > 0
 	}, func(w *world, i int) error { return w.cover(i, true) }},
 }
 
@@ -274,7 +274,7 @@ func (w *world) settle() error {
 
 // checkRest says what is wrong with a world in which nothing more will happen.
 func (w *world) checkRest() error {
-	if w.ends[0].m.lent > 0 || w.ends[1].m.lent > 0 {
+	if w.ends[0].m.reserved > 0 || w.ends[1].m.reserved > 0 {
 		return nil
 	}
 	for i := range w.ends {
@@ -284,11 +284,11 @@ func (w *world) checkRest() error {
 			return fmt.Errorf("end %d: only %d of %d bytes arrived", i, peer.got, e.written)
 		case e.m.ending && (!e.m.Delivered() || !peer.m.PeerEnded()):
 			return fmt.Errorf("end %d: the end of the stream was not delivered", i)
-		case !e.m.ending && peer.read == peer.got && e.m.Room() == 0:
+		case !e.m.ending && peer.read == peer.got && e.m.Available() == 0:
 			return fmt.Errorf("end %d: deadlock, with no room although all is read", i)
-		case e.m.credit()-e.m.reserve() < dataCredits:
+		case e.m.credit()-e.m.keptForEnd() < dataCredits:
 			return fmt.Errorf("end %d rests with %d credits", i, e.m.credit())
-		case anyAbove(e.m.postedSizes, e.m.level):
+		case anyAbove(e.m.postedSizes, e.m.recvClass):
 			return fmt.Errorf("end %d rests with receives above its level", i)
 		}
 	}

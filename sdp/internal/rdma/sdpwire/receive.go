@@ -13,35 +13,35 @@ type receiver struct {
 	peerAborted bool
 
 	// What our last header told the peer.
-	toldLimit  uint32
-	toldWindow uint32
-	toldKeep   Class
-	owed       bool // a message is due whatever it says
+	advertisedLimit  uint32
+	advertisedWindow uint32
+	advertisedKeep   Class
+	ackDue           bool // a message is due whatever it says
 
-	level   Class // the class of receive that we post
-	ceiling Class // the highest level that memory allows
-	asked   Class // the largest class that the peer had a use for since Tick
-	used    Class // the same, as far as the program has gone on to read
+	recvClass    Class // the class of receive that we post
+	maxRecvClass Class // the highest level that memory allows
+	peerWant     Class // the largest class that the peer had a use for since Tick
+	neededClass  Class // the same, as far as the program has gone on to read
 }
 
-// Vacancies returns how many more receives should be posted.
-func (m *Machine) Vacancies() int { return m.g.Depth[m.level] - m.posted }
+// RecvsToPost returns how many more receives should be posted.
+func (m *Machine) RecvsToPost() int { return m.g.Depth[m.recvClass] - m.posted }
 
-// Level returns the largest class of receive that may be posted now.
-func (m *Machine) Level() Class { return m.level }
+// RecvClass returns the largest class of receive that may be posted now.
+func (m *Machine) RecvClass() Class { return m.recvClass }
 
 // Posted records a new receive.
 func (m *Machine) Posted(c Class) {
 	m.postedSizes |= uint64(c) << (2 * uint(m.posted))
 	m.posted++
-	m.toldKeep = max(m.toldKeep, c) // so that the peer hears if the level falls again
+	m.advertisedKeep = max(m.advertisedKeep, c) // so that the peer hears if the level falls again
 }
 
-// PeerShort reports whether the peer is running out of credit. The owner must
+// PeerLowOnCredit reports whether the peer is running out of credit. The owner must
 // then fill the vacancies before long, if need be by moving unread bytes aside.
-func (m *Machine) PeerShort() bool { return ahead(m.toldLimit, m.peerSeq) <= m.lowMark() }
+func (m *Machine) PeerLowOnCredit() bool { return ahead(m.advertisedLimit, m.peerSeq) <= m.lowWater() }
 
-func (m *Machine) lowMark() int { return max(m.g.Depth[m.level]/2, m.g.FewCredits) }
+func (m *Machine) lowWater() int { return max(m.g.Depth[m.recvClass]/2, m.g.CoalesceCredits) }
 
 // Unread returns how many bytes have arrived that the program has not read.
 func (m *Machine) Unread() int { return ahead(m.received, m.consumed) }
@@ -56,22 +56,22 @@ func (m *Machine) PeerAborted() bool { return m.peerAborted }
 // so a stalled reader pins nothing extra.
 func (m *Machine) Consumed(n int) {
 	m.consumed += uint32(n)
-	m.used = max(m.used, m.asked)
-	m.level = max(m.level, min(m.used, m.ceiling))
+	m.neededClass = max(m.neededClass, m.peerWant)
+	m.recvClass = max(m.recvClass, min(m.neededClass, m.maxRecvClass))
 }
 
-// Hungry reports whether traffic since the last Tick called for larger receives
+// NeedsLargeRecvs reports whether traffic since the last Tick called for larger receives
 // than a new connection's.
-func (m *Machine) Hungry() bool { return m.used > 0 }
+func (m *Machine) NeedsLargeRecvs() bool { return m.neededClass > 0 }
 
 // Tick lowers the level to what traffic has needed since the last Tick.
 func (m *Machine) Tick() {
-	m.level = min(m.level, m.used)
-	m.asked, m.used = 0, 0
+	m.recvClass = min(m.recvClass, m.neededClass)
+	m.peerWant, m.neededClass = 0, 0
 }
 
-// SetCeiling bounds the level.
-func (m *Machine) SetCeiling(c Class) { m.ceiling, m.level = c, min(m.level, c) }
+// SetMaxRecvClass bounds the level.
+func (m *Machine) SetMaxRecvClass(c Class) { m.maxRecvClass, m.recvClass = c, min(m.recvClass, c) }
 
 // SetReadBuffer fixes the window at n bytes, or with 0 lets it follow the
 // level. Room that was already granted stays granted.
@@ -86,7 +86,7 @@ func (m *Machine) Granted() int {
 	if m.peerEnded {
 		return m.Unread()
 	}
-	return ahead(m.toldWindow, m.consumed)
+	return ahead(m.advertisedWindow, m.consumed)
 }
 
 func (m *Machine) windowSize() int {
@@ -101,38 +101,40 @@ func (m *Machine) FullWindow() int {
 	if m.readBuffer > 0 {
 		return m.readBuffer
 	}
-	return m.g.Window[m.level]
+	return m.g.Window[m.recvClass]
 }
 
-// newRoom returns how many bytes of window we could grant and have not.
-func (m *Machine) newRoom() int { return ahead(m.consumed+uint32(m.windowSize()), m.toldWindow) }
+// windowIncrement returns how many bytes of window we could grant and have not.
+func (m *Machine) windowIncrement() int {
+	return ahead(m.consumed+uint32(m.windowSize()), m.advertisedWindow)
+}
 
 // newCredit reports whether a header would raise the peer's credit.
-func (m *Machine) newCredit() bool { return ahead(m.peerSeq+uint32(m.posted), m.toldLimit) > 0 }
+func (m *Machine) newCredit() bool { return ahead(m.peerSeq+uint32(m.posted), m.advertisedLimit) > 0 }
 
 // updateDue reports whether the peer needs a header from us. An update leaves
 // the peer two credits above the low mark, so it takes two of the peer's
 // messages to call for another, and an exchange of updates dies out.
 func (m *Machine) updateDue() bool {
 	switch {
-	case m.owed:
+	case m.ackDue:
 		return true
-	case m.PeerShort() && m.posted >= m.lowMark()+2:
+	case m.PeerLowOnCredit() && m.posted >= m.lowWater()+2:
 		return true
-	case m.toldKeep > m.level && anyAbove(m.postedSizes, m.level):
+	case m.advertisedKeep > m.recvClass && anyAbove(m.postedSizes, m.recvClass):
 		return true
-	case m.windowLimit > 0 && m.toldWindow == m.received && !m.peerEnded && m.newRoom() >= m.g.Payload[0]:
+	case m.windowLimit > 0 && m.advertisedWindow == m.received && !m.peerEnded && m.windowIncrement() >= m.g.Payload[0]:
 		return true // a limit rises in small steps, and the peer has used up the last
 	}
-	return !m.peerEnded && m.newRoom() >= (m.windowSize()+3)/4
+	return !m.peerEnded && m.windowIncrement() >= (m.windowSize()+3)/4
 }
 
 // grant fills in the receiver's part of a header.
 func (m *Machine) grant(h *Header) {
-	m.toldWindow += uint32(max(m.newRoom(), 0))
-	m.toldLimit, m.toldKeep, m.owed = m.peerSeq+uint32(m.posted), m.level, false
+	m.advertisedWindow += uint32(max(m.windowIncrement(), 0))
+	m.advertisedLimit, m.advertisedKeep, m.ackDue = m.peerSeq+uint32(m.posted), m.recvClass, false
 	h.Bufs, h.Ack, h.Sizes = uint16(m.posted), m.peerSeq, m.postedSizes
-	h.Window, h.Keep = m.toldWindow, m.level
+	h.Window, h.Keep = m.advertisedWindow, m.recvClass
 }
 
 func (m *Machine) checkMessage(h *Header) error {
@@ -140,7 +142,7 @@ func (m *Machine) checkMessage(h *Header) error {
 	switch {
 	case h.Seq != m.peerSeq+1:
 		return violation("sequence number %d in place of %d", h.Seq, m.peerSeq+1)
-	case ahead(h.Seq, m.toldLimit) > 0:
+	case ahead(h.Seq, m.advertisedLimit) > 0:
 		return violation("message %d was sent without credit", h.Seq)
 	case h.Kind != KindData && h.Kind != KindDisConn && h.Kind != KindAbort:
 		return violation("unknown message id %#x", uint8(h.Kind))
@@ -148,19 +150,19 @@ func (m *Machine) checkMessage(h *Header) error {
 		return violation("the end of the stream carries %d bytes", n)
 	case m.peerAborted || m.peerEnded && (n > 0 || h.Kind == KindDisConn):
 		return violation("the stream goes on after its end")
-	case n > ahead(m.toldWindow, m.received):
-		return violation("%d bytes overrun a window of %d", n, ahead(m.toldWindow, m.received))
+	case n > ahead(m.advertisedWindow, m.received):
+		return violation("%d bytes overrun a window of %d", n, ahead(m.advertisedWindow, m.received))
 	}
 	return nil
 }
 
-func (m *Machine) takeMessage(h *Header) {
+func (m *Machine) applyMessage(h *Header) {
 	m.peerSeq = h.Seq
 	m.posted--
 	m.postedSizes >>= 2
 	m.received += h.Len - HeaderLen
-	m.asked = max(m.asked, h.Want)
+	m.peerWant = max(m.peerWant, h.Want)
 	m.peerEnded = m.peerEnded || h.Kind == KindDisConn
 	m.peerAborted = h.Kind == KindAbort
-	m.owed = m.owed || h.Flags&flagConfirm != 0
+	m.ackDue = m.ackDue || h.Flags&flagConfirm != 0
 }

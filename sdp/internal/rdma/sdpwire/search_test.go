@@ -9,13 +9,13 @@ import (
 
 // tiny is the smallest geometry that the rules allow.
 var tiny = Geometry{
-	Payload:     [Classes]int{1, 2, 2, 2},
-	Depth:       [Classes]int{minBufs, minBufs + 1, minBufs + 1, minBufs + 1},
-	Window:      [Classes]int{3, 4, 4, 4},
-	Slots:       4,
-	SignalEvery: 2,
-	FewSlots:    2,
-	FewCredits:  dataCredits,
+	Payload:         [Classes]int{1, 2, 2, 2},
+	Depth:           [Classes]int{minBufs, minBufs + 1, minBufs + 1, minBufs + 1},
+	Window:          [Classes]int{3, 4, 4, 4},
+	Slots:           4,
+	SignalEvery:     2,
+	CoalesceSlots:   2,
+	CoalesceCredits: dataCredits,
 }
 
 // An allowance is what one end's program and timers may still do.
@@ -62,27 +62,27 @@ func (p position) successors(visit func(position, error)) (busy bool) {
 			try(mv.can(&p.w, i), func(w *world, _ *allowance) error { return mv.do(w, i) })
 		}
 		e, left := &p.w.ends[i], p.left[i]
-		try(left.bytes > 0 && e.m.Room() > 0, func(w *world, left *allowance) error {
+		try(left.bytes > 0 && e.m.Available() > 0, func(w *world, left *allowance) error {
 			err := w.write(i, int(min(left.bytes, left.chunk)))
 			left.bytes -= int8(w.ends[i].written - e.written)
 			return err
 		})
 		try(e.got > e.read, func(w *world, _ *allowance) error { return w.readBytes(i, e.got) })
-		try(left.ticks > 0 && e.m.level > 0, func(w *world, left *allowance) error {
+		try(left.ticks > 0 && e.m.recvClass > 0, func(w *world, left *allowance) error {
 			left.ticks--
 			w.ends[i].m.Tick()
 			w.ends[i].m.Tick()
 			return w.pump(i)
 		})
 		try(left.probes > 0 && !e.m.InFlight(), func(w *world, left *allowance) error { left.probes--; return w.probe(i) })
-		try(left.pushes > 0 && e.m.held > 0, func(w *world, left *allowance) error {
+		try(left.pushes > 0 && e.m.buffered > 0, func(w *world, left *allowance) error {
 			left.pushes--
-			w.ends[i].m.Push()
+			w.ends[i].m.Flush()
 			return w.pump(i)
 		})
-		try(left.loans > 0 && left.bytes > 0 && e.m.held == 0 && e.m.Room() > 0, func(w *world, left *allowance) error {
+		try(left.loans > 0 && left.bytes > 0 && e.m.buffered == 0 && e.m.Available() > 0, func(w *world, left *allowance) error {
 			left.loans--
-			w.ends[i].m.Lend(e.m.Room())
+			w.ends[i].m.Reserve(e.m.Available())
 			return nil
 		})
 		try(left.end && e.m.Started(), func(w *world, left *allowance) error {
@@ -105,7 +105,7 @@ func (w *world) rebase() {
 			m.endSeq = mine
 		}
 		m.seq, m.acked, m.limit, m.endSeq = m.seq-mine, 0, m.limit-mine, m.endSeq-mine
-		m.peerSeq, m.toldLimit = m.peerSeq-theirs, m.toldLimit-theirs
+		m.peerSeq, m.advertisedLimit = m.peerSeq-theirs, m.advertisedLimit-theirs
 		m.posts, m.signalled, m.done, e.covered = m.posts-done, m.signalled-done, 0, 0
 		for range e.acks.len() {
 			numbers.push(&e.acks, numbers.pop(&e.acks)-done)

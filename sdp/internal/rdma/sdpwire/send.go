@@ -2,20 +2,20 @@ package sdpwire
 
 // sender is the half of a machine that spends credit and send slots.
 type sender struct {
-	seq, acked uint32
-	limit      uint32 // the last sequence number for which the peer has a receive
-	sizes      uint64 // the classes of those receives, next lowest
-	offset     uint32 // stream bytes accepted
-	window     uint32 // the offset that the peer allows
-	peerKeep   Class
-	mute       bool
+	seq, acked    uint32
+	limit         uint32 // the last sequence number for which the peer has a receive
+	sizes         uint64 // the classes of those receives, next lowest
+	offset        uint32 // stream bytes accepted
+	window        uint32 // the offset that the peer allows
+	peerKeep      Class
+	awaitingFirst bool
 
 	// The open message: accepted bytes that have a credit and a slot, unposted.
-	held    int
-	lent    int  // room promised to a loan
-	sealed  bool // it goes without waiting for more bytes
-	want    Class
-	pressed bool // writes have outrun the fabric, so they coalesce
+	buffered   int
+	reserved   int  // room promised to a loan
+	flushDue   bool // it goes without waiting for more bytes
+	want       Class
+	coalescing bool // writes have outrun the fabric, so they coalesce
 
 	// Requests on the send queue, counted from 1. Keepalive probes count too.
 	posts, signalled, done uint32
@@ -39,8 +39,8 @@ func (m *Machine) credit() int { return ahead(m.limit, m.seq) }
 
 func (m *Machine) freeSlots() int { return m.g.Slots - ahead(m.posts, m.done) }
 
-// reserve is the credit, and the slot, kept for the end of the stream.
-func (m *Machine) reserve() int {
+// keptForEnd is the credit, and the slot, kept for the end of the stream.
+func (m *Machine) keptForEnd() int {
 	if m.endSent {
 		return 0
 	}
@@ -48,46 +48,46 @@ func (m *Machine) reserve() int {
 }
 
 // Started reports whether this end may send.
-func (m *Machine) Started() bool { return !m.mute }
+func (m *Machine) Started() bool { return !m.awaitingFirst }
 
 // NextClass returns the class of the receive that our next message will fill.
 func (m *Machine) NextClass() Class { return Class(m.sizes & 3) }
 
-// Room returns how many more bytes the open message, or a new one, can take.
-func (m *Machine) Room() int {
-	if m.mute || m.ending || m.credit() < dataCredits || m.freeSlots() < 2 {
+// Available returns how many more bytes the open message, or a new one, can take.
+func (m *Machine) Available() int {
+	if m.awaitingFirst || m.ending || m.credit() < dataCredits || m.freeSlots() < 2 {
 		return 0
 	}
-	return min(m.g.Payload[m.NextClass()]-m.held, ahead(m.window, m.offset))
+	return min(m.g.Payload[m.NextClass()]-m.buffered, ahead(m.window, m.offset))
 }
 
-// Held returns the number of bytes in the open message.
-func (m *Machine) Held() int { return m.held }
+// Buffered returns the number of bytes in the open message.
+func (m *Machine) Buffered() int { return m.buffered }
 
 // Coalescing reports whether bytes accepted now may wait for more.
 func (m *Machine) Coalescing() bool {
-	return m.pressed || m.credit() <= m.g.FewCredits || m.freeSlots() <= m.g.FewSlots
+	return m.coalescing || m.credit() <= m.g.CoalesceCredits || m.freeSlots() <= m.g.CoalesceSlots
 }
 
-// Press starts coalescing, because a write has had to wait.
-func (m *Machine) Press() { m.pressed = true }
+// StartCoalescing starts coalescing, because a write has had to wait.
+func (m *Machine) StartCoalescing() { m.coalescing = true }
 
 // Accept adds n bytes, at most Room, to the open message. The writer had
 // offered more if there is a backlog; full says that the buffer is.
 func (m *Machine) Accept(n, backlog int, full bool) {
-	m.pressed = m.Coalescing()
-	m.held += n
+	m.coalescing = m.Coalescing()
+	m.buffered += n
 	m.offset += uint32(n)
-	m.lent = 0
-	m.want = max(m.want, m.g.ClassFor(m.held+backlog))
-	m.sealed = m.sealed || full || m.Room() == 0
+	m.reserved = 0
+	m.want = max(m.want, m.g.ClassFor(m.buffered+backlog))
+	m.flushDue = m.flushDue || full || m.Available() == 0
 }
 
-// Push stops coalescing, because the program now waits for the peer.
-func (m *Machine) Push() { m.pressed, m.sealed = false, m.held > 0 }
+// Flush stops coalescing, because the program now waits for the peer.
+func (m *Machine) Flush() { m.coalescing, m.flushDue = false, m.buffered > 0 }
 
-// Lend keeps n bytes of Room for a later Accept. No bytes may be held.
-func (m *Machine) Lend(n int) { m.lent = n }
+// Reserve keeps n bytes of Room for a later Accept. No bytes may be held.
+func (m *Machine) Reserve(n int) { m.reserved = n }
 
 // End queues the end of the stream, KindDisConn or KindAbort. With
 // confirm, only the peer's acknowledgement shows that it was delivered.
@@ -95,7 +95,7 @@ func (m *Machine) End(kind Kind, confirm bool) {
 	// A reset may follow the end of the stream, if there happens to be room.
 	again := m.endSent && m.endKind == KindDisConn && kind == KindAbort && m.credit() > 0 && m.freeSlots() > 0
 	if !m.ending || again {
-		m.ending, m.endSent, m.endKind, m.confirm, m.lent = true, false, kind, confirm, 0
+		m.ending, m.endSent, m.endKind, m.confirm, m.reserved = true, false, kind, confirm, 0
 	}
 }
 
@@ -113,20 +113,20 @@ func (m *Machine) InFlight() bool { return ahead(m.signalled, m.done) > 0 }
 // Completed records the completion of a request, and so of all before it.
 func (m *Machine) Completed(id uint32) {
 	m.done = id
-	m.relax()
+	m.stopCoalescingIfIdle()
 }
 
-// relax stops coalescing once the fabric has caught up.
-func (m *Machine) relax() {
-	if m.held == 0 && !m.InFlight() && m.credit() > m.g.FewCredits {
-		m.pressed = false
+// stopCoalescingIfIdle stops coalescing once the fabric has caught up.
+func (m *Machine) stopCoalescingIfIdle() {
+	if m.buffered == 0 && !m.InFlight() && m.credit() > m.g.CoalesceCredits {
+		m.coalescing = false
 	}
 }
 
 // Probe takes a slot for a keepalive probe, which is signalled and needs no
 // credit. It declines if a completion is due anyway, or would use a kept slot.
 func (m *Machine) Probe() (id uint32, ok bool) {
-	if m.mute || m.InFlight() || m.freeSlots() < 3 {
+	if m.awaitingFirst || m.InFlight() || m.freeSlots() < 3 {
 		return 0, false
 	}
 	m.posts++
@@ -139,22 +139,22 @@ func (m *Machine) Probe() (id uint32, ok bool) {
 func (m *Machine) Next(p *Post, inline int) bool {
 	kind := KindData
 	switch {
-	case m.mute:
+	case m.awaitingFirst:
 		return false
-	case m.held > 0:
-		if m.mayWait() {
+	case m.buffered > 0:
+		if m.mayCoalesce() {
 			return false
 		}
 	case m.ending && !m.endSent:
 		kind = m.endKind
-	case !m.emptyDue():
+	case !m.shouldSendUpdate():
 		return false
 	}
 
 	m.seq++
 	m.sizes >>= 2
 	m.posts++
-	p.Header = Header{Kind: kind, Len: uint32(HeaderLen + m.held), Seq: m.seq, Want: m.want}
+	p.Header = Header{Kind: kind, Len: uint32(HeaderLen + m.buffered), Seq: m.seq, Want: m.want}
 	m.grant(&p.Header)
 	if kind != KindData {
 		m.endSent, m.endSeq = true, m.seq
@@ -162,36 +162,36 @@ func (m *Machine) Next(p *Post, inline int) bool {
 			p.Header.Flags = flagConfirm
 		}
 	}
-	p.ID, p.Inline = m.posts, HeaderLen+m.held <= inline
-	p.Signal = kind != KindData || m.held > 0 && (m.pressed || !p.Inline) ||
+	p.ID, p.Inline = m.posts, HeaderLen+m.buffered <= inline
+	p.Signal = kind != KindData || m.buffered > 0 && (m.coalescing || !p.Inline) ||
 		ahead(m.posts, m.signalled) >= m.g.SignalEvery || m.freeSlots() < 3
 	if p.Signal {
 		m.signalled = m.posts
 	}
-	m.held, m.sealed, m.want = 0, false, 0
+	m.buffered, m.flushDue, m.want = 0, false, 0
 	return true
 }
 
-// mayWait reports whether the open message should stay open. It does so only
+// mayCoalesce reports whether the open message should stay open. It does so only
 // while a completion or an update is certain to come and flush it.
-func (m *Machine) mayWait() bool {
-	return m.pressed && !m.sealed && !m.ending &&
-		(m.InFlight() || m.credit() <= m.g.FewCredits) && !m.updateDue()
+func (m *Machine) mayCoalesce() bool {
+	return m.coalescing && !m.flushDue && !m.ending &&
+		(m.InFlight() || m.credit() <= m.g.CoalesceCredits) && !m.updateDue()
 }
 
-// emptyDue reports whether a message without stream bytes should and can go.
-func (m *Machine) emptyDue() bool {
-	spare := m.credit() - m.reserve()
-	burn := spare > 1 && anyAbove(m.sizes, m.peerKeep)
-	if !burn && !m.updateDue() {
+// shouldSendUpdate reports whether a message without stream bytes should and can go.
+func (m *Machine) shouldSendUpdate() bool {
+	spare := m.credit() - m.keptForEnd()
+	drain := spare > 1 && anyAbove(m.sizes, m.peerKeep)
+	if !drain && !m.updateDue() {
 		return false
 	}
-	if m.lent > 0 {
+	if m.reserved > 0 {
 		// The loan moves on to the next receive, which must serve as well.
-		return m.credit() > dataCredits && m.freeSlots() > 2 && m.g.Payload[m.sizes>>2&3] >= m.lent
+		return m.credit() > dataCredits && m.freeSlots() > 2 && m.g.Payload[m.sizes>>2&3] >= m.reserved
 	}
 	// The last spare credit must buy the peer one, or both ends could run dry.
-	return m.freeSlots() > m.reserve() && (spare > 1 || spare == 1 && m.newCredit())
+	return m.freeSlots() > m.keptForEnd() && (spare > 1 || spare == 1 && m.newCredit())
 }
 
 func (m *Machine) checkGrant(h *Header) error {
@@ -209,9 +209,9 @@ func (m *Machine) checkGrant(h *Header) error {
 	return nil
 }
 
-func (m *Machine) takeGrant(h *Header) {
+func (m *Machine) applyGrant(h *Header) {
 	m.acked, m.limit = h.Ack, h.Ack+uint32(h.Bufs)
 	m.sizes = h.Sizes >> (2 * uint(m.seq-h.Ack)) & sizeMask(m.credit())
-	m.window, m.peerKeep, m.mute = h.Window, h.Keep, false
-	m.relax()
+	m.window, m.peerKeep, m.awaitingFirst = h.Window, h.Keep, false
+	m.stopCoalescingIfIdle()
 }

@@ -31,15 +31,15 @@ func randomStep(w *world, r *rand.Rand, scale int) error {
 	case n < 188:
 		w.repost(i, r.IntN(4) > 0)
 	case n < 191:
-		e.m.Push()
+		e.m.Flush()
 	case n < 193:
 		return w.probe(i)
-	case n < 195 && e.m.Held() == 0:
-		e.m.Lend(min(size, e.m.Room()))
+	case n < 195 && e.m.Buffered() == 0:
+		e.m.Reserve(min(size, e.m.Available()))
 	case n == 196:
 		e.m.Tick()
 	case n == 197:
-		e.m.SetCeiling(Class(r.IntN(Classes)))
+		e.m.SetMaxRecvClass(Class(r.IntN(Classes)))
 	case n == 199:
 		e.m.SetWindowLimit(r.IntN(2) * (1 + r.IntN(e.m.g.Window[0])))
 	case n == 198:
@@ -53,7 +53,7 @@ func calm(t *testing.T, w *world) {
 	t.Helper()
 	for i := range w.ends {
 		w.ends[i].stopped = false
-		w.ends[i].m.Lend(0)
+		w.ends[i].m.Reserve(0)
 		require.NoError(t, w.pump(i))
 	}
 	require.NoError(t, w.settle())
@@ -67,7 +67,7 @@ func nearWrap(w *world) {
 		m := &w.ends[i].m
 		for _, p := range []*uint32{
 			&m.seq, &m.acked, &m.limit, &m.offset, &m.window, &m.posts, &m.signalled, &m.done, &w.ends[i].covered,
-			&m.peerSeq, &m.received, &m.consumed, &m.toldLimit, &m.toldWindow,
+			&m.peerSeq, &m.received, &m.consumed, &m.advertisedLimit, &m.advertisedWindow,
 		} {
 			*p += by
 		}
@@ -89,15 +89,15 @@ func TestSimulation(t *testing.T) {
 			nearWrap(&w)
 		}
 		for step := range 3000 {
-			level := w.ends[0].m.Level()
+			recvClass := w.ends[0].m.RecvClass()
 			if err := randomStep(&w, r, scale); err != nil {
 				t.Fatalf("seed %d, step %d: %v", seed, step, err)
 			}
 			m := &w.ends[0].m
-			count(&grew, m.Level() > level)
-			count(&shrank, m.Level() < level)
+			count(&grew, m.RecvClass() > recvClass)
+			count(&shrank, m.RecvClass() < recvClass)
 			count(&windowFull, m.window == m.offset)
-			count(&coalesced, m.Held() > 0)
+			count(&coalesced, m.Buffered() > 0)
 			if step%500 == 499 {
 				calm(t, &w)
 			}
@@ -121,7 +121,7 @@ func endTowardsStoppedPeer(t *testing.T, w *world, r *rand.Rand, scale int) {
 	t.Helper()
 	e, peer := &w.ends[0], &w.ends[1]
 	peer.stopped = true
-	for e.m.Room() > 0 {
+	for e.m.Available() > 0 {
 		require.NoError(t, w.write(0, 1+r.IntN(scale)))
 		if r.IntN(2) == 0 {
 			require.NoError(t, w.probe(0))
@@ -157,7 +157,7 @@ func TestARestingConnectionHasRoomForOneKiB(t *testing.T) {
 				calm(t, w)
 			}
 			w.ends[1].stopped = true
-			for w.ends[0].m.Room() > 0 {
+			for w.ends[0].m.Available() > 0 {
 				require.NoError(t, w.write(0, size))
 				require.NoError(t, w.settle())
 			}
@@ -171,7 +171,7 @@ func TestHeaderAndBodyGoAtOnce(t *testing.T) {
 	for range 100 {
 		require.NoError(t, w.write(0, 40))
 		require.NoError(t, w.write(0, 400))
-		require.Zero(t, w.ends[0].m.Held())
+		require.Zero(t, w.ends[0].m.Buffered())
 		require.NoError(t, w.settle())
 		require.NoError(t, w.readBytes(1, 440))
 		calm(t, w)

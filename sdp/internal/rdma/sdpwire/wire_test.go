@@ -29,7 +29,7 @@ const (
 
 func fresh() Machine {
 	m := NewMachine(&Standard)
-	for m.Vacancies() > 0 {
+	for m.RecvsToPost() > 0 {
 		m.Posted(0)
 	}
 	return m
@@ -98,11 +98,11 @@ func pair() (Machine, Header) {
 func TestBadMessages(t *testing.T) {
 	for want, spoil := range map[string]func(m *Machine, h *Header){
 		"sequence number 2":  func(_ *Machine, h *Header) { h.Seq++ },
-		"without credit":     func(m *Machine, _ *Header) { m.toldLimit = 0 },
+		"without credit":     func(m *Machine, _ *Header) { m.advertisedLimit = 0 },
 		"message id 0xfe":    func(_ *Machine, h *Header) { h.Kind = 0xfe },
 		"carries 1 bytes":    func(_ *Machine, h *Header) { h.Kind = KindDisConn; h.Len++ },
 		"after its end":      func(m *Machine, h *Header) { m.peerEnded = true; h.Len++ },
-		"overrun a window":   func(m *Machine, h *Header) { m.toldWindow = 3; h.Len += 4 },
+		"overrun a window":   func(m *Machine, h *Header) { m.advertisedWindow = 3; h.Len += 4 },
 		"acknowledgement 1 ": func(_ *Machine, h *Header) { h.Ack = 1 },
 		"takes back":         func(_ *Machine, h *Header) { h.Bufs-- },
 		"changed size":       func(_ *Machine, h *Header) { h.Sizes = 4 },
@@ -154,8 +154,8 @@ func FuzzMessages(f *testing.F) {
 				return
 			}
 			m.Posted(0)
-			require.GreaterOrEqual(t, m.Room(), 0)
-			if n := m.Room(); n > 0 {
+			require.GreaterOrEqual(t, m.Available(), 0)
+			if n := m.Available(); n > 0 {
 				m.Accept(min(n, 100), 0, false)
 			}
 			for p := (Post{}); m.Next(&p, 64); {
