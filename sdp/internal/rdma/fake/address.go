@@ -16,16 +16,17 @@ const (
 	numPorts  = 32768 - firstPort
 )
 
+// maxBacklog is Linux's default for net.rdma_ucm.max_backlog.
 const maxBacklog = 1024
 
 func (i *id) Bind(addr netip.AddrPort, v6only bool) error {
-	return i.do("Bind", func() error { return i.bind(addr, v6only) }, fresh)
+	return i.do("Bind", func() error { return i.bind(addr, v6only) }, idle)
 }
 
 func (i *id) bind(addr netip.AddrPort, v6only bool) error {
 	h, ip := i.host, addr.Addr().Unmap()
-	owner := h.net.owners[bare(ip)]
-	// Linux takes a loopback address for a wildcard.
+	owner := h.net.owners[canonical(ip)]
+	// Linux takes a loopback address for a wilddevice.
 	anyAddr := owner == nil && (ip.IsUnspecified() || ip.IsLoopback())
 	switch {
 	case !ip.IsValid() || lacksScope(ip):
@@ -66,7 +67,7 @@ func (i *id) unbind() {
 	}
 }
 
-// freePort returns 0 if there is none.
+// freePort returns an unused ephemeral port, or 0 if there is none.
 func (h *Host) freePort() uint16 {
 	for range numPorts {
 		h.lastPort = (h.lastPort + 1) % numPorts
@@ -77,14 +78,14 @@ func (h *Host) freePort() uint16 {
 	return 0
 }
 
-// covers is whether the id's binding takes in ip.
-func (i *id) covers(ip netip.Addr) bool {
+// matches reports whether the id is bound to ip, or to a wildcard that includes it.
+func (i *id) matches(ip netip.Addr) bool {
 	own := i.local.Addr()
-	return i.dualStack || i.anyAddr && own.Is4() == ip.Is4() || bare(own) == bare(ip)
+	return i.dualStack || i.anyAddr && own.Is4() == ip.Is4() || canonical(own) == canonical(ip)
 }
 
 func (i *id) conflicts(other *id) bool {
-	return i.covers(other.local.Addr()) || other.covers(i.local.Addr())
+	return i.matches(other.local.Addr()) || other.matches(i.local.Addr())
 }
 
 func (i *id) Listen(backlog int) error {
@@ -99,7 +100,7 @@ func (i *id) Listen(backlog int) error {
 
 func (h *Host) listenerAt(addr netip.AddrPort) *id {
 	for _, l := range h.ports[addr.Port()] {
-		if l.state == listening && l.covers(addr.Addr()) {
+		if l.state == listening && l.matches(addr.Addr()) {
 			return l
 		}
 	}
@@ -113,7 +114,7 @@ func (h *Host) route(dst netip.Addr) (src netip.Addr) {
 	for _, c := range h.nics {
 		for _, a := range c.addrs {
 			for bits := a.BitLen(); bits > best; bits-- {
-				if netip.PrefixFrom(a, bits).Contains(bare(dst)) {
+				if netip.PrefixFrom(a, bits).Contains(canonical(dst)) {
 					src, best = a, bits
 				}
 			}
@@ -134,13 +135,13 @@ func (i *id) ResolveAddr(src, dst netip.AddrPort, _ time.Duration) error {
 		if !from.IsValid() || from.IsUnspecified() {
 			from = h.route(to)
 		}
-		owner := h.net.owners[bare(from)]
+		owner := h.net.owners[canonical(from)]
 		if owner == nil || owner.host != h || owner.dev == nil {
-			i.state = spent
+			i.state = attemptFailed
 			i.report(verbs.EventAddrError, -int(syscall.ENODEV), nil)
 			return nil
 		}
-		if i.state == fresh {
+		if i.state == idle {
 			if err := i.bind(netip.AddrPortFrom(from, src.Port()), true); err != nil {
 				return err
 			}
@@ -151,7 +152,7 @@ func (i *id) ResolveAddr(src, dst netip.AddrPort, _ time.Duration) error {
 		i.state, i.remote = addrResolved, netip.AddrPortFrom(to, dst.Port())
 		i.report(verbs.EventAddrResolved, 0, nil)
 		return nil
-	}, fresh, bound)
+	}, idle, bound)
 }
 
 func (i *id) ResolveRoute(time.Duration) error {

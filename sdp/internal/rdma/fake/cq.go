@@ -15,13 +15,13 @@ type channel struct {
 	cqs int // guarded by net.mu
 
 	mu     sync.Mutex
-	events mailbox[*cq]
+	events eventQueue[*cq]
 }
 
 func (d *device) NewChannel() (provider.Channel, error) {
 	d.host.net.mu.Lock()
 	defer d.host.net.mu.Unlock()
-	if err := d.hold("NewChannel"); err != nil {
+	if err := d.addObject("NewChannel"); err != nil {
 		return nil, err
 	}
 	c := &channel{dev: d}
@@ -55,10 +55,10 @@ func (c *channel) Close() error {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if err := c.events.shut(); err != nil {
+	if err := c.events.close(); err != nil {
 		return err
 	}
-	c.dev.made--
+	c.dev.objects--
 	delete(h.channels, c)
 	return nil
 }
@@ -108,12 +108,12 @@ type cq struct {
 	tag          uint64
 	attached     int // slots; guarded by net.mu
 
-	mu      sync.Mutex
-	entries fifo[entry]
-	armed   bool
-	hidden  bool  // Poll kept entries back because the host was stopped
-	overrun error // for good
-	calls   Calls
+	mu         sync.Mutex
+	entries    fifo[entry]
+	armed      bool
+	suppressed bool  // Poll kept entries back because the host was stopped
+	overrun    error // once set, every Poll returns it
+	calls      Calls
 }
 
 func (c *channel) NewCQ(size, vector int, tag uint64) (provider.CQ, error) {
@@ -137,6 +137,7 @@ func (c *channel) NewCQ(size, vector int, tag uint64) (provider.CQ, error) {
 
 func (c *cq) add(e entry) {
 	if e.Status != verbs.StatusSuccess {
+		// ibv_poll_cq leaves these fields undefined after an error.
 		e.Len, e.Imm, e.HasImm = 0xdeadbeef, 0xfeedface, e.upTo%2 == 0
 	}
 	c.mu.Lock()
@@ -146,27 +147,27 @@ func (c *cq) add(e entry) {
 	}
 	c.entries.push(e)
 	if c.armed {
-		c.fire()
+		c.notify()
 	}
 	c.mu.Unlock()
 }
 
-func (c *cq) fire() {
+func (c *cq) notify() {
 	c.armed = false
 	c.channel.mu.Lock()
 	defer c.channel.mu.Unlock()
 	c.channel.events.post(c)
 }
 
-// reveal makes up for a Poll that lied while the host was stopped, whose caller
-// may since have gone to sleep.
-func (c *cq) reveal() {
+// notifySuppressed raises the event for completions that Poll withheld while the host
+// was stopped, because the caller of that Poll may since have gone to sleep.
+func (c *cq) notifySuppressed() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.hidden && c.armed {
-		c.fire()
+	if c.suppressed && c.armed {
+		c.notify()
 	}
-	c.hidden = false
+	c.suppressed = false
 }
 
 func (c *cq) Poll(into []verbs.Completion) (n int, err error) {
@@ -176,14 +177,14 @@ func (c *cq) Poll(into []verbs.Completion) (n int, err error) {
 	c.mu.Lock()
 	c.calls.Poll++
 	if c.host.stopped.Load() {
-		c.hidden = c.entries.n > 0
+		c.suppressed = c.entries.n > 0
 		into = nil
 	}
 	for err = c.overrun; err == nil && n < len(into) && c.entries.n > 0; n++ {
 		e := c.entries.pop()
 		into[n] = e.Completion
 		if c.checked {
-			c.mu.Unlock() // the wire comes first in the lock order
+			c.mu.Unlock() // connMu comes first in the lock order
 			err = e.qp.polled(e)
 			c.mu.Lock()
 		}
@@ -224,7 +225,7 @@ func (c *cq) Close() error {
 	delete(h.cqs, c)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	h.retired.add(c.calls)
+	h.closedCalls.add(c.calls)
 	c.channel.mu.Lock()
 	defer c.channel.mu.Unlock()
 	c.channel.events.drop(func(e *cq) bool { return e == c })

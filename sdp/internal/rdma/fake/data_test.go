@@ -21,10 +21,10 @@ var modes = []Options{{}, {Deferred: true}, {IWARP: true}, {IWARP: true, Deferre
 // sleep outlasts the default time for an unanswered send.
 func sleep() { time.Sleep(time.Second) }
 
-func TestWholeLife(t *testing.T) {
+func TestConnectionLifeCycle(t *testing.T) {
 	for i, o := range modes {
 		o.Inline = 8
-		run(t, fmt.Sprint(i), o, func(r *rig) {
+		run(t, fmt.Sprint(i), o, func(r *fixture) {
 			a, b := r.a, r.b
 			r.connect()
 			require.Equal(r, a.id.LocalAddr(), b.id.RemoteAddr())
@@ -34,18 +34,18 @@ func TestWholeLife(t *testing.T) {
 			text := []byte("ping")
 			require.NoError(r, a.post(verbs.SendRequest{Data: text, Inline: true}))
 			clear(text)
-			b.reads("ping")
+			b.expectMessage("ping")
 			b.send("pong")
-			a.reads("pong")
-			b.polls(verbs.StatusSuccess)
+			a.expectMessage("pong")
+			b.expectCompletions(verbs.StatusSuccess)
 			require.Equal(r, map[int]int{0: 1}, a.host.Live().CQsByVector)
 
 			require.NoError(r, b.id.Disconnect())
 			a.expect(verbs.EventDisconnected, 0)
-			a.polls()
-			b.quiet()
+			a.expectCompletions()
+			b.expectNoEvent()
 			require.Equal(r, o.IWARP, a.id.Disconnect() != nil)
-			a.polls(verbs.StatusFlushed)
+			a.expectCompletions(verbs.StatusFlushed)
 			b.expect(verbs.EventDisconnected, 0)
 			require.NoError(r, r.listener.Close())
 			for _, e := range []*end{a, b} {
@@ -61,26 +61,26 @@ func TestWholeLife(t *testing.T) {
 }
 
 func TestDataPath(t *testing.T) {
-	run(t, "a write with immediate data waits for a receive", Options{}, func(r *rig) {
+	run(t, "a write with immediate data waits for a receive", Options{}, func(r *fixture) {
 		r.connectWith(verbs.ConnParams{RNRRetry: 7})
 		window := must(r.b.pd.Register(r.b.mem, verbs.AccessRemoteWrite))
 		w := r.a.message("abc")
 		w.Op, w.RemoteAddr, w.RKey, w.Imm = verbs.OpWriteImm, window.Addr()+2, window.RKey(), 9
 		require.NoError(r, r.a.post(probe, w))
 		sleep()
-		r.a.polls()
+		r.a.expectCompletions()
 		require.NoError(r, r.b.qp.PostRecv([]verbs.RecvRequest{{ID: 5}}))
-		require.Equal(r, verbs.Completion{ID: 5, Len: 3, Imm: 9, HasImm: true}, r.b.polls(verbs.StatusSuccess)[0])
+		require.Equal(r, verbs.Completion{ID: 5, Len: 3, Imm: 9, HasImm: true}, r.b.expectCompletions(verbs.StatusSuccess)[0])
 		require.Equal(r, "abc", string(r.b.mem[2:5]))
-		r.a.polls(verbs.StatusSuccess)
+		r.a.expectCompletions(verbs.StatusSuccess)
 
 		require.NoError(r, r.a.post(w))
 		require.NoError(r, r.b.qp.Close())
 		sleep()
-		r.a.polls(verbs.StatusRetryExceeded)
+		r.a.expectCompletions(verbs.StatusRetryExceeded)
 		require.Empty(r, r.net.Violations())
 	})
-	run(t, "arming is one-shot and ignores what is queued", Options{}, func(r *rig) {
+	run(t, "arming is one-shot and ignores what is queued", Options{}, func(r *fixture) {
 		r.connect()
 		r.b.receive(3)
 		events := &r.b.channel.(*channel).events
@@ -93,28 +93,28 @@ func TestDataPath(t *testing.T) {
 		require.Equal(r, []uint64{7}, tags[:must(r.b.channel.Next(tags))])
 	})
 	for o, want := range map[Options][]verbs.Status{{}: {verbs.StatusFlushed, verbs.StatusFlushed}, {WithholdFlush: true}: nil, {PurgeOnClose: true}: nil} {
-		run(t, "unsignalled sends are flushed", o, func(r *rig) {
+		run(t, "unsignalled sends are flushed", o, func(r *fixture) {
 			r.connect()
 			r.a.host.Cut()
 			require.NoError(r, r.a.post(probe, probe))
 			require.NoError(r, r.a.id.Disconnect())
 			require.NoError(r, r.a.qp.Close())
-			r.a.polls(want...)
+			r.a.expectCompletions(want...)
 		})
 	}
-	run(t, "a completed iWARP send can be lost", Options{IWARP: true, Deferred: true}, func(r *rig) {
+	run(t, "a completed iWARP send can be lost", Options{IWARP: true, Deferred: true}, func(r *fixture) {
 		r.connect()
 		r.b.receive(1)
 		q := r.a.qp.(*qp)
-		q.pumping = true // the test takes the pump's steps
+		q.senderRunning = true // the test takes the sending goroutine's steps
 		r.a.send("x")
 		require.True(r, q.step())
-		r.a.polls(verbs.StatusSuccess)
+		r.a.expectCompletions(verbs.StatusSuccess)
 		require.NoError(r, r.a.id.Disconnect())
-		q.runPump()
-		r.b.polls()
+		q.runSender()
+		r.b.expectCompletions()
 	})
-	run(t, "locked memory", Options{}, func(r *rig) {
+	run(t, "locked memory", Options{}, func(r *fixture) {
 		r.connect()
 		r.a.host.SetMaxPinned(r.a.host.Live().Pinned)
 		require.ErrorIs(r, second(r.a.pd.Register(r.a.mem, verbs.AccessLocal)), syscall.ENOMEM)
@@ -125,34 +125,34 @@ func TestDataPath(t *testing.T) {
 
 func TestFaults(t *testing.T) {
 	for _, o := range []Options{{}, {Deferred: true}, {Deferred: true, IWARP: true}} {
-		run(t, "cut", o, func(r *rig) {
+		run(t, "link down", o, func(r *fixture) {
 			r.connect()
 			r.b.receive(2)
 			r.b.host.Cut()
 			r.a.send("late")
-			r.b.polls()
+			r.b.expectCompletions()
 			r.b.host.Mend()
-			r.b.reads("late")
+			r.b.expectMessage("late")
 			sleep()
-			r.a.polls(verbs.StatusSuccess)
+			r.a.expectCompletions(verbs.StatusSuccess)
 
 			r.a.host.SetTiming(Timing{Send: time.Minute})
 			r.b.host.Cut()
 			require.NoError(r, r.a.post(probe, probe))
 			time.Sleep(time.Minute - 1)
-			r.a.polls()
+			r.a.expectCompletions()
 			time.Sleep(time.Nanosecond)
-			r.a.polls(verbs.StatusRetryExceeded, verbs.StatusFlushed)
+			r.a.expectCompletions(verbs.StatusRetryExceeded, verbs.StatusFlushed)
 		})
 	}
-	run(t, "stop", Options{}, func(r *rig) {
+	run(t, "stop", Options{}, func(r *fixture) {
 		r.connect()
 		r.b.receive(1)
 		r.b.host.Stop()
 		r.a.send("x")
-		r.a.polls(verbs.StatusSuccess)
+		r.a.expectCompletions(verbs.StatusSuccess)
 		require.NoError(r, r.b.cq.Arm())
-		r.b.polls()
+		r.b.expectCompletions()
 		r.a.drop()
 		woke := make(chan error, 2)
 		go func() { woke <- second(r.b.channel.Next(make([]uint64, 1))) }()
@@ -162,9 +162,9 @@ func TestFaults(t *testing.T) {
 		r.b.host.Continue()
 		require.NoError(r, <-woke)
 		require.NoError(r, <-woke)
-		r.b.reads("x")
+		r.b.expectMessage("x")
 	})
-	run(t, "kill", Options{}, func(r *rig) {
+	run(t, "kill", Options{}, func(r *fixture) {
 		r.connect()
 		r.b.host.Kill()
 		r.a.expect(verbs.EventDisconnected, 0)
@@ -174,12 +174,12 @@ func TestFaults(t *testing.T) {
 		r.b.drop()
 		require.Empty(r, r.net.Violations())
 	})
-	run(t, "device removal", Options{}, func(r *rig) {
+	run(t, "device removal", Options{}, func(r *fixture) {
 		r.connect()
 		old := r.b.id.Device()
 		r.b.host.RemoveDevice("fake0")
 		require.Equal(r, r.b.id, r.b.expect(verbs.EventDeviceRemoval, 0).ID)
-		r.b.async(verbs.AsyncDeviceFatal, 0)
+		r.b.expectAsync(verbs.AsyncDeviceFatal, 0)
 		require.ErrorIs(r, second(r.b.watcher.Next()), syscall.EIO)
 		require.ErrorIs(r, second(r.b.channel.Next(make([]uint64, 1))), syscall.EIO)
 		require.ErrorIs(r, r.b.post(probe), syscall.EIO)
@@ -191,7 +191,7 @@ func TestFaults(t *testing.T) {
 		require.NotSame(r, old, r.b.id.Device())
 		require.Empty(r, r.net.Violations())
 	})
-	run(t, "descriptors", Options{}, func(r *rig) {
+	run(t, "descriptors", Options{}, func(r *fixture) {
 		r.a.host.FailOpen(syscall.EMFILE)
 		require.ErrorIs(r, second(r.a.host.Open()), syscall.EMFILE)
 		require.ErrorIs(r, second(r.a.cm.NewID()), syscall.EMFILE)
@@ -204,9 +204,9 @@ func TestFaults(t *testing.T) {
 func TestEchoLosesNoWakeUp(t *testing.T) {
 	const rounds = 2000
 	for _, o := range []Options{{Inline: 1}, {Inline: 1, Deferred: true}, {Inline: 1, Unchecked: true}} {
-		r := newRig(t, o)
+		r := newFixture(t, o)
 		r.connectWith(verbs.ConnParams{RNRRetry: 7})
-		r.a.qp.(*qp).patient = true
+		r.a.qp.(*qp).rnrRetryForever = true
 		var wg sync.WaitGroup
 		for _, e := range []*end{r.a, r.b} {
 			wg.Go(func() {
@@ -235,7 +235,7 @@ func TestEchoLosesNoWakeUp(t *testing.T) {
 // message returns a function that carries one 96-byte message, signalled one time in four.
 func message(tb testing.TB, o Options, inline bool) func() {
 	o.Inline = 96
-	r := newRig(tb, o)
+	r := newFixture(tb, o)
 	r.connect()
 	recv := []verbs.RecvRequest{{Data: r.b.mem[:96], LKey: r.b.mr.LKey()}}
 	send := []verbs.SendRequest{{Data: r.a.mem[:96], LKey: r.a.mr.LKey(), Inline: inline}}

@@ -8,9 +8,11 @@ import (
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
-// This file is the card's side of a queue pair. The caller holds the wire.
+// This file is the device's side of a queue pair. Every method but runSender
+// is called with connMu held.
 
-// advance carries out the sends that can go now, or sees that they will be.
+// advance carries out the sends that can go now. With Options.Deferred it starts a
+// goroutine to do so.
 func (q *qp) advance() {
 	switch {
 	case q.state == failed:
@@ -18,21 +20,21 @@ func (q *qp) advance() {
 	case !q.host.opts.Deferred:
 		for q.sq.pending() && q.step() {
 		}
-	case !q.pumping && q.unsent():
-		q.pumping = true
-		q.host.net.onOwnClock(q.startPump)
+	case !q.senderRunning && q.unsent():
+		q.senderRunning = true
+		q.host.net.onNetworkClock(q.startSender)
 	}
 }
 
 func (q *qp) unsent() bool { return q.state == ready && (q.staged || q.sq.pending()) }
 
-func (q *qp) runPump() {
+func (q *qp) runSender() {
 	for more := true; more; {
 		runtime.Gosched() // let the owner act while a send is in flight
-		q.wire.Lock()
+		q.connMu.Lock()
 		more = q.unsent() && q.step() && q.unsent()
-		q.pumping = more
-		q.wire.Unlock()
+		q.senderRunning = more
+		q.connMu.Unlock()
 	}
 }
 
@@ -41,19 +43,19 @@ func (q *qp) step() bool {
 	if q.staged {
 		status, ok := q.deliver(&q.stage)
 		if ok {
-			q.settle(status)
+			q.finishSend(status)
 		}
 		return ok
 	}
 	s := q.sq.at(q.sq.done)
 	switch {
-	case s.mr.lost():
-		q.settle(verbs.StatusLocalProtection)
-	case q.host.opts.IWARP && q.host.opts.Deferred && !q.silence():
-		q.endStall()
+	case s.mr.deregistered():
+		q.finishSend(verbs.StatusLocalProtection)
+	case q.host.opts.IWARP && q.host.opts.Deferred && !q.peerUnreachable():
+		q.stopRetryTimer()
 		data := q.stage.Data[:0]
 		data = append(data, s.Data...)
-		q.settle(verbs.StatusSuccess)
+		q.finishSend(verbs.StatusSuccess)
 		q.stage, q.staged = s.SendRequest, true
 		q.stage.Data = data
 	default:
@@ -61,13 +63,13 @@ func (q *qp) step() bool {
 		if !ok {
 			return false
 		}
-		q.settle(status)
+		q.finishSend(status)
 	}
 	return true
 }
 
-// settle ends the oldest send.
-func (q *qp) settle(status verbs.Status) {
+// finishSend ends the oldest send with the given status.
+func (q *qp) finishSend(status verbs.Status) {
 	if q.staged {
 		q.staged = false
 		if status != verbs.StatusSuccess { // too late for its completion to say so
@@ -81,32 +83,32 @@ func (q *qp) settle(status verbs.Status) {
 	}
 }
 
-func (q *qp) silence() bool {
-	return q.peer == nil || q.peer.state == failed || q.host.cut.Load() || q.peer.host.cut.Load()
+func (q *qp) peerUnreachable() bool {
+	return q.peer == nil || q.peer.state == failed || q.host.linkDown.Load() || q.peer.host.linkDown.Load()
 }
 
 // deliver takes r to the peer and returns the sender's status, or false if r has to wait.
 func (q *qp) deliver(r *verbs.SendRequest) (verbs.Status, bool) {
-	if q.silence() {
-		q.startStall()
+	if q.peerUnreachable() {
+		q.startRetryTimer()
 		return 0, false
 	}
-	q.endStall()
+	q.stopRetryTimer()
 	p := q.peer
 	if p.state == unconnected { // the dialler has yet to fetch Established
 		return 0, false
 	}
-	if p.early {
-		p.early = false
+	if p.awaitingRTU {
+		p.awaitingRTU = false
 		p.pd.dev.raise(verbs.AsyncCommEstablished, p.cq.tag)
 	}
 	if r.Op != verbs.OpWrite && !p.rq.pending() {
-		if p.patient {
+		if p.rnrRetryForever {
 			return 0, false
 		}
 		_ = q.host.violate(syscall.ENOBUFS, "send %#x found no posted receive", r.ID)
 		if q.host.opts.IWARP {
-			p.breakDown(verbs.AsyncQPFatal)
+			p.failAsync(verbs.AsyncQPFatal)
 		}
 		return verbs.StatusRNRRetryExceeded, true
 	}
@@ -116,13 +118,13 @@ func (q *qp) deliver(r *verbs.SendRequest) (verbs.Status, bool) {
 	if !p.pd.write(r) {
 		_ = q.host.violate(syscall.EACCES, "a write of %d bytes at %#x with rkey %#x is outside the RemoteWrite MRs of the peer's PD",
 			len(r.Data), r.RemoteAddr, r.RKey)
-		p.breakDown(verbs.AsyncQPAccessError)
+		p.failAsync(verbs.AsyncQPAccessError)
 		return verbs.StatusRemoteAccess, true
 	}
 	if r.Op == verbs.OpWriteImm {
 		p.completeRecv(verbs.Completion{Len: length(r.Data), Imm: r.Imm, HasImm: true})
 	} else {
-		p.mustListen = false
+		p.awaitingFirst = false
 	}
 	return verbs.StatusSuccess, true
 }
@@ -135,7 +137,7 @@ func (q *qp) fill(p *qp, r *verbs.SendRequest) verbs.Status {
 	case len(r.Data) > len(into.Data):
 		_ = q.host.violate(syscall.EMSGSIZE, "a message of %d bytes is longer than its receive of %d", len(r.Data), len(into.Data))
 		theirs, ours = verbs.StatusLocalLength, verbs.StatusRemoteInvalid
-	case !into.mr.lost():
+	case !into.mr.deregistered():
 		copy(into.Data, r.Data)
 		p.completeRecv(verbs.Completion{Len: length(r.Data)})
 		return verbs.StatusSuccess
@@ -167,51 +169,53 @@ func (q *qp) completeRecv(c verbs.Completion) {
 	q.cq.add(entry{Completion: c, qp: q, upTo: q.rq.done})
 }
 
-func (q *qp) startStall() {
-	if q.stall == nil {
-		q.host.net.onOwnClock(q.timeStall)
+func (q *qp) startRetryTimer() {
+	if q.retryTimer == nil {
+		q.host.net.onNetworkClock(q.newRetryTimer)
 	}
 }
 
-func (q *qp) timeStall() {
+func (q *qp) newRetryTimer() {
 	var t *time.Timer
 	t = time.AfterFunc(q.host.timing.Load().Send, func() {
-		q.wire.Lock()
-		defer q.wire.Unlock()
-		if q.stall == t {
-			q.stall = nil
-			if q.silence() { // or else it was mended, and the pump is on its way
-				q.settle(verbs.StatusRetryExceeded)
+		q.connMu.Lock()
+		defer q.connMu.Unlock()
+		if q.retryTimer == t {
+			q.retryTimer = nil
+			if q.peerUnreachable() { // otherwise the link is back, and runSender will send
+				q.finishSend(verbs.StatusRetryExceeded)
 			}
 		}
 	})
-	q.stall = t
+	q.retryTimer = t
 }
 
-func (q *qp) endStall() {
-	if q.stall != nil {
-		q.stall.Stop()
-		q.stall = nil
+func (q *qp) stopRetryTimer() {
+	if q.retryTimer != nil {
+		q.retryTimer.Stop()
+		q.retryTimer = nil
 	}
 }
 
-// halt stops the queue pair without completing anything.
-func (q *qp) halt() {
+// enterErrorState moves the queue pair to the error state without completing any
+// request.
+func (q *qp) enterErrorState() {
 	q.state, q.staged = failed, false
-	q.endStall()
+	q.stopRetryTimer()
 	if q.peer != nil && q.peer.unsent() {
-		q.peer.startStall()
+		q.peer.startRetryTimer()
 	}
 }
 
-// fail moves the queue pair to the error state.
+// fail moves the queue pair to the error state and flushes its requests.
 func (q *qp) fail() {
-	q.halt()
+	q.enterErrorState()
 	q.advance()
 }
 
-// breakDown is a failure that no request of the owner's can report.
-func (q *qp) breakDown(why verbs.AsyncType) {
+// failAsync is fail for an error that belongs to none of the owner's requests, and so
+// is reported as an asynchronous event.
+func (q *qp) failAsync(why verbs.AsyncType) {
 	q.pd.dev.raise(why, q.cq.tag)
 	q.fail()
 }

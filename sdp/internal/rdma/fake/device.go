@@ -29,8 +29,8 @@ type device struct {
 	watcher atomic.Pointer[watcher]
 
 	// Guarded by net.mu.
-	ids  int // those that the program holds
-	made int // PDs, channels and watchers
+	ids     int // those that the program holds
+	objects int // PDs, channels and watchers
 }
 
 // AddDevice adds a device that owns addrs. It panics if the name or an address is taken.
@@ -38,14 +38,14 @@ func (h *Host) AddDevice(name string, addrs ...netip.Addr) {
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()
 	if slices.ContainsFunc(h.nics, func(c *nic) bool { return c.name == name }) {
-		panic(fmt.Sprintf("fakecard: %s already has a device %s", h.name, name))
+		panic(fmt.Sprintf("fake device: %s already has a device %s", h.name, name))
 	}
 	c := &nic{host: h, name: name, dev: &device{host: h, name: name}}
 	for _, a := range addrs {
-		if h.net.owners[bare(a)] != nil {
-			panic(fmt.Sprintf("fakecard: address %s is taken", a))
+		if h.net.owners[canonical(a)] != nil {
+			panic(fmt.Sprintf("fake device: address %s is taken", a))
 		}
-		h.net.owners[bare(a)] = c
+		h.net.owners[canonical(a)] = c
 		c.addrs = append(c.addrs, a.Unmap())
 	}
 	h.nics = append(h.nics, c)
@@ -53,7 +53,7 @@ func (h *Host) AddDevice(name string, addrs ...netip.Addr) {
 
 // RemoveDevice takes a device away. Its ids get DeviceRemoval, its watcher gets
 // DeviceFatal, its queue pairs stop without a flush, and their peers see
-// Disconnected. Wildcard listeners stay. It panics on an unknown name.
+// Disconnected. Wilddevice listeners stay. It panics on an unknown name.
 func (h *Host) RemoveDevice(name string) {
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()
@@ -78,7 +78,7 @@ func (h *Host) nic(name string) *nic {
 			return c
 		}
 	}
-	panic(fmt.Sprintf("fakecard: %s has no device %s", h.name, name))
+	panic(fmt.Sprintf("fake device: %s has no device %s", h.name, name))
 }
 
 func (d *device) remove() {
@@ -88,21 +88,21 @@ func (d *device) remove() {
 	h := d.host
 	for q := range h.qps {
 		if q.pd.dev == d {
-			q.wire.Lock()
-			q.halt()
-			q.wire.Unlock()
+			q.connMu.Lock()
+			q.enterErrorState()
+			q.connMu.Unlock()
 		}
 	}
 	for i := range h.ids {
 		if i.dev == d {
-			i.abandon(removed)
+			i.destroy(removed)
 			i.report(verbs.EventDeviceRemoval, 0, nil)
 		}
 	}
 	for i := range h.ids {
 		for r := range i.unfetched {
 			if r.dev == d {
-				r.discard()
+				r.disdevice()
 			}
 		}
 	}
@@ -121,18 +121,19 @@ func (d *device) Name() string { return d.name }
 func (d *device) IWARP() bool  { return d.host.opts.IWARP }
 func (d *device) Vectors() int { return d.host.opts.Vectors }
 
-// hold counts one more thing made on the device.
-func (d *device) hold(op string) error {
+// addObject counts one more PD, channel or watcher on the device.
+func (d *device) addObject(op string) error {
 	switch {
 	case d.gone.Load():
 		return errGone
 	case d.ids == 0:
 		return d.host.violate(syscall.EINVAL, "%s on %s after its last id was closed", op, d.name)
 	}
-	d.made++
+	d.objects++
 	return nil
 }
 
+// raise reports an asynchronous event, if the device has a watcher.
 func (d *device) raise(t verbs.AsyncType, tag uint64) {
 	if w := d.watcher.Load(); w != nil {
 		w.mu.Lock()
@@ -144,7 +145,7 @@ func (d *device) raise(t verbs.AsyncType, tag uint64) {
 type watcher struct {
 	dev    *device
 	mu     sync.Mutex
-	events mailbox[verbs.AsyncEvent]
+	events eventQueue[verbs.AsyncEvent]
 }
 
 func (d *device) Watch() (provider.Watcher, error) {
@@ -154,7 +155,7 @@ func (d *device) Watch() (provider.Watcher, error) {
 	if d.watcher.Load() != nil {
 		return nil, h.violate(syscall.EBUSY, "a second watcher on %s", d.name)
 	}
-	if err := d.hold("Watch"); err != nil {
+	if err := d.addObject("Watch"); err != nil {
 		return nil, err
 	}
 	w := &watcher{dev: d}
@@ -179,11 +180,11 @@ func (w *watcher) Close() error {
 	defer h.net.mu.Unlock()
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if err := w.events.shut(); err != nil {
+	if err := w.events.close(); err != nil {
 		return err
 	}
 	w.dev.watcher.Store(nil)
-	w.dev.made--
+	w.dev.objects--
 	delete(h.watchers, w)
 	return nil
 }

@@ -2,34 +2,34 @@ package fake
 
 import "github.com/sdpnet/sdpnet/verbs"
 
-// Cut takes the host's link down, even for connections to itself. Handshakes
-// meet silence, and sends hang until they fail after [Timing.Send].
-func (h *Host) Cut() { h.setCut(true, verbs.AsyncPortError) }
+// Cut takes the host's link down, even for connections to itself. Handshakes get no
+// answer, and sends hang until they fail after [Timing.Send].
+func (h *Host) Cut() { h.setLinkDown(true, verbs.AsyncPortError) }
 
-// Mend brings the link back. What has not yet timed out goes on.
-func (h *Host) Mend() { h.setCut(false, verbs.AsyncPortActive) }
+// Mend brings the link up again. Operations that have not yet timed out continue.
+func (h *Host) Mend() { h.setLinkDown(false, verbs.AsyncPortActive) }
 
-func (h *Host) setCut(cut bool, hint verbs.AsyncType) {
+func (h *Host) setLinkDown(linkDown bool, hint verbs.AsyncType) {
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()
-	if h.cut.Swap(cut) == cut {
+	if h.linkDown.Swap(linkDown) == linkDown {
 		return
 	}
 	for w := range h.watchers {
 		w.dev.raise(hint, 0)
 	}
 	for q := range h.qps {
-		q.wire.Lock()
+		q.connMu.Lock()
 		q.advance()
 		if q.peer != nil {
 			q.peer.advance()
 		}
-		q.wire.Unlock()
+		q.connMu.Unlock()
 	}
 }
 
-// Stop freezes the process. Its card still takes and acknowledges messages, but
-// Next and Poll report nothing until Continue.
+// Stop suspends the process, as SIGSTOP does. Its device still receives and
+// acknowledges messages, but Next and Poll report nothing until Continue.
 func (h *Host) Stop() { h.stopped.Store(true) }
 
 // Continue undoes Stop.
@@ -44,7 +44,7 @@ func (h *Host) Continue() {
 		w.events.wake()
 	}
 	for c := range h.cqs {
-		c.reveal()
+		c.notifySuppressed()
 	}
 	for c := range h.channels {
 		c.events.wake()
@@ -65,7 +65,7 @@ func (h *Host) Kill() {
 		}
 	}
 	for i := range h.ids {
-		i.abandon(removed)
+		i.destroy(removed)
 	}
 }
 

@@ -45,16 +45,16 @@ type end struct {
 	mem     []byte
 }
 
-// A rig is a dialler a and an acceptor b, which listens on every address.
-type rig struct {
+// A fixture is a dialler a and an acceptor b, which listens on every address.
+type fixture struct {
 	testing.TB
 	net      *Network
 	a, b     *end
 	listener provider.ID
 }
 
-func newRig(tb testing.TB, o Options) *rig {
-	r := &rig{TB: tb, net: NewNetwork()}
+func newFixture(tb testing.TB, o Options) *fixture {
+	r := &fixture{TB: tb, net: NewNetwork()}
 	r.a = &end{tb: tb, host: r.net.AddHost(o, ip("127.0.0.2"), ip("2001:db8::2"))}
 	r.b = &end{tb: tb, host: r.net.AddHost(o, service.Addr(), ip("2001:db8::3"))}
 	r.a.cm, r.b.cm = must(r.a.host.Open()), must(r.b.host.Open())
@@ -62,9 +62,9 @@ func newRig(tb testing.TB, o Options) *rig {
 	return r
 }
 
-// run gives f a rig in virtual time, where a missing event is a deadlock.
-func run(t *testing.T, name string, o Options, f func(*rig)) {
-	t.Run(name, func(t *testing.T) { synctest.Test(t, func(t *testing.T) { f(newRig(t, o)) }) })
+// run gives f a fixture in virtual time, where a missing event is a deadlock.
+func run(t *testing.T, name string, o Options, f func(*fixture)) {
+	t.Run(name, func(t *testing.T) { synctest.Test(t, func(t *testing.T) { f(newFixture(t, o)) }) })
 }
 
 func (e *end) listen(addr string, v6only bool) provider.ID {
@@ -82,14 +82,14 @@ func (e *end) expect(kind verbs.EventType, status int) provider.Event {
 	return ev
 }
 
-func (e *end) quiet() {
+func (e *end) expectNoEvent() {
 	e.tb.Helper()
 	e.host.net.mu.Lock()
 	defer e.host.net.mu.Unlock()
 	require.Zero(e.tb, e.cm.(*manager).events.n)
 }
 
-func (e *end) equip() {
+func (e *end) createQP() {
 	dev := e.id.Device()
 	if e.watcher == nil {
 		e.watcher = must(dev.Watch())
@@ -105,7 +105,7 @@ func (e *end) resolve(to netip.AddrPort) {
 	require.Equal(e.tb, e.id, e.expect(verbs.EventAddrResolved, 0).ID)
 	require.NoError(e.tb, e.id.ResolveRoute(0))
 	e.expect(verbs.EventRouteResolved, 0)
-	e.equip()
+	e.createQP()
 }
 
 func (e *end) dial(to netip.AddrPort, private string) {
@@ -116,7 +116,7 @@ func (e *end) dial(to netip.AddrPort, private string) {
 func (e *end) takeRequest() provider.Event {
 	ev := e.expect(verbs.EventConnectRequest, 0)
 	e.id = ev.ID
-	e.equip()
+	e.createQP()
 	return ev
 }
 
@@ -128,19 +128,19 @@ func (e *end) drop() {
 	e.watcher = nil
 }
 
-func (r *rig) accept(params verbs.ConnParams) {
+func (r *fixture) accept(params verbs.ConnParams) {
 	r.a.dial(service, "")
 	r.b.takeRequest()
 	require.NoError(r, r.b.id.Accept(params))
 }
 
-func (r *rig) connectWith(params verbs.ConnParams) {
+func (r *fixture) connectWith(params verbs.ConnParams) {
 	r.accept(params)
 	r.a.expect(verbs.EventEstablished, 0)
 	r.b.expect(verbs.EventEstablished, 0)
 }
 
-func (r *rig) connect() { r.connectWith(verbs.ConnParams{}) }
+func (r *fixture) connect() { r.connectWith(verbs.ConnParams{}) }
 
 func (e *end) post(requests ...verbs.SendRequest) error { return e.qp.PostSend(requests) }
 
@@ -156,8 +156,8 @@ func (e *end) receive(n int) {
 	}
 }
 
-// polls checks the statuses of all that the queue holds.
-func (e *end) polls(want ...verbs.Status) []verbs.Completion {
+// expectCompletions empties the completion queue and checks the statuses.
+func (e *end) expectCompletions(want ...verbs.Status) []verbs.Completion {
 	e.tb.Helper()
 	synctest.Wait()
 	into := make([]verbs.Completion, 4*depth)
@@ -170,13 +170,13 @@ func (e *end) polls(want ...verbs.Status) []verbs.Completion {
 	return into
 }
 
-func (e *end) reads(text string) {
+func (e *end) expectMessage(text string) {
 	e.tb.Helper()
-	c := e.polls(verbs.StatusSuccess)[0]
+	c := e.expectCompletions(verbs.StatusSuccess)[0]
 	require.Equal(e.tb, text, string(e.mem[64*c.ID:][:c.Len]))
 }
 
-func (e *end) async(want verbs.AsyncType, tag uint64) {
+func (e *end) expectAsync(want verbs.AsyncType, tag uint64) {
 	e.tb.Helper()
 	require.Equal(e.tb, verbs.AsyncEvent{Type: want, Tag: tag}, must(e.watcher.Next()))
 }

@@ -7,15 +7,16 @@ import (
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
-// The room for private data on InfiniBand and RoCE. iWARP has more, which a
-// portable program cannot use.
+// These are the limits on private data on InfiniBand and RoCE. iWARP allows more,
+// which a portable program cannot use.
 const (
-	connectRoom = 56
-	acceptRoom  = 196
-	rejectRoom  = 148
+	maxConnectData = 56
+	maxAcceptData  = 196
+	maxRejectData  = 148
 )
 
-// A reason for a rejection, as each kind of card reports it.
+// A reason says why a request was rejected. RoCE reports an InfiniBand reject code,
+// and iWARP an errno.
 type reason struct {
 	roce  int
 	iwarp syscall.Errno
@@ -25,29 +26,31 @@ var (
 	noListener = reason{8, syscall.ECONNREFUSED}
 	refused    = reason{28, syscall.ECONNREFUSED}
 	dropped    = reason{28, syscall.ECONNRESET}
-	gaveUp     = reason{4, syscall.ECONNRESET}
+	timedOut   = reason{4, syscall.ECONNRESET}
 )
 
-const rnrForEver = 7
+// infiniteRNRRetry is the receiver-not-ready retry count that means no limit.
+const infiniteRNRRetry = 7
 
-// pack returns private data as the peer will see it.
-func (h *Host) pack(op string, data []byte, room int) ([]byte, error) {
-	if len(data) > room {
-		return nil, h.violate(syscall.EINVAL, "%s with %d bytes of private data, where %d fit", op, len(data), room)
+// padPrivateData returns private data as the peer will see it. RoCE pads it with zeros
+// to the limit.
+func (h *Host) padPrivateData(op string, data []byte, limit int) ([]byte, error) {
+	if len(data) > limit {
+		return nil, h.violate(syscall.EINVAL, "%s with %d bytes of private data, where %d fit", op, len(data), limit)
 	}
 	if h.opts.IWARP {
-		room = len(data)
+		limit = len(data)
 	}
-	packed := make([]byte, room)
+	packed := make([]byte, limit)
 	copy(packed, data)
 	return packed, nil
 }
 
 func (h *Host) reaches(other *Host) bool {
-	return !h.cut.Load() && !other.cut.Load() && h.opts.IWARP == other.opts.IWARP
+	return !h.linkDown.Load() && !other.linkDown.Load() && h.opts.IWARP == other.opts.IWARP
 }
 
-// enter changes state, which ends the repeating of the last state's message.
+// enter changes the state, and stops retransmitting the previous state's message.
 func (i *id) enter(s idState) {
 	i.state = s
 	if i.timer != nil {
@@ -56,15 +59,16 @@ func (i *id) enter(s idState) {
 	}
 }
 
-// persist enters s and calls send until the state changes or time runs out.
-func (i *id) persist(s idState, send, giveUp func()) {
+// sendWithRetries enters s and calls send repeatedly until the state changes. If
+// Timing.Connect passes first, it calls giveUp.
+func (i *id) sendWithRetries(s idState, send, giveUp func()) {
 	i.enter(s)
 	if send(); i.state == s {
-		i.host.net.onOwnClock(func() { i.resend(s, send, giveUp) })
+		i.host.net.onNetworkClock(func() { i.startRetryTimer(s, send, giveUp) })
 	}
 }
 
-func (i *id) resend(s idState, send, giveUp func()) {
+func (i *id) startRetryTimer(s idState, send, giveUp func()) {
 	timing := i.host.timing.Load()
 	deadline := time.Now().Add(timing.Connect)
 	i.timer = time.AfterFunc(min(timing.Resend, timing.Connect), func() {
@@ -83,37 +87,37 @@ func (i *id) resend(s idState, send, giveUp func()) {
 }
 
 func (i *id) unreachable() {
-	i.takeLeave()
-	i.enter(spent)
+	i.notifyPeerOfClose()
+	i.enter(attemptFailed)
 	i.report(verbs.EventUnreachable, -int(syscall.ETIMEDOUT), nil)
 }
 
-// prepare takes the terms of Connect or Accept.
-func (i *id) prepare(op string, params verbs.ConnParams, room int) (err error) {
+// prepare checks and stores the parameters of Connect or Accept.
+func (i *id) prepare(op string, params verbs.ConnParams, limit int) (err error) {
 	if i.qp == nil {
 		return i.host.violate(syscall.EINVAL, "%s without a QP", op)
 	}
-	if i.private, err = i.host.pack(op, params.PrivateData, room); err != nil {
+	if i.private, err = i.host.padPrivateData(op, params.PrivateData, limit); err != nil {
 		return err
 	}
 	i.terms.Retry, i.terms.RNRRetry = params.Retry, params.RNRRetry
-	i.withQP(func(q *qp) { q.patient = params.RNRRetry == rnrForEver && !i.host.opts.IWARP })
+	i.withQP(func(q *qp) { q.rnrRetryForever = params.RNRRetry == infiniteRNRRetry && !i.host.opts.IWARP })
 	return nil
 }
 
 func (i *id) Connect(params verbs.ConnParams) error {
 	return i.do("Connect", func() error {
-		if err := i.prepare("Connect", params, connectRoom); err != nil {
+		if err := i.prepare("Connect", params, maxConnectData); err != nil {
 			return err
 		}
 		i.host.lastDial = i.terms
-		i.persist(connecting, i.sendRequest, i.unreachable)
+		i.sendWithRetries(connecting, i.sendRequest, i.unreachable)
 		return nil
 	}, routeResolved)
 }
 
 func (i *id) sendRequest() {
-	to := i.host.net.owners[bare(i.remote.Addr())]
+	to := i.host.net.owners[canonical(i.remote.Addr())]
 	if i.peer != nil || to == nil || to.dev == nil || !i.host.reaches(to.host) {
 		return
 	}
@@ -122,7 +126,7 @@ func (i *id) sendRequest() {
 		i.rejected(noListener, nil)
 	case len(l.unfetched) < l.backlog:
 		r := newID(l.manager)
-		r.state, r.listener, r.dev, r.wire = requested, l, to.dev, i.wire
+		r.state, r.listener, r.dev, r.connMu = requested, l, to.dev, i.connMu
 		r.local, r.remote = i.remote, i.local
 		r.peer, i.peer = i, r
 		l.unfetched.add(r)
@@ -137,28 +141,28 @@ func (i *id) rejected(why reason, data []byte) {
 	if i.host.opts.IWARP {
 		status = -int(why.iwarp)
 	} else if data == nil {
-		data = make([]byte, rejectRoom)
+		data = make([]byte, maxRejectData)
 	}
-	i.enter(spent)
+	i.enter(attemptFailed)
 	i.report(verbs.EventRejected, status, data)
 }
 
 func (i *id) Accept(params verbs.ConnParams) error {
 	return i.do("Accept", func() error {
-		if err := i.prepare("Accept", params, acceptRoom); err != nil {
+		if err := i.prepare("Accept", params, maxAcceptData); err != nil {
 			return err
 		}
 		if i.state == withdrawn {
 			return failure("Accept: the dialler has gone", syscall.EINVAL)
 		}
 		i.withQP(func(q *qp) {
-			q.mustListen, q.early = i.host.opts.IWARP, !i.host.opts.IWARP
+			q.awaitingFirst, q.awaitingRTU = i.host.opts.IWARP, !i.host.opts.IWARP
 			if i.peer != nil && i.peer.qp != nil {
 				q.peer, i.peer.qp.peer = i.peer.qp, q
 			}
 			q.start()
 		})
-		i.persist(accepting, i.sendReply, i.unreachable)
+		i.sendWithRetries(accepting, i.sendReply, i.unreachable)
 		return nil
 	}, requested, withdrawn)
 }
@@ -172,7 +176,7 @@ func (q *qp) start() {
 	}
 }
 
-// reachablePeer returns nil if a message would be lost.
+// reachablePeer returns the peer's id, or nil if a message to it would be lost.
 func (i *id) reachablePeer() *id {
 	if i.peer != nil && i.host.reaches(i.peer.host) {
 		return i.peer
@@ -191,7 +195,8 @@ func (i *id) sendReply() {
 	}
 }
 
-// finishDial sends the handshake's last packet.
+// finishDial sends the handshake's last packet, which InfiniBand calls ready to use
+// (RTU).
 func (i *id) finishDial() {
 	i.withQP((*qp).start)
 	if i.state != replied {
@@ -206,14 +211,14 @@ func (i *id) finishDial() {
 func (i *id) establish() {
 	if i.state == accepting {
 		i.enter(established)
-		i.withQP(func(q *qp) { q.early = false })
+		i.withQP(func(q *qp) { q.awaitingRTU = false })
 		i.report(verbs.EventEstablished, 0, nil)
 	}
 }
 
 func (i *id) Notify() error {
 	return i.do("Notify", func() error {
-		i.host.retired.Notify++
+		i.host.closedCalls.Notify++
 		if !i.host.opts.IWARP {
 			i.establish()
 		}
@@ -223,17 +228,17 @@ func (i *id) Notify() error {
 
 func (i *id) Reject(privateData []byte) error {
 	return i.do("Reject", func() error {
-		data, err := i.host.pack("Reject", privateData, rejectRoom)
+		data, err := i.host.padPrivateData("Reject", privateData, maxRejectData)
 		if err != nil {
 			return err
 		}
 		if i.state == withdrawn {
 			return failure("Reject: the dialler has gone", syscall.EINVAL)
 		}
-		if p := i.part(); p != nil {
+		if p := i.unlinkPeer(); p != nil {
 			p.rejected(refused, data)
 		}
-		i.enter(spent)
+		i.enter(attemptFailed)
 		return nil
 	}, requested, withdrawn)
 }

@@ -27,14 +27,14 @@ func TestBind(t *testing.T) {
 		{"0.0.0.0:1", "127.0.0.3:2", false, syscall.EADDRNOTAVAIL},
 		{"0.0.0.0:1", "[fe80::1]:2", false, syscall.EINVAL},
 	} {
-		run(t, c.first+" "+c.second, Options{}, func(r *rig) {
+		run(t, c.first+" "+c.second, Options{}, func(r *fixture) {
 			require.NotZero(r, r.a.listen(c.first, c.v6only).LocalAddr().Port())
 			require.ErrorIs(r, must(r.a.cm.NewID()).Bind(at(c.second), c.v6only), c.want)
 		})
 	}
 }
 
-func TestWhoAnswers(t *testing.T) {
+func TestWhichListenerGetsTheRequest(t *testing.T) {
 	for _, c := range []struct {
 		listen, dial    string
 		v6only, answers bool
@@ -47,7 +47,7 @@ func TestWhoAnswers(t *testing.T) {
 		{"127.0.0.3:1", "127.0.0.4:1", false, false},
 		{"0.0.0.0:1", "127.0.0.4:1", false, true},
 	} {
-		run(t, c.listen+" "+c.dial, Options{}, func(r *rig) {
+		run(t, c.listen+" "+c.dial, Options{}, func(r *fixture) {
 			r.b.host.AddDevice("fake1", ip("127.0.0.4"))
 			l := r.b.listen(c.listen, c.v6only)
 			r.a.dial(at(c.dial), "")
@@ -60,7 +60,7 @@ func TestWhoAnswers(t *testing.T) {
 	}
 }
 
-func TestHandshakeOnEachKindOfCard(t *testing.T) {
+func TestHandshakeOnRoCEAndIWARP(t *testing.T) {
 	for _, o := range []Options{{}, {IWARP: true}} {
 		status := func(roce int, iwarp syscall.Errno) int {
 			if o.IWARP {
@@ -74,7 +74,7 @@ func TestHandshakeOnEachKindOfCard(t *testing.T) {
 			}
 			return append([]byte(s), make([]byte, room-len(s))...)
 		}
-		run(t, "private data", o, func(r *rig) {
+		run(t, "private data", o, func(r *fixture) {
 			r.a.dial(service, "hello")
 			require.Equal(r, padded("hello", 56), r.b.takeRequest().PrivateData)
 			require.NoError(r, r.b.id.Reject([]byte("no")))
@@ -82,41 +82,41 @@ func TestHandshakeOnEachKindOfCard(t *testing.T) {
 			r.accept(verbs.ConnParams{PrivateData: []byte("yes")})
 			require.Equal(r, padded("yes", 196), r.a.expect(verbs.EventEstablished, 0).PrivateData)
 		})
-		run(t, "the listener closes", o, func(r *rig) {
+		run(t, "the listener closes", o, func(r *fixture) {
 			r.a.dial(service, "")
 			require.NoError(r, r.listener.Close())
-			r.b.quiet()
+			r.b.expectNoEvent()
 			r.a.expect(verbs.EventRejected, status(28, syscall.ECONNRESET))
 			r.a.dial(service, "")
 			r.a.expect(verbs.EventRejected, status(8, syscall.ECONNREFUSED))
 		})
-		run(t, "the dialler goes before Accept", o, func(r *rig) {
+		run(t, "the dialler goes before Accept", o, func(r *fixture) {
 			r.a.dial(service, "")
 			r.a.drop()
 			r.b.takeRequest()
-			r.b.quiet()
+			r.b.expectNoEvent()
 			require.ErrorIs(r, r.b.id.Accept(verbs.ConnParams{}), syscall.EINVAL)
 			require.Empty(r, r.net.Violations())
 		})
-		run(t, "the dialler goes after Accept", o, func(r *rig) {
+		run(t, "the dialler goes after Accept", o, func(r *fixture) {
 			r.accept(verbs.ConnParams{})
 			r.a.drop()
-			r.a.quiet()
+			r.a.expectNoEvent()
 			r.b.expect(verbs.EventRejected, status(28, syscall.ECONNRESET))
 		})
-		run(t, "the acceptor goes after Accept", o, func(r *rig) {
+		run(t, "the acceptor goes after Accept", o, func(r *fixture) {
 			r.accept(verbs.ConnParams{})
 			r.b.drop()
 			r.a.expect(verbs.EventRejected, status(28, syscall.ECONNRESET))
 		})
-		run(t, "backlog", o, func(r *rig) {
+		run(t, "backlog", o, func(r *fixture) {
 			r.a.dial(service, "")
 			r.a.dial(service, "")
 			r.b.takeRequest()
 			if o.IWARP {
 				r.a.expect(verbs.EventRejected, -int(syscall.ECONNREFUSED))
 			} else {
-				r.b.quiet()
+				r.b.expectNoEvent()
 				r.b.takeRequest()
 			}
 		})
@@ -124,53 +124,53 @@ func TestHandshakeOnEachKindOfCard(t *testing.T) {
 }
 
 func TestHandshake(t *testing.T) {
-	run(t, "silence", Options{}, func(r *rig) {
+	run(t, "no answer", Options{}, func(r *fixture) {
 		start := time.Now()
 		r.a.dial(at("127.0.0.9:80"), "")
 		r.a.expect(verbs.EventUnreachable, -int(syscall.ETIMEDOUT))
 		require.Equal(r, 78*time.Second, time.Since(start))
 	})
-	run(t, "a mended link", Options{}, func(r *rig) {
+	run(t, "a link that comes back", Options{}, func(r *fixture) {
 		r.a.host.Cut()
 		r.a.dial(service, "")
 		sleep()
-		r.b.quiet()
+		r.b.expectNoEvent()
 		r.a.host.Mend()
 		r.b.takeRequest()
 	})
-	run(t, "no source device", Options{}, func(r *rig) {
+	run(t, "no source device", Options{}, func(r *fixture) {
 		r.a.host.RemoveDevice("fake0")
 		require.NoError(r, must(r.a.cm.NewID()).ResolveAddr(netip.AddrPort{}, service, 0))
 		r.a.expect(verbs.EventAddrError, -int(syscall.ENODEV))
 	})
-	run(t, "no route to loopback", Options{}, func(r *rig) {
+	run(t, "no route to loopback", Options{}, func(r *fixture) {
 		i := must(r.a.cm.NewID())
 		require.NoError(r, i.ResolveAddr(netip.AddrPort{}, at("127.0.0.1:80"), 0))
 		require.ErrorIs(r, i.ResolveRoute(0), syscall.ENODEV)
 	})
-	run(t, "a host dials itself", Options{}, func(r *rig) {
+	run(t, "a host dials itself", Options{}, func(r *fixture) {
 		r.b.resolve(service)
 		require.NoError(r, r.b.id.SetAckTimeout(14))
 		require.NoError(r, r.b.id.Connect(verbs.ConnParams{Retry: 6}))
 		require.Equal(r, service.Addr(), r.b.takeRequest().ID.RemoteAddr().Addr())
 		require.Equal(r, Terms{AckTimeout: 14, Retry: 6}, r.b.host.LastDial())
 	})
-	run(t, "the acceptor's data waits for the dialler", Options{}, func(r *rig) {
+	run(t, "the acceptor's data waits for the dialler", Options{}, func(r *fixture) {
 		r.accept(verbs.ConnParams{})
 		r.a.receive(1)
 		r.b.send("first")
-		r.a.polls()
+		r.a.expectCompletions()
 		r.a.expect(verbs.EventEstablished, 0)
-		r.a.reads("first")
+		r.a.expectMessage("first")
 	})
-	run(t, "data before Established", Options{LateEstablished: true}, func(r *rig) {
+	run(t, "data before Established", Options{LateEstablished: true}, func(r *fixture) {
 		r.accept(verbs.ConnParams{})
 		r.b.receive(1)
 		r.a.expect(verbs.EventEstablished, 0)
 		r.a.send("early")
-		r.b.reads("early")
-		r.b.async(verbs.AsyncCommEstablished, 7)
-		r.b.quiet()
+		r.b.expectMessage("early")
+		r.b.expectAsync(verbs.AsyncCommEstablished, 7)
+		r.b.expectNoEvent()
 		start := time.Now()
 		require.NoError(r, r.b.id.Notify())
 		r.b.expect(verbs.EventEstablished, 0)

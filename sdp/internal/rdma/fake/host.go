@@ -10,11 +10,11 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 )
 
-// Options say what kind of card a host has.
+// Options say what kind of device a host has.
 type Options struct {
-	// IWARP plays an iWARP card. It and a RoCE card meet each other with silence.
+	// IWARP makes the device iWARP instead of RoCE. The two kinds ignore each other's packets.
 	IWARP bool
-	// Inline is every queue pair's inline grant; 0 means none.
+	// Inline is the most bytes that a request may carry inline.
 	Inline int
 	// Vectors is the number of completion vectors; 0 means 1.
 	Vectors int
@@ -31,11 +31,11 @@ type Options struct {
 	// On iWARP a send then completes first, and a Disconnect can still lose it.
 	Deferred bool
 	// Unchecked records no violation and drops the data path's checks, for
-	// measuring a transport or for playing a peer that lies.
+	// measuring a transport or for simulating a peer that breaks the rules.
 	Unchecked bool
 }
 
-// Timing says how long a host puts up with silence. A zero field is the default.
+// Timing says how long a host waits for an answer. A zero field is the default.
 type Timing struct {
 	// Send is the time until an unanswered send fails with RetryExceeded: 200 ms.
 	Send time.Duration
@@ -51,9 +51,9 @@ type Host struct {
 	name string
 	opts Options
 
-	cut, stopped atomic.Bool
-	timing       atomic.Pointer[Timing]
-	keys         keyTable
+	linkDown, stopped atomic.Bool
+	timing            atomic.Pointer[Timing]
+	keys              keyTable
 
 	// Guarded by net.mu.
 	nics              []*nic
@@ -63,7 +63,7 @@ type Host struct {
 	openErr           error
 	pinned, maxPinned int64
 	pds, mrs          int
-	retired           Calls // of closed QPs and CQs
+	closedCalls       Calls // of closed QPs and CQs
 	lastDial          Terms
 	managers          set[*manager]
 	ids               set[*id]
@@ -147,11 +147,11 @@ func (c *Calls) add(d Calls) {
 func (h *Host) Calls() Calls {
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()
-	total := h.retired
+	total := h.closedCalls
 	for q := range h.qps {
-		q.wire.Lock()
+		q.connMu.Lock()
 		total.add(q.calls)
-		q.wire.Unlock()
+		q.connMu.Unlock()
 	}
 	for c := range h.cqs {
 		c.mu.Lock()

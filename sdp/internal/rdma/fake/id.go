@@ -15,23 +15,23 @@ import (
 type idState string
 
 const (
-	fresh         idState = "fresh"
-	bound         idState = "bound"
-	listening     idState = "listening"
-	addrResolved  idState = "resolved to an address"
-	routeResolved idState = "resolved to a route"
-	connecting    idState = "connecting"
-	replied       idState = "accepted by its peer" // Established is not yet fetched
-	requested     idState = "a request"
-	withdrawn     idState = "a withdrawn request"
-	accepting     idState = "accepting"
-	established   idState = "established"
-	disconnecting idState = "disconnecting" // we hung up, and have had no answer
-	hungUpOn      idState = "disconnected by its peer"
-	disconnected  idState = "disconnected"
-	spent         idState = "spent" // by a failed attempt
-	removed       idState = "without its device"
-	closed        idState = "closed"
+	idle             idState = "idle"
+	bound            idState = "bound"
+	listening        idState = "listening"
+	addrResolved     idState = "resolved to an address"
+	routeResolved    idState = "resolved to a route"
+	connecting       idState = "connecting"
+	replied          idState = "accepted by its peer" // Established is not yet fetched
+	requested        idState = "a request"
+	withdrawn        idState = "a withdrawn request"
+	accepting        idState = "accepting"
+	established      idState = "established"
+	disconnecting    idState = "disconnecting" // our request has had no answer
+	peerDisconnected idState = "disconnected by its peer"
+	disconnected     idState = "disconnected"
+	attemptFailed    idState = "left over from a failed attempt"
+	removed          idState = "without its device"
+	closed           idState = "closed"
 )
 
 // An id is guarded by net.mu.
@@ -41,24 +41,24 @@ type id struct {
 	state   idState
 	dev     *device
 	qp      *qp
-	wire    *sync.Mutex // a request shares its dialler's
+	connMu  *sync.Mutex // a request shares its dialler's
 
 	local, remote netip.AddrPort
 	anyAddr       bool // it is bound to every address
-	dualStack     bool // of both families
+	dualStack     bool // and to those of both families
 
 	backlog   int
-	unfetched set[*id] // a listener's requests
-	listener  *id      // of a request
+	unfetched set[*id] // a listener's requests that Next has not yet reported
+	listener  *id      // the listener that got this request
 
 	peer    *id
 	terms   Terms
 	private []byte      // of the request or reply that we are sending
-	timer   *time.Timer // repeats that message
+	timer   *time.Timer // retransmits that message
 }
 
 func newID(m *manager) *id {
-	return &id{host: m.host, manager: m, state: fresh, wire: new(sync.Mutex)}
+	return &id{host: m.host, manager: m, state: idle, connMu: new(sync.Mutex)}
 }
 
 // do runs f under the lock, if the id is in one of the states that op needs.
@@ -84,8 +84,8 @@ func (i *id) dropEvents() { i.manager.events.drop(func(e event) bool { return e.
 
 func (i *id) withQP(f func(*qp)) {
 	if i.qp != nil {
-		i.wire.Lock()
-		defer i.wire.Unlock()
+		i.connMu.Lock()
+		defer i.connMu.Unlock()
 		f(i.qp)
 	}
 }
@@ -114,7 +114,7 @@ func (i *id) RemoteAddr() netip.AddrPort {
 // SetTOS is refused once the route is resolved, when Linux would ignore it.
 func (i *id) SetTOS(tos uint8) error {
 	return i.do("SetTOS", func() error {
-		if i.listener == nil && i.state != listening && i.state != fresh && i.state != bound && i.state != addrResolved && i.state != spent {
+		if i.listener == nil && i.state != listening && i.state != idle && i.state != bound && i.state != addrResolved && i.state != attemptFailed {
 			return i.host.violate(syscall.EINVAL, "SetTOS after ResolveRoute")
 		}
 		i.terms.TOS, i.terms.HasTOS = tos, true
@@ -142,31 +142,32 @@ func (i *id) Close() error {
 	case i.qp != nil:
 		return h.violate(syscall.EBUSY, "id closed before its QP")
 	}
-	i.abandon(closed)
+	i.destroy(closed)
 	i.dropEvents()
 	i.manager.ids--
 	delete(h.ids, i)
 	if d := i.dev; d != nil {
-		if d.ids--; d.ids == 0 && d.made > 0 {
-			return h.violate(syscall.EBUSY, "the last id on %s closed before %d of its PDs, channels and watchers", d.name, d.made)
+		if d.ids--; d.ids == 0 && d.objects > 0 {
+			return h.violate(syscall.EBUSY, "the last id on %s closed before %d of its PDs, channels and watchers", d.name, d.objects)
 		}
 	}
 	return nil
 }
 
-// abandon does what the kernel does when it destroys an id.
-func (i *id) abandon(next idState) {
-	i.takeLeave()
+// destroy does what the kernel does when it destroys an id, and leaves i in state
+// next.
+func (i *id) destroy(next idState) {
+	i.notifyPeerOfClose()
 	i.enter(next)
 	i.unbind()
 	for r := range i.unfetched {
-		r.discard()
+		r.disdevice()
 	}
 }
 
-// discard destroys a request that was never fetched.
-func (i *id) discard() {
+// disdevice destroys a request that was never fetched.
+func (i *id) disdevice() {
 	delete(i.listener.unfetched, i)
-	i.abandon(closed)
+	i.destroy(closed)
 	i.dropEvents()
 }

@@ -15,7 +15,7 @@ var errKilled = failure("the process was killed", syscall.ESRCH)
 type manager struct {
 	host   *Host
 	ids    int
-	events mailbox[event]
+	events eventQueue[event]
 }
 
 type event struct {
@@ -25,7 +25,7 @@ type event struct {
 	data   []byte
 }
 
-func (h *Host) refusal() error {
+func (h *Host) openError() error {
 	if h.killed {
 		return errKilled
 	}
@@ -36,7 +36,7 @@ func (h *Host) refusal() error {
 func (h *Host) Open() (provider.Manager, error) {
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()
-	if err := h.refusal(); err != nil {
+	if err := h.openError(); err != nil {
 		return nil, err
 	}
 	if !slices.ContainsFunc(h.nics, func(c *nic) bool { return c.dev != nil }) {
@@ -54,16 +54,16 @@ func (m *manager) NewID() (provider.ID, error) {
 	if m.events.closed {
 		return nil, os.ErrClosed
 	}
-	if err := m.host.refusal(); err != nil {
+	if err := m.host.openError(); err != nil {
 		return nil, err
 	}
 	i := newID(m)
-	m.handOut(i)
+	m.register(i)
 	return i, nil
 }
 
-// handOut makes i the program's to close.
-func (m *manager) handOut(i *id) {
+// register records that the program now holds i and must close it.
+func (m *manager) register(i *id) {
 	m.ids++
 	m.host.ids.add(i)
 }
@@ -77,12 +77,12 @@ func (m *manager) Next() (provider.Event, error) {
 	e := m.events.pop()
 	i := e.id
 	out := provider.Event{Type: e.kind, ID: i, Code: e.status, PrivateData: e.data}
-	// As in librdmacm, it is fetching an event that acts on it.
+	// As in librdmacm, an event takes effect when the program fetches it.
 	switch {
 	case e.kind == verbs.EventConnectRequest:
 		out.Listener = i.listener
 		delete(i.listener.unfetched, i)
-		m.handOut(i)
+		m.register(i)
 		i.dev.ids++
 	case e.kind == verbs.EventEstablished && i.listener == nil:
 		i.finishDial()
@@ -99,5 +99,5 @@ func (m *manager) Close() error {
 		return m.host.violate(syscall.EBUSY, "manager closed before its %d ids", m.ids)
 	}
 	delete(m.host.managers, m)
-	return m.events.shut()
+	return m.events.close()
 }

@@ -22,7 +22,7 @@ type pd struct {
 func (d *device) NewPD() (provider.PD, error) {
 	d.host.net.mu.Lock()
 	defer d.host.net.mu.Unlock()
-	if err := d.hold("NewPD"); err != nil {
+	if err := d.addObject("NewPD"); err != nil {
 		return nil, err
 	}
 	d.host.pds++
@@ -40,7 +40,7 @@ func (p *pd) Close() error {
 		return h.violate(syscall.EBUSY, "PD closed before its %d MRs and %d QPs", p.mrs, p.qps)
 	}
 	p.closed = true
-	p.dev.made--
+	p.dev.objects--
 	h.pds--
 	return nil
 }
@@ -108,19 +108,19 @@ func (m *mr) Close() error {
 		return nil
 	}
 	for q := range h.qps {
-		q.wire.Lock()
-		q.wire.Unlock() //nolint:staticcheck,gocritic // waits for a copy in progress
+		q.connMu.Lock()
+		q.connMu.Unlock() //nolint:staticcheck,gocritic // waits for a copy in progress
 	}
 	return h.violate(syscall.EBUSY, "MR closed while a live QP has %d requests posted in it", posted)
 }
 
-func (m *mr) covers(addr uint64, n int) bool {
+func (m *mr) contains(addr uint64, n int) bool {
 	size := uint64(len(m.mem))
 	return addr >= m.addr && addr-m.addr <= size && uint64(n) <= size-(addr-m.addr)
 }
 
-// lost is whether a request's memory was deregistered under it. m may be nil.
-func (m *mr) lost() bool { return m != nil && m.closed.Load() }
+// deregistered reports whether m has been closed. m may be nil.
+func (m *mr) deregistered() bool { return m != nil && m.closed.Load() }
 
 // release undoes claim. m may be nil.
 func (m *mr) release() {
@@ -142,20 +142,20 @@ func (p *pd) claim(data []byte, lkey uint32) (*mr, error) {
 		return nil, h.violate(syscall.EINVAL, "lkey %#x names no MR", lkey)
 	case m.pd != p:
 		return nil, h.violate(syscall.EINVAL, "lkey %#x belongs to another PD", lkey)
-	case !m.covers(addressOf(data), len(data)):
+	case !m.contains(addressOf(data), len(data)):
 		return nil, h.violate(syscall.EINVAL, "a buffer of %d bytes lies outside the MR of lkey %#x", len(data), lkey)
 	}
 	m.posted.Add(1)
 	return m, nil
 }
 
-// write carries out a peer's write, if it is allowed. No card checks an empty one.
+// write carries out a peer's write, if it is allowed. No device checks an empty one.
 func (p *pd) write(r *verbs.SendRequest) bool {
 	if len(r.Data) == 0 {
 		return true
 	}
 	m := p.dev.host.keys.find(r.RKey ^ remoteBit)
-	if m == nil || m.pd != p || m.access != verbs.AccessRemoteWrite || !m.covers(r.RemoteAddr, len(r.Data)) {
+	if m == nil || m.pd != p || m.access != verbs.AccessRemoteWrite || !m.contains(r.RemoteAddr, len(r.Data)) {
 		return false
 	}
 	m.writes.Lock()
@@ -167,9 +167,9 @@ func (p *pd) write(r *verbs.SendRequest) bool {
 	return true
 }
 
-// A key is a table index under a serial number, which exposes stale keys. An
-// rkey differs from its lkey, which exposes taking one for the other.
 const (
+	// A key is a serial number above a table index, so a stale key matches nothing. An
+	// rkey differs from its lkey by remoteBit, so using one for the other fails too.
 	indexBits = 20
 	indexMask = 1<<indexBits - 1
 	serials   = 1<<11 - 1

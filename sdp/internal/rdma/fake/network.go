@@ -1,13 +1,13 @@
 // Package fake is a strict RDMA network in memory, on which the real
 // transports run in plain tests.
 //
-// It refuses what cards refuse and Soft-RoCE forgives. A broken rule fails the
+// It refuses what hardware refuses and Soft-RoCE forgives. A broken rule fails the
 // call or the request that broke it and is recorded, so a test should end by
 // checking that [Network.Violations] is empty and [Host.Live] is zero. What a
 // correct program can run into, such as a dead peer, a removed device or a call
 // that races with the Close of anything but a QP or CQ, is only an error.
 //
-// The lock order is Network.mu, a connection's wire, a CQ or an MR, then a
+// The lock order is Network.mu, a connection's connMu, a CQ or an MR, then a
 // channel or a watcher. The data path never takes Network.mu.
 package fake
 
@@ -44,9 +44,10 @@ func NewNetwork() *Network {
 	return &Network{owners: map[netip.Addr]*nic{}, inBubble: realtime.InBubble()}
 }
 
-// onOwnClock runs f, which starts a timer or a goroutine. A network that was made
-// outside any synctest bubble stays out of its callers' bubbles, as hardware does.
-func (n *Network) onOwnClock(f func()) {
+// onNetworkClock runs f, which starts a timer or a goroutine. If the network was made
+// outside any synctest bubble, f runs outside the caller's bubble too, because
+// hardware does not follow virtual time.
+func (n *Network) onNetworkClock(f func()) {
 	if n.inBubble {
 		f()
 	} else {
@@ -58,7 +59,7 @@ func (n *Network) onOwnClock(f func()) {
 func (n *Network) Violations() []error { return n.violations(nil) }
 
 // Violations returns the rules that this host has broken. A message that the
-// receiving card refuses counts against its sender.
+// receiving device refuses counts against its sender.
 func (h *Host) Violations() []error { return h.net.violations(h) }
 
 func (n *Network) violations(only *Host) []error {
@@ -75,7 +76,7 @@ func (n *Network) violations(only *Host) []error {
 
 // violate records a broken rule and returns it, wrapping cause.
 func (h *Host) violate(cause error, format string, args ...any) error {
-	err := fmt.Errorf("fakecard: %s: %s: %w", h.name, fmt.Sprintf(format, args...), cause)
+	err := fmt.Errorf("fake device: %s: %s: %w", h.name, fmt.Sprintf(format, args...), cause)
 	if !h.opts.Unchecked {
 		h.net.logMu.Lock()
 		defer h.net.logMu.Unlock()
@@ -84,10 +85,11 @@ func (h *Host) violate(cause error, format string, args ...any) error {
 	return err
 }
 
-// failure is an error that is nobody's fault.
-func failure(what string, cause error) error { return fmt.Errorf("fakecard: %s: %w", what, cause) }
+// failure returns an error that a correct program can meet, so it is not recorded.
+func failure(what string, cause error) error { return fmt.Errorf("fake device: %s: %w", what, cause) }
 
-func bare(a netip.Addr) netip.Addr { return a.Unmap().WithZone("") }
+// canonical returns the form of a in which addresses are compared.
+func canonical(a netip.Addr) netip.Addr { return a.Unmap().WithZone("") }
 
 func without[T comparable](s []T, v T) []T {
 	return slices.DeleteFunc(s, func(e T) bool { return e == v })

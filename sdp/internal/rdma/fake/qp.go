@@ -14,7 +14,7 @@ import (
 type qpState uint8
 
 const (
-	unconnected qpState = iota // takes receives only
+	unconnected qpState = iota // only receives may be posted
 	ready
 	failed
 )
@@ -32,14 +32,14 @@ type recvSlot struct {
 
 type qp struct {
 	guard
-	id        *id
-	pd        *pd
-	cq        *cq
-	seed      maphash.Seed
-	startPump func() // made once, so that starting the pump allocates nothing
+	id          *id
+	pd          *pd
+	cq          *cq
+	seed        maphash.Seed
+	startSender func() // made once, so that starting the goroutine allocates nothing
 
-	// wire is shared by both ends of the connection and guards the rest of both.
-	wire    *sync.Mutex
+	// connMu is shared by both ends of the connection and guards the rest of both.
+	connMu  *sync.Mutex
 	peer    *qp
 	state   qpState
 	sq      workQueue[sendSlot]
@@ -47,15 +47,15 @@ type qp struct {
 	inlined []byte // room for each slot's inline data
 	calls   Calls
 
-	knownFailed string // how the owner knows that it must post no more
-	mustListen  bool   // an iWARP acceptor that has not heard from the dialler
-	early       bool   // a RoCE acceptor that is not yet established
-	patient     bool   // the peer waits for ever for our receives
+	knownFailed     string // how the owner learnt of the error state, after which it must not post
+	awaitingFirst   bool   // an iWARP acceptor that has received nothing from the dialler
+	awaitingRTU     bool   // a RoCE acceptor that is not yet established
+	rnrRetryForever bool   // the peer retries for ever when we have no receive posted
 
-	pumping bool
-	stall   *time.Timer       // runs while the next send meets silence
-	stage   verbs.SendRequest // an iWARP send that has completed, in our own memory
-	staged  bool              // stage has yet to arrive
+	senderRunning bool
+	retryTimer    *time.Timer       // runs while the next send gets no answer
+	stage         verbs.SendRequest // an iWARP send that has completed, in our own memory
+	staged        bool              // stage has yet to arrive
 }
 
 func (i *id) NewQP(domain provider.PD, queue provider.CQ, config verbs.QPConfig) (provider.QP, error) {
@@ -82,11 +82,11 @@ func (i *id) NewQP(domain provider.PD, queue provider.CQ, config verbs.QPConfig)
 		return nil, h.violate(syscall.EINVAL, "CQ of %d entries is smaller than its %d attached slots", c.size, c.attached+slots)
 	}
 	q := &qp{
-		guard: guard{host: h, checked: c.checked}, id: i, pd: p, cq: c, seed: maphash.MakeSeed(), wire: i.wire,
+		guard: guard{host: h, checked: c.checked}, id: i, pd: p, cq: c, seed: maphash.MakeSeed(), connMu: i.connMu,
 		sq: newWorkQueue[sendSlot](config.SendDepth), rq: newWorkQueue[recvSlot](config.RecvDepth),
 	}
-	pump := q.runPump
-	q.startPump = func() { go pump() }
+	sender := q.runSender
+	q.startSender = func() { go sender() }
 	i.qp = q
 	p.qps++
 	c.attached += slots
@@ -111,13 +111,13 @@ func (q *qp) PostSend(requests []verbs.SendRequest) error {
 	if err := q.enter("QP.PostSend"); err != nil {
 		return err
 	}
-	q.wire.Lock()
+	q.connMu.Lock()
 	q.calls.PostSend++
 	err := q.usable("PostSend")
 	for i := 0; err == nil && i < len(requests); i++ {
 		err = q.send(&requests[i])
 	}
-	q.wire.Unlock()
+	q.connMu.Unlock()
 	q.leave()
 	return err
 }
@@ -127,7 +127,7 @@ func (q *qp) send(r *verbs.SendRequest) error {
 	case q.state == unconnected:
 		return q.host.violate(syscall.EINVAL, "PostSend before the connection is made")
 	case q.sq.full():
-		return q.host.violate(syscall.ENOMEM, "send queue overflow: no polled completion covers its %d slots", q.sq.depth)
+		return q.host.violate(syscall.ENOMEM, "send queue overflow: none of its %d slots has been freed by a polled completion", q.sq.depth)
 	case r.Inline && len(r.Data) > q.Inline():
 		return q.host.violate(syscall.EINVAL, "%d inline bytes exceed the grant of %d", len(r.Data), q.Inline())
 	}
@@ -165,7 +165,7 @@ func (q *qp) checkSend(s *sendSlot) (err error) {
 		return q.host.violate(syscall.EINVAL, "unknown opcode %d", s.Op)
 	case s.Op == verbs.OpWriteImm && q.host.opts.IWARP:
 		return q.host.violate(syscall.EINVAL, "iWARP has no OpWriteImm")
-	case q.mustListen:
+	case q.awaitingFirst:
 		return q.host.violate(syscall.EINVAL, "the acceptor sent first on iWARP")
 	case s.Inline:
 		return nil
@@ -181,7 +181,7 @@ func (q *qp) PostRecv(requests []verbs.RecvRequest) error {
 	if err := q.enter("QP.PostRecv"); err != nil {
 		return err
 	}
-	q.wire.Lock()
+	q.connMu.Lock()
 	q.calls.PostRecv++
 	err := q.usable("PostRecv")
 	for i := 0; err == nil && i < len(requests); i++ {
@@ -189,17 +189,17 @@ func (q *qp) PostRecv(requests []verbs.RecvRequest) error {
 	}
 	if q.state == failed {
 		q.advance()
-	} else if q.patient && q.peer != nil {
+	} else if q.rnrRetryForever && q.peer != nil {
 		q.peer.advance()
 	}
-	q.wire.Unlock()
+	q.connMu.Unlock()
 	q.leave()
 	return err
 }
 
 func (q *qp) receive(r *verbs.RecvRequest) (err error) {
 	if q.rq.full() {
-		return q.host.violate(syscall.ENOMEM, "receive queue overflow: no polled completion covers its %d slots", q.rq.depth)
+		return q.host.violate(syscall.ENOMEM, "receive queue overflow: none of its %d slots has been freed by a polled completion", q.rq.depth)
 	}
 	s := q.rq.at(q.rq.posted)
 	s.RecvRequest = *r
@@ -212,17 +212,17 @@ func (q *qp) receive(r *verbs.RecvRequest) (err error) {
 	return nil
 }
 
-// polled does what follows from the owner's having seen e.
+// polled frees the slots that e completes, now that the owner has seen it.
 func (q *qp) polled(e entry) error {
-	q.wire.Lock()
-	defer q.wire.Unlock()
+	q.connMu.Lock()
+	defer q.connMu.Unlock()
 	if e.Status != verbs.StatusSuccess && q.knownFailed == "" {
 		q.knownFailed = "an error completion was polled"
 	}
 	if e.send {
 		return q.freeSends(e.upTo)
 	}
-	q.mustListen = false
+	q.awaitingFirst = false
 	q.freeReceives(e.upTo)
 	return nil
 }
@@ -230,8 +230,8 @@ func (q *qp) polled(e entry) error {
 func (q *qp) freeSends(upTo int) (err error) {
 	for ; q.sq.freed < upTo; q.sq.freed++ {
 		s := q.sq.at(q.sq.freed)
-		if s.mr != nil && !s.mr.lost() && maphash.Bytes(q.seed, s.Data) != s.sum {
-			err = q.host.violate(syscall.EINVAL, "the buffer of send %#x was modified before a polled completion covered it", s.ID)
+		if s.mr != nil && !s.mr.deregistered() && maphash.Bytes(q.seed, s.Data) != s.sum {
+			err = q.host.violate(syscall.EINVAL, "the buffer of send %#x was modified before its completion was polled", s.ID)
 		}
 		s.mr.release()
 		s.mr = nil
@@ -258,10 +258,10 @@ func (q *qp) Close() error {
 	q.cq.attached -= q.sq.depth + q.rq.depth
 	delete(h.qps, q)
 
-	q.wire.Lock()
-	defer q.wire.Unlock()
-	h.retired.add(q.calls)
-	q.halt()
+	q.connMu.Lock()
+	defer q.connMu.Unlock()
+	h.closedCalls.add(q.calls)
+	q.enterErrorState()
 	if h.opts.PurgeOnClose {
 		q.cq.mu.Lock()
 		q.cq.entries.drop(func(e entry) bool { return e.qp == q })

@@ -43,9 +43,9 @@ func (f *fifo[T]) drop(unwanted func(T) bool) {
 	}
 }
 
-// A mailbox is a queue of events that parks its reader. The caller holds cond.L,
+// An eventQueue is a queue on which a reader can block. The caller holds cond.L,
 // except where a method says otherwise.
-type mailbox[T any] struct {
+type eventQueue[T any] struct {
 	fifo[T]
 	cond    sync.Cond
 	stopped *atomic.Bool
@@ -53,15 +53,15 @@ type mailbox[T any] struct {
 	broken  error // reported once the queue is empty
 }
 
-func (m *mailbox[T]) init(h *Host, l sync.Locker) { m.cond.L, m.stopped = l, &h.stopped }
+func (m *eventQueue[T]) init(h *Host, l sync.Locker) { m.cond.L, m.stopped = l, &h.stopped }
 
-func (m *mailbox[T]) post(v T) {
+func (m *eventQueue[T]) post(v T) {
 	m.push(v)
 	m.cond.Signal()
 }
 
 // wait returns nil once there is something to pop.
-func (m *mailbox[T]) wait() error {
+func (m *eventQueue[T]) wait() error {
 	for {
 		switch {
 		case m.closed:
@@ -76,7 +76,7 @@ func (m *mailbox[T]) wait() error {
 	}
 }
 
-func (m *mailbox[T]) shut() error {
+func (m *eventQueue[T]) close() error {
 	if m.closed {
 		return os.ErrClosed
 	}
@@ -85,15 +85,15 @@ func (m *mailbox[T]) shut() error {
 	return nil
 }
 
-// wake takes the lock itself.
-func (m *mailbox[T]) wake() {
+// wake makes blocked readers check the queue again. It takes the lock itself.
+func (m *eventQueue[T]) wake() {
 	m.cond.L.Lock()
 	defer m.cond.L.Unlock()
 	m.cond.Broadcast()
 }
 
-// fail takes the lock itself.
-func (m *mailbox[T]) fail(err error) {
+// fail makes wait return err once the queue is empty. It takes the lock itself.
+func (m *eventQueue[T]) fail(err error) {
 	m.cond.L.Lock()
 	defer m.cond.L.Unlock()
 	m.broken = err

@@ -12,7 +12,7 @@ var probe = verbs.SendRequest{Op: verbs.OpWrite}
 
 func second[T any](_ T, err error) error { return err }
 
-func (r *rig) broke(rule string) {
+func (r *fixture) expectViolation(rule string) {
 	r.Helper()
 	require.Len(r, r.net.Violations(), 1)
 	require.ErrorContains(r, r.net.Violations()[0], rule)
@@ -26,7 +26,7 @@ var refusals = []struct {
 }{
 	{"send queue overflow", Options{}, func(a, _ *end) error {
 		require.NoError(a.tb, a.post(probe, probe, probe, verbs.SendRequest{Op: verbs.OpWrite, Signal: true}))
-		a.polls(verbs.StatusSuccess)
+		a.expectCompletions(verbs.StatusSuccess)
 		require.NoError(a.tb, a.post(probe, probe, probe, verbs.SendRequest{Op: verbs.OpWrite, Signal: true}))
 		return a.post(probe)
 	}},
@@ -47,7 +47,7 @@ var refusals = []struct {
 			require.NoError(a.tb, a.qp.Close())
 			a.qp = must(a.id.NewQP(a.pd, a.cq, verbs.QPConfig{SendDepth: depth, RecvDepth: depth}))
 		}
-		a.async(verbs.AsyncCQError, 7)
+		a.expectAsync(verbs.AsyncCQError, 7)
 		return second(a.cq.Poll(nil))
 	}},
 	{"acceptor sent first", Options{IWARP: true}, func(_, b *end) error { return b.post(probe) }},
@@ -62,7 +62,7 @@ var refusals = []struct {
 		require.NoError(a.tb, a.post(probe))
 		sleep()
 		a.receive(1) // nobody can know yet
-		a.polls(verbs.StatusRetryExceeded, verbs.StatusFlushed)
+		a.expectCompletions(verbs.StatusRetryExceeded, verbs.StatusFlushed)
 		return a.qp.PostRecv(make([]verbs.RecvRequest, 1))
 	}},
 	{"before the connection is made", Options{}, func(a, _ *end) error { a.resolve(service); return a.post(probe) }},
@@ -99,7 +99,7 @@ var refusals = []struct {
 		b.receive(1)
 		err := b.mr.Close()
 		a.send("x")
-		b.polls(verbs.StatusLocalProtection)
+		b.expectCompletions(verbs.StatusLocalProtection)
 		require.Zero(a.tb, b.mem[64])
 		return err
 	}},
@@ -142,39 +142,39 @@ var refusals = []struct {
 
 func TestRefusals(t *testing.T) {
 	for _, c := range refusals {
-		run(t, c.rule, c.o, func(r *rig) {
+		run(t, c.rule, c.o, func(r *fixture) {
 			r.connect()
 			require.ErrorContains(r, c.do(r.a, r.b), c.rule)
-			r.broke(c.rule)
+			r.expectViolation(c.rule)
 		})
 	}
 }
 
-func TestMessagesThatTheReceivingCardRefuses(t *testing.T) {
+func TestMessagesThatTheReceiverRefuses(t *testing.T) {
 	for _, o := range []Options{{}, {Deferred: true}} {
-		run(t, "no receive", o, func(r *rig) {
+		run(t, "no receive", o, func(r *fixture) {
 			r.connect()
 			r.a.send("x")
-			r.a.polls(verbs.StatusRNRRetryExceeded)
-			r.broke("no posted receive")
+			r.a.expectCompletions(verbs.StatusRNRRetryExceeded)
+			r.expectViolation("no posted receive")
 		})
-		run(t, "too long", o, func(r *rig) {
+		run(t, "too long", o, func(r *fixture) {
 			r.connect()
 			r.b.receive(2)
 			r.a.send("seventeen bytes..")
-			r.a.polls(verbs.StatusRemoteInvalid)
-			require.Greater(r, r.b.polls(verbs.StatusLocalLength, verbs.StatusFlushed)[0].Len, uint32(1<<20), "scrambled")
-			r.broke("longer than its receive")
+			r.a.expectCompletions(verbs.StatusRemoteInvalid)
+			require.Greater(r, r.b.expectCompletions(verbs.StatusLocalLength, verbs.StatusFlushed)[0].Len, uint32(1<<20), "scrambled")
+			r.expectViolation("longer than its receive")
 			require.Empty(r, r.b.host.Violations())
 		})
 	}
-	run(t, "iWARP never waits", Options{IWARP: true, Deferred: true}, func(r *rig) {
+	run(t, "iWARP never waits", Options{IWARP: true, Deferred: true}, func(r *fixture) {
 		r.connectWith(verbs.ConnParams{RNRRetry: 7})
 		r.a.send("x")
-		r.a.polls(verbs.StatusSuccess)
-		r.a.async(verbs.AsyncQPFatal, 7)
-		r.b.async(verbs.AsyncQPFatal, 7)
-		r.broke("no posted receive")
+		r.a.expectCompletions(verbs.StatusSuccess)
+		r.a.expectAsync(verbs.AsyncQPFatal, 7)
+		r.b.expectAsync(verbs.AsyncQPFatal, 7)
+		r.expectViolation("no posted receive")
 	})
 	for name, target := range map[string]func(b *end) (uint64, uint32){
 		"local MR": func(b *end) (uint64, uint32) { return b.mr.Addr(), b.mr.RKey() },
@@ -188,18 +188,18 @@ func TestMessagesThatTheReceivingCardRefuses(t *testing.T) {
 			return b.mr.Addr(), must(b.pd.Register(b.mem, verbs.AccessRemoteWrite)).LKey()
 		},
 	} {
-		run(t, name, Options{}, func(r *rig) {
+		run(t, name, Options{}, func(r *fixture) {
 			r.connect()
 			r.b.receive(1)
 			w := r.a.message("xy")
 			w.Op = verbs.OpWrite
 			w.RemoteAddr, w.RKey = target(r.b)
 			require.NoError(r, r.a.post(w))
-			r.a.polls(verbs.StatusRemoteAccess)
-			r.b.polls(verbs.StatusFlushed)
-			r.b.async(verbs.AsyncQPAccessError, 7)
+			r.a.expectCompletions(verbs.StatusRemoteAccess)
+			r.b.expectCompletions(verbs.StatusFlushed)
+			r.b.expectAsync(verbs.AsyncQPAccessError, 7)
 			require.Equal(r, make([]byte, 16), r.b.mem[:16])
-			r.broke("outside the RemoteWrite MRs")
+			r.expectViolation("outside the RemoteWrite MRs")
 		})
 	}
 }

@@ -1,5 +1,5 @@
 // Package provider is the part of package verbs that the transports use, as
-// interfaces, so that the same transport code runs on a fake card in tests.
+// interfaces, so that the same transport code runs on a fake device in tests.
 //
 // Methods are safe for concurrent use and return an error after Close, except
 // those of QP and CQ, whose owner serialises them and stops using them at Close.
@@ -14,25 +14,25 @@ import (
 
 // A Host is one machine's RDMA stack.
 type Host interface {
-	// Open makes a connection manager channel. The error wraps EMFILE or one of
-	// package verbs' reasons for having no RDMA.
+	// Open makes a connection manager event channel. The error wraps EMFILE, or one of
+	// the errors with which package verbs says why there is no RDMA.
 	Open() (Manager, error)
 }
 
 // A Manager makes connection ids and reports their events.
 type Manager interface {
 	NewID() (ID, error)
-	// Next parks until there is an event. After Close it returns os.ErrClosed.
+	// Next blocks until there is an event. After Close it returns os.ErrClosed.
 	Next() (Event, error)
-	// Close comes after that of every id.
+	// Close must be called after every id is closed.
 	Close() error
 }
 
 // An Event is a connection manager event, already copied and acknowledged.
 type Event struct {
 	Type verbs.EventType
-	// ID is the very value that NewID or a request gave. In a ConnectRequest it
-	// is new, and the receiver must close it.
+	// ID equals the value that NewID or an earlier ConnectRequest gave. In a
+	// ConnectRequest it is new, and the receiver must close it.
 	ID       ID
 	Listener ID // in a ConnectRequest
 	// Code is a negated errno or, if positive, an InfiniBand reject reason.
@@ -45,7 +45,7 @@ type ID interface {
 	// Bind gives EADDRINUSE for every port conflict, as Listen does.
 	Bind(addr netip.AddrPort, v6only bool) error
 	Listen(backlog int) error
-	// ResolveAddr takes the zero src to mean any.
+	// ResolveAddr chooses the source address itself if src is zero.
 	ResolveAddr(src, dst netip.AddrPort, timeout time.Duration) error
 	ResolveRoute(timeout time.Duration) error
 	SetTOS(tos uint8) error
@@ -63,15 +63,17 @@ type ID interface {
 	Connect(params verbs.ConnParams) error
 	Accept(params verbs.ConnParams) error
 	Reject(privateData []byte) error
-	// Notify tells the manager that data came ahead of Established.
+	// Notify tells the connection manager that data arrived before the Established
+	// event, as rdma_notify does.
 	Notify() error
 	// Disconnect moves the queue pair to the error state and tells the peer.
 	Disconnect() error
-	// Close comes after that of the queue pair.
+	// Close must be called after the queue pair is closed.
 	Close() error
 }
 
-// A Device is an open card. What is made on it must be closed before its last id.
+// A Device is an open RDMA device. Everything made on it must be closed before the
+// last id that is bound to it.
 type Device interface {
 	Name() string
 	IWARP() bool
@@ -79,13 +81,14 @@ type Device interface {
 	Vectors() int
 	NewPD() (PD, error)
 	NewChannel() (Channel, error)
-	// Watch starts to take the device's asynchronous events, one watcher at a time.
+	// Watch subscribes to the device's asynchronous events. A device can have only one
+	// watcher at a time.
 	Watch() (Watcher, error)
 }
 
 // A Watcher reports a device's asynchronous events.
 type Watcher interface {
-	// Next parks until there is an event. After Close it returns os.ErrClosed;
+	// Next blocks until there is an event. After Close it returns os.ErrClosed;
 	// any other error means that the device is gone.
 	Next() (verbs.AsyncEvent, error)
 	Close() error
@@ -93,7 +96,8 @@ type Watcher interface {
 
 // A PD is a protection domain.
 type PD interface {
-	// Register wraps ENOMEM when the locked-memory limit is in the way.
+	// Register pins mem. The error wraps ENOMEM if that would exceed the locked-memory
+	// limit.
 	Register(mem []byte, access verbs.Access) (MR, error)
 	Close() error
 }
@@ -110,11 +114,11 @@ type MR interface {
 type Channel interface {
 	// NewCQ makes a queue that Next will report by its tag, which is not 0.
 	NewCQ(size, vector int, tag uint64) (CQ, error)
-	// Next parks until there are events, and stores the tags of at least one.
+	// Next blocks until there are events, and stores the tags of at least one.
 	// After Close it returns os.ErrClosed; any other error means that the device
 	// is gone.
 	Next(tags []uint64) (int, error)
-	// Close comes after that of every queue.
+	// Close must be called after every completion queue is closed.
 	Close() error
 }
 

@@ -11,10 +11,12 @@ import (
 // HeaderLen is the size of SDP's base header and our extension together.
 const HeaderLen = 32
 
-// MaxBufs is the most receives that a header can describe.
+// MaxBufs is the most receives that a header can describe, since Sizes has two bits
+// for each.
 const MaxBufs = 32
 
-// MaxWindow keeps byte offsets comparable although they wrap.
+// MaxWindow is the largest receive window. It is well under 2^31, so that stream
+// offsets can be compared although they wrap.
 const MaxWindow = 1 << 30
 
 // Kind is SDP's message id.
@@ -38,8 +40,8 @@ type Class uint8
 // Classes is the number of classes.
 const Classes = 4
 
-// BufferSize returns the size of a receive of class c, header included. The
-// larger ones hold a power of two and a TLS record's overhead.
+// BufferSize returns the size of a receive buffer of class c, header included. Each
+// class but the smallest holds a power of two plus the overhead of a TLS record.
 func (c Class) BufferSize() int { return Standard.Payload[c] + HeaderLen }
 
 // A Header starts every message.
@@ -93,7 +95,7 @@ func (h *Header) Parse(message []byte) error {
 	return nil
 }
 
-// violation describes a rule that the peer broke.
+// violation returns the error for a rule that the peer broke. It wraps EPROTO.
 func violation(format string, args ...any) error {
 	return fmt.Errorf("%w: bad SDP from the peer: %s", syscall.EPROTO, fmt.Sprintf(format, args...))
 }

@@ -22,11 +22,12 @@ type Hello struct {
 	// Newest and Oldest bound the versions on offer. In a reply both are the
 	// one chosen.
 	Newest, Oldest uint8
-	Probe          bool   // only asks whether we are there
+	Probe          bool   // the dialler wants no connection, only to learn that the host has RDMA
 	Features       uint32 // none is defined; a reply keeps those that both ends know
 }
 
-// ErrNoCommonVersion means that the peer is one of ours, but too old or too new.
+// ErrNoCommonVersion means that the peer speaks this protocol, but only in versions
+// that are too old or too new.
 var ErrNoCommonVersion = errors.New("the peer speaks no version of the protocol that we do")
 
 // Bytes encodes h.

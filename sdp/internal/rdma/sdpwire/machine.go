@@ -1,17 +1,28 @@
 package sdpwire
 
-// A Geometry holds a machine's sizes. Tests shrink them.
+// A Geometry holds the sizes of a machine's buffers and queues. The exhaustive search
+// uses a small one to bound the number of states.
 type Geometry struct {
-	Payload         [Classes]int // stream bytes in a receive; fixed by the wire format
-	Depth           [Classes]int // receives kept posted at each level
-	Window          [Classes]int // unread bytes allowed at each level
-	Slots           int          // depth of the send queue
-	SignalEvery     int          // longest run of sends without a completion
-	CoalesceSlots   int          // free slots at which writes start to coalesce
-	CoalesceCredits int          // credit at which they do, so that the last receives go out full
+	// Payload is how many stream bytes fit in a receive of each class. The wire
+	// format fixes it.
+	Payload [Classes]int
+	// Depth is how many receives are kept posted, and Window how many unread bytes
+	// are allowed, while the machine posts receives of that class.
+	Depth, Window [Classes]int
+	// Slots is the depth of the send queue.
+	Slots int
+	// SignalEvery is the longest run of sends that asks for no completion. Only a
+	// completion frees slots, so it must be well under Slots.
+	SignalEvery int
+	// Writes start to share messages when only CoalesceSlots slots are free or
+	// only CoalesceCredits credits are left, so that the last ones carry full
+	// messages.
+	CoalesceSlots, CoalesceCredits int
 }
 
-// Standard is the geometry of real connections.
+// Standard is the geometry of real connections. The receives of the smallest class
+// take 6 KiB, which is what an idle connection keeps registered. Those of the largest
+// hold over 1 MiB, so that a bulk sender need not wait for credit.
 var Standard = Geometry{
 	Payload:         [Classes]int{480, 4<<10 + 32, 16<<10 + 32, 64<<10 + 32},
 	Depth:           [Classes]int{12, 16, 16, 20},
@@ -32,16 +43,18 @@ func (g *Geometry) ClassFor(n int) Class {
 }
 
 const (
-	// dataCredits is what stream bytes need: one credit for themselves, one for
-	// a later update and one for the end of the stream.
+	// dataCredits is the credit that a message with stream bytes needs: one for
+	// itself, one for a later update, and one for the end of the stream.
 	dataCredits = 3
-	// minBufs lets an update lift the peer clear of the mark that calls for one.
+	// minBufs is the least credit that a hello may grant. It is two above the lowest
+	// low-water mark, as updateDue requires.
 	minBufs = dataCredits + 2
 )
 
-// A Machine is one end of a connection. It counts, and its owner holds the
-// bytes: the owner reports what happened and posts what Next returns.
-// Machines are comparable, which the exhaustive search relies on.
+// A Machine is the protocol state of one end of a connection. It keeps only counters,
+// and its owner holds the bytes. The owner reports each event to the machine, and then
+// posts whatever messages Next returns. A Machine must stay comparable, because the
+// exhaustive search uses it as a map key.
 type Machine struct {
 	g *Geometry
 	sender
@@ -60,8 +73,8 @@ func (m *Machine) Hello(kind Kind) Hello {
 	return h
 }
 
-// Start takes the peer's hello or reply. The dialler then owes the first
-// message, and the acceptor is mute until it arrives, as iWARP requires.
+// Start applies the peer's hello or reply. The dialler must then send the first
+// message. The acceptor sends nothing until that arrives, as iWARP requires.
 func (m *Machine) Start(peer Hello) {
 	m.limit, m.sizes = uint32(peer.Bufs), peer.Sizes&sizeMask(int(peer.Bufs))
 	m.window, m.peerKeep = peer.Window, peer.Keep
@@ -69,8 +82,8 @@ func (m *Machine) Start(peer Hello) {
 	m.ackDue = !m.awaitingFirst
 }
 
-// Receive takes the header of the message that filled our oldest receive.
-// After an error the machine is unchanged, and the connection must end.
+// Receive applies the header of the message that filled our oldest receive. After an
+// error the machine is unchanged, and the connection must end.
 func (m *Machine) Receive(h *Header) error {
 	if err := m.checkMessage(h); err != nil {
 		return err
@@ -83,7 +96,7 @@ func (m *Machine) Receive(h *Header) error {
 	return nil
 }
 
-// sizeMask covers the classes of n receives.
+// sizeMask returns the bits of Header.Sizes that describe the first n receives.
 func sizeMask(n int) uint64 { return 1<<(2*uint(n)) - 1 }
 
 // anyAbove reports whether sizes holds a class larger than keep.

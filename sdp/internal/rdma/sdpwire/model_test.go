@@ -5,9 +5,10 @@ import (
 	"fmt"
 )
 
-// A world is two machines, the wire between them and the cards' queues. It is
-// a comparable value, and keeps its own books so as not to trust the machines'.
-type world struct {
+// A model is two machines, the wire between them and the devices' queues. It is a
+// comparable value. It keeps counters of its own, against which it checks the
+// machines'.
+type model struct {
 	ends    [2]end
 	confirm bool
 	inline  int
@@ -16,20 +17,20 @@ type world struct {
 type end struct {
 	m Machine
 
-	wire     fifo[packet] // posted, not yet at the peer's card
-	arrived  fifo[packet] // in our receive buffers, completion not yet polled
-	acks     fifo[uint32] // send completions not yet polled
-	receives fifo[Class]  // posted on the card and unfilled
-	slots    int          // send requests that no polled completion covers
-	covered  uint32
+	wire      fifo[packet] // posted, not yet at the peer's device
+	arrived   fifo[packet] // in our receive buffers, completion not yet polled
+	acks      fifo[uint32] // send completions not yet polled
+	receives  fifo[Class]  // posted on the device and unfilled
+	slots     int          // send requests that no polled completion has freed
+	completed uint32
 
-	bounced int // messages that still occupy a buffer because they are unread
-	written int // by the program
-	sent    int
-	got     int
-	read    int
-	heard   bool
-	stopped bool // the process is frozen; its card is not
+	occupied int // messages that still occupy a buffer because they are unread
+	written  int // by the program
+	sent     int
+	got      int
+	read     int
+	gotFirst bool
+	stopped  bool // the process is frozen; its device is not
 }
 
 type packet struct {
@@ -75,8 +76,8 @@ func (t *table[T]) pop(f *fifo[T]) T {
 
 func (f fifo[T]) len() int { return len(f.ids) / 3 }
 
-func newWorld(g *Geometry, confirm bool, inline int) (world, error) {
-	w := world{confirm: confirm, inline: inline}
+func newModel(g *Geometry, confirm bool, inline int) (model, error) {
+	w := model{confirm: confirm, inline: inline}
 	for i := range w.ends {
 		w.ends[i].m = NewMachine(g)
 		w.repost(i, true)
@@ -88,14 +89,14 @@ func newWorld(g *Geometry, confirm bool, inline int) (world, error) {
 		}
 		w.ends[1-i].m.Start(h)
 	}
-	return w, w.pump(0)
+	return w, w.postDue(0)
 }
 
-// repost fills vacancies from the buffers that are free. Without memory it
+// repost posts as many receives as there are free buffers. If memory is false, it
 // falls back on the smallest class.
-func (w *world) repost(i int, memory bool) {
+func (w *model) repost(i int, memory bool) {
 	e := &w.ends[i]
-	for e.m.RecvsToPost() > e.bounced {
+	for e.m.RecvsToPost() > e.occupied {
 		c := e.m.RecvClass()
 		if !memory {
 			c = 0
@@ -105,11 +106,11 @@ func (w *world) repost(i int, memory bool) {
 	}
 }
 
-// pump posts what is due, as an owner does after everything that happens.
-func (w *world) pump(i int) error {
+// postDue posts the messages that are due, as an owner does after every event.
+func (w *model) postDue(i int) error {
 	e := &w.ends[i]
 	for p := (Post{}); e.m.Next(&p, w.inline); {
-		if i == 1 && !e.heard {
+		if i == 1 && !e.gotFirst {
 			return errors.New("the acceptor sent first")
 		}
 		if err := w.post(i, packet{h: p.Header, offset: e.sent, id: p.ID, signal: p.Signal}); err != nil {
@@ -118,7 +119,7 @@ func (w *world) pump(i int) error {
 		e.sent += int(p.Header.Len) - HeaderLen
 	}
 	if e.sent+e.m.Buffered() != e.written {
-		return fmt.Errorf("%d bytes were written, %d sent and %d held", e.written, e.sent, e.m.Buffered())
+		return fmt.Errorf("%d bytes were written, %d sent and %d buffered", e.written, e.sent, e.m.Buffered())
 	}
 	if e.m.ending && !e.m.awaitingFirst && !e.m.endSent {
 		return errors.New("the end of the stream has to wait")
@@ -126,7 +127,7 @@ func (w *world) pump(i int) error {
 	return nil
 }
 
-func (w *world) post(i int, p packet) error {
+func (w *model) post(i int, p packet) error {
 	e := &w.ends[i]
 	if e.slots++; e.slots > e.m.g.Slots {
 		return errors.New("the send queue overflowed")
@@ -135,8 +136,8 @@ func (w *world) post(i int, p packet) error {
 	return nil
 }
 
-// deliver moves the oldest packet from end i to the other card.
-func (w *world) deliver(i int) error {
+// deliver moves the oldest packet from end i to the other device.
+func (w *model) deliver(i int) error {
 	e, peer := &w.ends[i], &w.ends[1-i]
 	p := packets.pop(&e.wire)
 	if p.signal {
@@ -156,19 +157,19 @@ func (w *world) deliver(i int) error {
 	return nil
 }
 
-func (w *world) pollReceive(i int) error {
+func (w *model) pollReceive(i int) error {
 	e := &w.ends[i]
 	p := packets.pop(&e.arrived)
 	if err := e.m.Receive(&p.h); err != nil {
 		return err
 	}
-	e.heard = true
+	e.gotFirst = true
 	if p.offset != e.got {
 		return fmt.Errorf("bytes from %d arrived at %d", p.offset, e.got)
 	}
 	if n := int(p.h.Len) - HeaderLen; n > 0 {
 		e.got += n
-		e.bounced++
+		e.occupied++
 	}
 	if e.m.Unread() != e.got-e.read || e.m.Unread() > max(e.m.g.Window[Classes-1], e.m.readBuffer) {
 		return fmt.Errorf("%d bytes are unread", e.m.Unread())
@@ -176,24 +177,24 @@ func (w *world) pollReceive(i int) error {
 	if e.m.PeerEnded() && e.got != w.ends[1-i].written {
 		return errors.New("the stream ended short")
 	}
-	return w.pump(i)
+	return w.postDue(i)
 }
 
-func (w *world) pollSend(i int) error {
+func (w *model) pollSend(i int) error {
 	e := &w.ends[i]
 	id := numbers.pop(&e.acks)
-	e.slots -= int(id - e.covered)
-	e.covered = id
+	e.slots -= int(id - e.completed)
+	e.completed = id
 	e.m.Completed(id)
-	return w.pump(i)
+	return w.postDue(i)
 }
 
-// write offers n bytes, or completes a loan.
-func (w *world) write(i, n int) error {
+// write offers n bytes, into the reservation if there is one.
+func (w *model) write(i, n int) error {
 	e := &w.ends[i]
 	room := e.m.Available()
 	if e.m.reserved > room {
-		return errors.New("a loan lost its room")
+		return errors.New("a reservation lost its space")
 	}
 	if e.m.reserved > 0 {
 		room = e.m.reserved
@@ -205,61 +206,62 @@ func (w *world) write(i, n int) error {
 	taken := min(n, room)
 	e.m.Accept(taken, n-taken, false)
 	e.written += taken
-	return w.pump(i)
+	return w.postDue(i)
 }
 
-func (w *world) readBytes(i, n int) error {
+func (w *model) readBytes(i, n int) error {
 	e := &w.ends[i]
 	n = min(n, e.got-e.read)
 	e.read += n
 	e.m.Consumed(n)
 	if e.read == e.got {
-		e.bounced = 0
+		e.occupied = 0
 	}
-	return w.pump(i)
+	return w.postDue(i)
 }
 
-// cover is the worker: it moves unread bytes aside if the peer is short.
-func (w *world) cover(i int, memory bool) error {
+// replenish does what a worker does when the peer is low on credit: it copies unread
+// bytes out of their buffers and posts those again.
+func (w *model) replenish(i int, memory bool) error {
 	if e := &w.ends[i]; e.m.PeerLowOnCredit() {
-		e.bounced = 0
+		e.occupied = 0
 		w.repost(i, memory)
 	}
-	return w.pump(i)
+	return w.postDue(i)
 }
 
-func (w *world) probe(i int) error {
+func (w *model) probe(i int) error {
 	if id, ok := w.ends[i].m.Probe(); ok {
 		return w.post(i, packet{id: id, signal: true, probe: true})
 	}
 	return nil
 }
 
-// A move is a step that needs no program: the cards' or a worker's.
-type move struct {
-	can func(w *world, i int) bool
-	do  func(w *world, i int) error
+// A transition is a step that a device or a worker takes without the program.
+type transition struct {
+	can func(w *model, i int) bool
+	do  func(w *model, i int) error
 }
 
-var moves = []move{
-	{func(w *world, i int) bool { return w.ends[i].wire.len() > 0 }, (*world).deliver},
-	{func(w *world, i int) bool { return !w.ends[i].stopped && w.ends[i].arrived.len() > 0 }, (*world).pollReceive},
-	{func(w *world, i int) bool { return !w.ends[i].stopped && w.ends[i].acks.len() > 0 }, (*world).pollSend},
-	{func(w *world, i int) bool {
+var transitions = []transition{
+	{func(w *model, i int) bool { return w.ends[i].wire.len() > 0 }, (*model).deliver},
+	{func(w *model, i int) bool { return !w.ends[i].stopped && w.ends[i].arrived.len() > 0 }, (*model).pollReceive},
+	{func(w *model, i int) bool { return !w.ends[i].stopped && w.ends[i].acks.len() > 0 }, (*model).pollSend},
+	{func(w *model, i int) bool {
 		e := &w.ends[i]
 		return !e.stopped && e.m.PeerLowOnCredit() && e.m.RecvsToPost() > 0
-	}, func(w *world, i int) error { return w.cover(i, true) }},
+	}, func(w *model, i int) error { return w.replenish(i, true) }},
 }
 
-// settle makes moves until there is none, and fails if they go on and on.
-func (w *world) settle() error {
+// runUntilIdle takes transitions until none is possible, and fails if they never end.
+func (w *model) runUntilIdle() error {
 	for range 1000 {
 		moved := false
-		for _, mv := range moves {
+		for _, tr := range transitions {
 			for i := range w.ends {
-				if mv.can(w, i) {
+				if tr.can(w, i) {
 					moved = true
-					if err := mv.do(w, i); err != nil {
+					if err := tr.do(w, i); err != nil {
 						return err
 					}
 				}
@@ -269,11 +271,11 @@ func (w *world) settle() error {
 			return nil
 		}
 	}
-	return errors.New("the ends chatter for ever")
+	return errors.New("the ends exchange updates for ever")
 }
 
-// checkRest says what is wrong with a world in which nothing more will happen.
-func (w *world) checkRest() error {
+// checkIdle checks the invariants of a model in which no transition is possible.
+func (w *model) checkIdle() error {
 	if w.ends[0].m.reserved > 0 || w.ends[1].m.reserved > 0 {
 		return nil
 	}
@@ -287,9 +289,9 @@ func (w *world) checkRest() error {
 		case !e.m.ending && peer.read == peer.got && e.m.Available() == 0:
 			return fmt.Errorf("end %d: deadlock, with no room although all is read", i)
 		case e.m.credit()-e.m.keptForEnd() < dataCredits:
-			return fmt.Errorf("end %d rests with %d credits", i, e.m.credit())
+			return fmt.Errorf("end %d is idle with %d credits", i, e.m.credit())
 		case anyAbove(e.m.postedSizes, e.m.recvClass):
-			return fmt.Errorf("end %d rests with receives above its level", i)
+			return fmt.Errorf("end %d is idle with receives above its class", i)
 		}
 	}
 	return nil

@@ -2,25 +2,27 @@ package sdpwire
 
 // sender is the half of a machine that spends credit and send slots.
 type sender struct {
-	seq, acked    uint32
+	seq, acked    uint32 // the last sequence numbers sent and acknowledged
 	limit         uint32 // the last sequence number for which the peer has a receive
-	sizes         uint64 // the classes of those receives, next lowest
-	offset        uint32 // stream bytes accepted
-	window        uint32 // the offset that the peer allows
+	sizes         uint64 // the classes of those receives, with the next in the lowest bits
+	offset        uint32 // stream offset up to which bytes have been accepted
+	window        uint32 // stream offset up to which the peer allows them
 	peerKeep      Class
-	awaitingFirst bool
+	awaitingFirst bool // this is the acceptor, and the dialler has sent nothing yet
 
-	// The open message: accepted bytes that have a credit and a slot, unposted.
+	// The pending message holds bytes that are accepted but not yet posted. A
+	// credit and a slot are always free for it.
 	buffered   int
-	reserved   int  // room promised to a loan
-	flushDue   bool // it goes without waiting for more bytes
+	reserved   int  // bytes promised by Reserve
+	flushDue   bool // it must not wait for more bytes
 	want       Class
-	coalescing bool // writes have outrun the fabric, so they coalesce
+	coalescing bool // writes have outrun the network, so they share messages
 
-	// Requests on the send queue, counted from 1. Keepalive probes count too.
+	// These number the requests on the send queue from 1, keepalive probes
+	// included: the last posted, the last signalled and the last completed.
 	posts, signalled, done uint32
 
-	ending  bool
+	ending  bool // End has been called
 	endKind Kind
 	confirm bool
 	endSent bool
@@ -29,8 +31,8 @@ type sender struct {
 
 // A Post is a message that the owner must now send.
 type Post struct {
-	Header Header // followed by every held byte
-	ID     uint32 // for Completed
+	Header Header // all the buffered bytes follow it
+	ID     uint32 // the value to pass to Completed
 	Inline bool
 	Signal bool
 }
@@ -39,7 +41,8 @@ func (m *Machine) credit() int { return ahead(m.limit, m.seq) }
 
 func (m *Machine) freeSlots() int { return m.g.Slots - ahead(m.posts, m.done) }
 
-// keptForEnd is the credit, and the slot, kept for the end of the stream.
+// keptForEnd returns how many credits, and how many slots, are set aside so that the
+// end of the stream never has to wait.
 func (m *Machine) keptForEnd() int {
 	if m.endSent {
 		return 0
@@ -53,7 +56,7 @@ func (m *Machine) Started() bool { return !m.awaitingFirst }
 // NextClass returns the class of the receive that our next message will fill.
 func (m *Machine) NextClass() Class { return Class(m.sizes & 3) }
 
-// Available returns how many more bytes the open message, or a new one, can take.
+// Available returns how many more bytes the pending message, or a new one, can take.
 func (m *Machine) Available() int {
 	if m.awaitingFirst || m.ending || m.credit() < dataCredits || m.freeSlots() < 2 {
 		return 0
@@ -61,7 +64,7 @@ func (m *Machine) Available() int {
 	return min(m.g.Payload[m.NextClass()]-m.buffered, ahead(m.window, m.offset))
 }
 
-// Buffered returns the number of bytes in the open message.
+// Buffered returns the number of bytes in the pending message.
 func (m *Machine) Buffered() int { return m.buffered }
 
 // Coalescing reports whether bytes accepted now may wait for more.
@@ -69,11 +72,13 @@ func (m *Machine) Coalescing() bool {
 	return m.coalescing || m.credit() <= m.g.CoalesceCredits || m.freeSlots() <= m.g.CoalesceSlots
 }
 
-// StartCoalescing starts coalescing, because a write has had to wait.
+// StartCoalescing lets later writes share messages. The owner calls it when a write
+// has had to wait.
 func (m *Machine) StartCoalescing() { m.coalescing = true }
 
-// Accept adds n bytes, at most Room, to the open message. The writer had
-// offered more if there is a backlog; full says that the buffer is.
+// Accept adds n bytes, at most Available, to the pending message. backlog is how many
+// more the writer has to send, which decides the class that we ask the peer for. full
+// says that the owner's buffer can take no more.
 func (m *Machine) Accept(n, backlog int, full bool) {
 	m.coalescing = m.Coalescing()
 	m.buffered += n
@@ -83,16 +88,18 @@ func (m *Machine) Accept(n, backlog int, full bool) {
 	m.flushDue = m.flushDue || full || m.Available() == 0
 }
 
-// Flush stops coalescing, because the program now waits for the peer.
+// Flush stops coalescing and makes the pending message due. The owner calls it when
+// the program starts to wait for the peer.
 func (m *Machine) Flush() { m.coalescing, m.flushDue = false, m.buffered > 0 }
 
-// Reserve keeps n bytes of Room for a later Accept. No bytes may be held.
+// Reserve sets aside n of the Available bytes for a later Accept, or cancels the
+// reservation if n is 0. No bytes may be buffered.
 func (m *Machine) Reserve(n int) { m.reserved = n }
 
 // End queues the end of the stream, KindDisConn or KindAbort. With
 // confirm, only the peer's acknowledgement shows that it was delivered.
 func (m *Machine) End(kind Kind, confirm bool) {
-	// A reset may follow the end of the stream, if there happens to be room.
+	// A reset may follow the end of the stream, if a credit and a slot happen to be free.
 	again := m.endSent && m.endKind == KindDisConn && kind == KindAbort && m.credit() > 0 && m.freeSlots() > 0
 	if !m.ending || again {
 		m.ending, m.endSent, m.endKind, m.confirm, m.reserved = true, false, kind, confirm, 0
@@ -116,15 +123,17 @@ func (m *Machine) Completed(id uint32) {
 	m.stopCoalescingIfIdle()
 }
 
-// stopCoalescingIfIdle stops coalescing once the fabric has caught up.
+// stopCoalescingIfIdle stops coalescing once the network has caught up with the
+// writer.
 func (m *Machine) stopCoalescingIfIdle() {
 	if m.buffered == 0 && !m.InFlight() && m.credit() > m.g.CoalesceCredits {
 		m.coalescing = false
 	}
 }
 
-// Probe takes a slot for a keepalive probe, which is signalled and needs no
-// credit. It declines if a completion is due anyway, or would use a kept slot.
+// Probe takes a slot for a keepalive probe, which is signalled and needs no credit. It
+// declines if a completion is due anyway, or if the probe would use a slot that the
+// pending message or the end of the stream needs.
 func (m *Machine) Probe() (id uint32, ok bool) {
 	if m.awaitingFirst || m.InFlight() || m.freeSlots() < 3 {
 		return 0, false
@@ -134,8 +143,8 @@ func (m *Machine) Probe() (id uint32, ok bool) {
 	return m.posts, true
 }
 
-// Next fills in p with the message that is due, if one is. Messages of up to
-// inline bytes need no buffer.
+// Next fills in p with the message that is due, and reports whether there is one. A
+// message of up to inline bytes is sent inline, and needs no registered buffer.
 func (m *Machine) Next(p *Post, inline int) bool {
 	kind := KindData
 	switch {
@@ -163,6 +172,8 @@ func (m *Machine) Next(p *Post, inline int) bool {
 		}
 	}
 	p.ID, p.Inline = m.posts, HeaderLen+m.buffered <= inline
+	// Ask for a completion if something waits for it: Close, a send buffer, bytes
+	// that are being coalesced, or a send queue that is filling up.
 	p.Signal = kind != KindData || m.buffered > 0 && (m.coalescing || !p.Inline) ||
 		ahead(m.posts, m.signalled) >= m.g.SignalEvery || m.freeSlots() < 3
 	if p.Signal {
@@ -172,25 +183,29 @@ func (m *Machine) Next(p *Post, inline int) bool {
 	return true
 }
 
-// mayCoalesce reports whether the open message should stay open. It does so only
-// while a completion or an update is certain to come and flush it.
+// mayCoalesce reports whether the pending message should wait for more bytes. It waits
+// only while a completion or an update is certain to come and flush it.
 func (m *Machine) mayCoalesce() bool {
 	return m.coalescing && !m.flushDue && !m.ending &&
 		(m.InFlight() || m.credit() <= m.g.CoalesceCredits) && !m.updateDue()
 }
 
-// shouldSendUpdate reports whether a message without stream bytes should and can go.
+// shouldSendUpdate reports whether a message without stream bytes is both needed and
+// possible.
 func (m *Machine) shouldSendUpdate() bool {
 	spare := m.credit() - m.keptForEnd()
+	// The peer gets a large receive back only when a message fills it.
 	drain := spare > 1 && anyAbove(m.sizes, m.peerKeep)
 	if !drain && !m.updateDue() {
 		return false
 	}
 	if m.reserved > 0 {
-		// The loan moves on to the next receive, which must serve as well.
+		// An update uses up the receive that the reservation counted on, so the
+		// one after it must be large enough too.
 		return m.credit() > dataCredits && m.freeSlots() > 2 && m.g.Payload[m.sizes>>2&3] >= m.reserved
 	}
-	// The last spare credit must buy the peer one, or both ends could run dry.
+	// The last spare credit may be spent only on an update that gives the peer
+	// credit. Otherwise both ends could be left with none.
 	return m.freeSlots() > m.keptForEnd() && (spare > 1 || spare == 1 && m.newCredit())
 }
 

@@ -8,15 +8,15 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// randomStep lets a program, a timer, a worker or a card do one thing.
-func randomStep(w *world, r *rand.Rand, scale int) error {
+// randomStep lets a program, a timer, a worker or a device do one thing.
+func randomStep(w *model, r *rand.Rand, scale int) error {
 	i := r.IntN(2)
 	e := &w.ends[i]
 	size := 1 + r.IntN(1+r.IntN(scale))
 	switch n := r.IntN(200); {
 	case n < 120:
-		if mv := moves[r.IntN(len(moves))]; mv.can(w, i) {
-			return mv.do(w, i)
+		if tr := transitions[r.IntN(len(transitions))]; tr.can(w, i) {
+			return tr.do(w, i)
 		}
 		return nil
 	case n == 120:
@@ -45,28 +45,29 @@ func randomStep(w *world, r *rand.Rand, scale int) error {
 	case n == 198:
 		e.m.SetReadBuffer(r.IntN(2) * (1 + r.IntN(e.m.g.Window[0])))
 	}
-	return w.pump(i)
+	return w.postDue(i)
 }
 
-// calm wakes both processes, ends their loans and lets the world come to rest.
-func calm(t *testing.T, w *world) {
+// quiesce resumes both processes, cancels their reservations, and checks the model
+// once it is idle.
+func quiesce(t *testing.T, w *model) {
 	t.Helper()
 	for i := range w.ends {
 		w.ends[i].stopped = false
 		w.ends[i].m.Reserve(0)
-		require.NoError(t, w.pump(i))
+		require.NoError(t, w.postDue(i))
 	}
-	require.NoError(t, w.settle())
-	require.NoError(t, w.checkRest())
+	require.NoError(t, w.runUntilIdle())
+	require.NoError(t, w.checkIdle())
 }
 
-// nearWrap moves a world at rest to just before its counters wrap.
-func nearWrap(w *world) {
+// nearWrap moves an idle model to just before its counters wrap.
+func nearWrap(w *model) {
 	const by = 1<<32 - 50
 	for i := range w.ends {
 		m := &w.ends[i].m
 		for _, p := range []*uint32{
-			&m.seq, &m.acked, &m.limit, &m.offset, &m.window, &m.posts, &m.signalled, &m.done, &w.ends[i].covered,
+			&m.seq, &m.acked, &m.limit, &m.offset, &m.window, &m.posts, &m.signalled, &m.done, &w.ends[i].completed,
 			&m.peerSeq, &m.received, &m.consumed, &m.advertisedLimit, &m.advertisedWindow,
 		} {
 			*p += by
@@ -82,9 +83,9 @@ func TestSimulation(t *testing.T) {
 		if seed%3 == 0 {
 			g, scale = &tiny, 4
 		}
-		w, err := newWorld(g, seed%5 == 0, []int{0, 48, 236}[r.IntN(3)])
+		w, err := newModel(g, seed%5 == 0, []int{0, 48, 236}[r.IntN(3)])
 		require.NoError(t, err)
-		calm(t, &w)
+		quiesce(t, &w)
 		if seed%2 == 1 {
 			nearWrap(&w)
 		}
@@ -99,7 +100,7 @@ func TestSimulation(t *testing.T) {
 			count(&windowFull, m.window == m.offset)
 			count(&coalesced, m.Buffered() > 0)
 			if step%500 == 499 {
-				calm(t, &w)
+				quiesce(t, &w)
 			}
 		}
 		endTowardsStoppedPeer(t, &w, r, scale)
@@ -117,7 +118,7 @@ func count(n *int, happened bool) {
 
 // endTowardsStoppedPeer writes until nothing more is taken and closes. All of
 // it must reach the peer's buffers while the peer's software does nothing.
-func endTowardsStoppedPeer(t *testing.T, w *world, r *rand.Rand, scale int) {
+func endTowardsStoppedPeer(t *testing.T, w *model, r *rand.Rand, scale int) {
 	t.Helper()
 	e, peer := &w.ends[0], &w.ends[1]
 	peer.stopped = true
@@ -125,41 +126,41 @@ func endTowardsStoppedPeer(t *testing.T, w *world, r *rand.Rand, scale int) {
 		require.NoError(t, w.write(0, 1+r.IntN(scale)))
 		if r.IntN(2) == 0 {
 			require.NoError(t, w.probe(0))
-			require.NoError(t, w.settle())
+			require.NoError(t, w.runUntilIdle())
 		}
 	}
 	e.m.End(KindDisConn, w.confirm)
-	require.NoError(t, w.pump(0))
-	require.NoError(t, w.settle())
+	require.NoError(t, w.postDue(0))
+	require.NoError(t, w.runUntilIdle())
 	require.Equal(t, !w.confirm, e.m.Delivered())
 
 	// Now the writer has exited, and the peer goes on alone.
 	e.stopped, peer.stopped = true, false
-	require.NoError(t, w.settle())
+	require.NoError(t, w.runUntilIdle())
 	require.True(t, peer.m.PeerEnded())
 	require.Equal(t, e.written, peer.got)
 }
 
-func restingWorld(t *testing.T) *world {
+func idleModel(t *testing.T) *model {
 	t.Helper()
-	w, err := newWorld(&Standard, false, 236)
+	w, err := newModel(&Standard, false, 236)
 	require.NoError(t, err)
-	calm(t, &w)
+	quiesce(t, &w)
 	return &w
 }
 
-func TestARestingConnectionHasRoomForOneKiB(t *testing.T) {
+func TestAnIdleConnectionAcceptsOneKiB(t *testing.T) {
 	for earlier := range 40 {
 		for _, size := range []int{1, 100, 1024} {
-			w := restingWorld(t)
+			w := idleModel(t)
 			for range earlier {
 				require.NoError(t, w.write(0, 1))
-				calm(t, w)
+				quiesce(t, w)
 			}
 			w.ends[1].stopped = true
 			for w.ends[0].m.Available() > 0 {
 				require.NoError(t, w.write(0, size))
-				require.NoError(t, w.settle())
+				require.NoError(t, w.runUntilIdle())
 			}
 			require.GreaterOrEqual(t, w.ends[0].written-earlier, 1024, "after %d messages, in writes of %d", earlier, size)
 		}
@@ -167,29 +168,29 @@ func TestARestingConnectionHasRoomForOneKiB(t *testing.T) {
 }
 
 func TestHeaderAndBodyGoAtOnce(t *testing.T) {
-	w := restingWorld(t)
+	w := idleModel(t)
 	for range 100 {
 		require.NoError(t, w.write(0, 40))
 		require.NoError(t, w.write(0, 400))
 		require.Zero(t, w.ends[0].m.Buffered())
-		require.NoError(t, w.settle())
+		require.NoError(t, w.runUntilIdle())
 		require.NoError(t, w.readBytes(1, 440))
-		calm(t, w)
+		quiesce(t, w)
 	}
 }
 
 func TestReceivesFollowTraffic(t *testing.T) {
-	w := restingWorld(t)
+	w := idleModel(t)
 	m := &w.ends[1].m
 	burst := func(read bool) {
 		for range 60 {
 			require.NoError(t, w.write(0, 1<<20))
-			require.NoError(t, w.settle())
+			require.NoError(t, w.runUntilIdle())
 			if read {
 				require.NoError(t, w.readBytes(1, 1<<20))
 			}
 		}
-		calm(t, w)
+		quiesce(t, w)
 	}
 	burst(false)
 	require.Zero(t, m.postedSizes, "a stalled reader grew")
@@ -201,16 +202,16 @@ func TestReceivesFollowTraffic(t *testing.T) {
 
 	m.Tick()
 	m.Tick()
-	calm(t, w)
+	quiesce(t, w)
 	require.Zero(t, m.postedSizes, "an idle reader kept large receives")
 }
 
 func TestAResetCanFollowTheEnd(t *testing.T) {
-	w := restingWorld(t)
+	w := idleModel(t)
 	for _, kind := range []Kind{KindDisConn, KindAbort} {
 		w.ends[0].m.End(kind, false)
-		require.NoError(t, w.pump(0))
-		require.NoError(t, w.settle())
+		require.NoError(t, w.postDue(0))
+		require.NoError(t, w.runUntilIdle())
 	}
 	assert.True(t, w.ends[1].m.PeerEnded())
 	assert.True(t, w.ends[1].m.PeerAborted())

@@ -68,7 +68,7 @@ func TestHelloFromANewerPeer(t *testing.T) {
 }
 
 func TestBadHellos(t *testing.T) {
-	for want, spoil := range map[string]func(b []byte) []byte{
+	for want, corrupt := range map[string]func(b []byte) []byte{
 		"magic":          func(b []byte) []byte { return b[:20] },
 		"magic number":   func(b []byte) []byte { b[33] = 0; return b },
 		"length 200":     func(b []byte) []byte { b[7] = 200; return b },
@@ -79,7 +79,7 @@ func TestBadHellos(t *testing.T) {
 		"window":         func(b []byte) []byte { b[16] = 0x7f; return b },
 		"buffer class 4": func(b []byte) []byte { b[20] = 4; return b },
 	} {
-		_, err := ParseHello(spoil(unhex(t, goldenHello)), KindHello)
+		_, err := ParseHello(corrupt(unhex(t, goldenHello)), KindHello)
 		require.ErrorIs(t, err, syscall.EPROTO, want)
 		assert.ErrorContains(t, err, want)
 	}
@@ -96,7 +96,7 @@ func pair() (Machine, Header) {
 }
 
 func TestBadMessages(t *testing.T) {
-	for want, spoil := range map[string]func(m *Machine, h *Header){
+	for want, corrupt := range map[string]func(m *Machine, h *Header){
 		"sequence number 2":  func(_ *Machine, h *Header) { h.Seq++ },
 		"without credit":     func(m *Machine, _ *Header) { m.advertisedLimit = 0 },
 		"message id 0xfe":    func(_ *Machine, h *Header) { h.Kind = 0xfe },
@@ -110,7 +110,7 @@ func TestBadMessages(t *testing.T) {
 		"to 1073741825":      func(_ *Machine, h *Header) { h.Window = MaxWindow + 1 },
 	} {
 		m, h := pair()
-		spoil(&m, &h)
+		corrupt(&m, &h)
 		before := m
 		err := m.Receive(&h)
 		require.ErrorIs(t, err, syscall.EPROTO, want)

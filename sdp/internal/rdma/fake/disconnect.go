@@ -6,8 +6,9 @@ import (
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
-// Disconnect fails the queue pair whatever it returns. As on Linux, the error is
-// EINVAL if there never was a connection, and on iWARP also if it has ended.
+// Disconnect moves the queue pair to the error state even if it returns an error. As
+// on Linux, the error is EINVAL if there never was a connection, and on iWARP also if
+// the connection has ended.
 func (i *id) Disconnect() error {
 	return i.do("Disconnect", func() error {
 		i.withQP(func(q *qp) {
@@ -16,12 +17,12 @@ func (i *id) Disconnect() error {
 		})
 		switch i.state {
 		case established:
-			i.persist(disconnecting, i.sendDisconnect, func() { i.ended(-int(syscall.ETIMEDOUT)) })
+			i.sendWithRetries(disconnecting, i.sendDisconnect, func() { i.ended(-int(syscall.ETIMEDOUT)) })
 			return nil
 		case accepting, replied: // the peer hears when the id is closed
 			return nil
-		case hungUpOn:
-			i.takeLeave()
+		case peerDisconnected:
+			i.notifyPeerOfClose()
 			i.enter(disconnected)
 			fallthrough
 		case disconnecting, disconnected:
@@ -37,7 +38,7 @@ func (i *id) Disconnect() error {
 func (i *id) sendDisconnect() {
 	if i.peer != nil {
 		if p := i.reachablePeer(); p != nil {
-			p.hearDisconnect()
+			p.recvDisconnect()
 			if p.state == disconnected {
 				i.ended(0)
 			}
@@ -45,17 +46,17 @@ func (i *id) sendDisconnect() {
 		return
 	}
 	// The peer's id has gone, so its kernel answers.
-	if to := i.host.net.owners[bare(i.remote.Addr())]; to.dev != nil && i.host.reaches(to.host) {
+	if to := i.host.net.owners[canonical(i.remote.Addr())]; to.dev != nil && i.host.reaches(to.host) {
 		i.ended(0)
 	}
 }
 
-// hearDisconnect leaves the queue pair alone and sends no answer: both wait for
-// the program's own Disconnect or Close.
-func (i *id) hearDisconnect() {
+// recvDisconnect handles the peer's disconnect request. It neither changes the queue
+// pair nor replies: both wait for the program's own Disconnect or Close.
+func (i *id) recvDisconnect() {
 	switch i.state {
 	case replied, accepting, established:
-		i.enter(hungUpOn)
+		i.enter(peerDisconnected)
 		i.report(verbs.EventDisconnected, 0, nil)
 	case disconnecting:
 		i.ended(0)
@@ -68,8 +69,9 @@ func (i *id) ended(status int) {
 	i.report(verbs.EventDisconnected, status, nil)
 }
 
-// part unlinks the id from its peer, and returns that if it can hear a last message.
-func (i *id) part() *id {
+// unlinkPeer separates the id from its peer, and returns the peer if a last message
+// would reach it.
+func (i *id) unlinkPeer() *id {
 	p := i.reachablePeer()
 	if i.peer != nil {
 		i.peer.peer, i.peer = nil, nil
@@ -77,24 +79,25 @@ func (i *id) part() *id {
 	return p
 }
 
-// takeLeave tells the peer that the id is going. The message is not repeated.
-func (i *id) takeLeave() {
-	switch p := i.part(); {
+// notifyPeerOfClose tells the peer that the id is being destroyed. The message is not
+// retransmitted.
+func (i *id) notifyPeerOfClose() {
+	switch p := i.unlinkPeer(); {
 	case p == nil:
 	case p.state == requested: // it gets no event before Accept, which then fails
 		p.enter(withdrawn)
-	case p.state == disconnecting || p.state == hungUpOn:
-		p.hearDisconnect()
+	case p.state == disconnecting || p.state == peerDisconnected:
+		p.recvDisconnect()
 	case i.state == connecting:
-		p.rejected(gaveUp, nil)
+		p.rejected(timedOut, nil)
 	case p.state == established && i.host.opts.IWARP:
-		p.hearDisconnect()
+		p.recvDisconnect()
 	case i.state == requested || i.state == accepting || i.state == replied:
 		if p.state == replied {
 			p.dropEvents()
 		}
 		p.rejected(dropped, nil)
 	default:
-		p.hearDisconnect()
+		p.recvDisconnect()
 	}
 }
