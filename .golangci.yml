@@ -17,7 +17,7 @@ linters:
       rules:
         dependencies:
           list-mode: strict
-          files: ["!$test", "!**/conformance/**"]
+          files: ["!$test", "!**/conformance/**", "!**/bench/**"]
           allow: [$gostd, github.com/sdpnet/sdpnet, golang.org/x/sys]
         verbs:
           files: ["**/verbs/**", "!$test"]

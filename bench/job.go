@@ -1,0 +1,130 @@
+package main
+
+import (
+	"context"
+	"errors"
+)
+
+// A job holds the instructions for the processes of one program in one round.
+type job struct {
+	workload
+	trial
+	Via    path
+	cgroup cgroup
+
+	// For the client.
+	Addresses []string
+	ServerPID int
+}
+
+// over returns the program that runs w between copies of this one.
+func (w workload) over(via path) program {
+	return program{name: string(via), start: func(ctx context.Context, t trial) (session, error) {
+		return job{workload: w, trial: t, Via: via}.start(ctx)
+	}}
+}
+
+// plainDials returns two programs that share their processes, for the client
+// takes turns between them dial by dial.
+func plainDials() (sdpDial, netDial program) {
+	netDial = program{name: "net.Dial"}
+	sdpDial = workload{Kind: dialsInTurn}.over(viaTCP).renamed("sdp.Dial")
+	sdpDial.paired = netDial.name
+	return sdpDial, netDial
+}
+
+// A processSet is the processes that do a job.
+type processSet struct {
+	server  *worker
+	clients []*worker // the first is the one that is measured
+	spins   bool      // the server never sleeps, so it is stopped between turns
+	cgroup  cgroup
+	cancel  context.CancelFunc
+}
+
+// start starts new processes, so that no round inherits the heap, pages or adaptive
+// state of another.
+func (j job) start(ctx context.Context) (session, error) {
+	c := &processSet{spins: j.Via == viaRing}
+	ctx, c.cancel = context.WithCancel(ctx)
+	if err := c.startAll(ctx, j); err != nil {
+		return nil, errors.Join(err, c.stopAll())
+	}
+	return c, nil
+}
+
+func (c *processSet) startAll(ctx context.Context, j job) (err error) {
+	if j.Quota > 0 {
+		if c.cgroup, err = newCgroup(j.Quota); err != nil {
+			return err
+		}
+		j.cgroup = c.cgroup
+	}
+	// One failure ends them all, since a client that spins would never notice.
+	if c.server, err = startWorker(ctx, serverRole, j, c.cancel); err != nil {
+		return err
+	}
+	j.ServerPID = c.server.process.Pid
+	if j.Addresses, err = answerOf[[]string](c.server); err != nil {
+		return err
+	}
+	jobs := []job{j}
+	if j.Load != "" {
+		j.Kind, j.Profile = j.Load, ""
+		jobs = append(jobs, j)
+	}
+	for _, j := range jobs {
+		client, err := startWorker(ctx, clientRole, j, c.cancel)
+		if err != nil {
+			return err
+		}
+		c.clients = append(c.clients, client)
+	}
+	return c.awaitClients()
+}
+
+func (c *processSet) awaitClients() error {
+	for _, client := range c.clients {
+		if _, err := answerOf[ready](client); err != nil {
+			return err
+		}
+	}
+	if c.spins {
+		return suspend(c.server.process)
+	}
+	return nil
+}
+
+func (c *processSet) takeTurn() error {
+	if c.spins {
+		if err := resume(c.server.process); err != nil {
+			return err
+		}
+	}
+	for _, client := range c.clients {
+		if err := client.startTurn(); err != nil {
+			return err
+		}
+	}
+	return c.awaitClients()
+}
+
+func (c *processSet) finish() (outcome, error) {
+	c.clients[0].stdin.Close()
+	got, err := answerOf[outcome](c.clients[0])
+	return got, errors.Join(err, c.stopAll())
+}
+
+func (c *processSet) stopAll() (err error) {
+	defer c.cancel()
+	for _, client := range c.clients {
+		err = errors.Join(err, client.end())
+	}
+	if c.server != nil {
+		if c.spins {
+			_ = resume(c.server.process) // if it has died, end says why
+		}
+		err = errors.Join(err, c.server.end())
+	}
+	return errors.Join(err, c.cgroup.Remove())
+}

@@ -1,0 +1,143 @@
+// Bench measures package sdp and its peers between two pinned processes, in
+// short alternating turns, and holds each ratio's confidence interval against
+// its target.
+//
+//	go -C bench run .                          # everything; RDMA in an emulated guest
+//	go -C bench run . -rdma 192.0.2.1          # RDMA on the device that has this address
+//	go -C bench run . -only '^shm-rtt$' -peers=false -cpuprofile /tmp/cpu
+//	go -C bench run . -only '^shm-' -against HEAD -control
+//	go -C bench run . -write ../docs
+//
+// It needs Linux and an idle machine. It fails if a run does, but not for a
+// missed target or a peer that isn't installed.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"net/netip"
+	"os"
+	"os/signal"
+	"regexp"
+	"runtime"
+	"slices"
+	"syscall"
+	"time"
+)
+
+// settings are what the flags say about each run. The guest gets a copy.
+type settings struct {
+	// These overrule each row's own, unless they are zero.
+	Rounds     int
+	Time, Turn time.Duration
+	Pin        pinning
+
+	Peers, Control bool
+	Profile        string
+	RDMA           netip.Addr
+
+	// These are filled in before the first run.
+	CPUs    cpuPair
+	Ours    build
+	Against []build
+}
+
+type options struct {
+	settings
+	only      *regexp.Regexp
+	write     string
+	revisions []string
+	builder   builder
+}
+
+func main() {
+	var err error
+	if isChild() {
+		err = runChild(role(os.Args[2]), os.Args[3])
+	} else {
+		ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+		err = run(ctx, os.Args[1:], os.Stdout, os.Stderr)
+		stop()
+	}
+	if err != nil && !errors.Is(err, flag.ErrHelp) {
+		fmt.Fprintln(os.Stderr, "bench:", err)
+		os.Exit(1)
+	}
+}
+
+func run(ctx context.Context, args []string, out, progress io.Writer) error {
+	o, err := parseFlags(args, progress)
+	if err != nil {
+		return err
+	}
+	return o.run(ctx, out, progress)
+}
+
+func (o options) run(ctx context.Context, out, progress io.Writer) error {
+	if runtime.GOOS != "linux" {
+		return errors.New("the benchmarks need Linux")
+	}
+	rows := slices.DeleteFunc(allRows(), func(r row) bool { return !o.only.MatchString(r.name) })
+	if len(rows) == 0 {
+		return fmt.Errorf("-only %q matches no row; -h lists them", o.only)
+	}
+	scratch, err := os.MkdirTemp("", "sdpnet-bench")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(scratch)
+	if err := o.prepare(ctx, rows, scratch); err != nil {
+		return err
+	}
+
+	r := report{settings: o.settings, machine: describeMachine(), rows: rows, results: results{}}
+	var here, inGuest []row
+	for _, row := range rows {
+		if r.emulated(row) {
+			inGuest = append(inGuest, row)
+		} else {
+			here = append(here, row)
+		}
+	}
+	r.results.measure(ctx, o.settings, here, progress)
+	var guestErr error
+	if len(inGuest) > 0 && ctx.Err() == nil {
+		guestErr = r.results.measureInGuest(ctx, o.settings, inGuest, progress)
+	}
+
+	fmt.Fprint(out, "\n", r.markdown())
+	err = errors.Join(ctx.Err(), guestErr, r.failures())
+	switch {
+	case o.write == "":
+		return err
+	case ctx.Err() != nil || !r.hasOurFigures():
+		return errors.Join(err, fmt.Errorf("nothing was written to %s, because some of our figures are lacking", o.write))
+	}
+	return errors.Join(err, r.write(o.write))
+}
+
+// prepare chooses the processors, and builds what the rows need.
+func (o *options) prepare(ctx context.Context, rows []row, scratch string) (err error) {
+	if o.CPUs, err = chooseCPUs(); err != nil {
+		return err
+	}
+	o.builder.scratch = scratch
+	o.builder.needTests = slices.ContainsFunc(rows, func(r row) bool { return r.name == fakeDeviceRow })
+	if o.Ours, err = o.builder.workingTree(ctx); err != nil {
+		return err
+	}
+	for _, revision := range o.revisions {
+		other, err := o.builder.commit(ctx, revision)
+		if err != nil {
+			return fmt.Errorf("-against: %w", err)
+		}
+		// Results are kept by commit, so two names for one must not run it twice.
+		if !slices.Contains(o.Against, other) {
+			o.Against = append(o.Against, other)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,191 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+)
+
+// A row is one workload, with the programs that run it.
+type row struct {
+	name, title string
+	metric      metric
+	also        []metric // further figures that are held against the same target
+	size        int
+	needsRDMA   bool // it needs an RDMA device
+	section     section
+	neighbours  int // busy processes that share its processors
+	schedule    schedule
+	pin         pinning
+
+	ours      program
+	baselines []program // the target is a ratio to the best of these
+	others    []program
+	target    float64 // a ratio; nanoseconds if there is no baseline; 0 for none
+}
+
+// A section is the table that a row is shown in.
+type section int
+
+const (
+	mainSection section = iota
+	sweepSection
+	harmSection
+)
+
+const (
+	controlName   = "control"
+	fakeDeviceRow = "fake-card"
+)
+
+// programs returns all that are to run, ours first.
+func (r row) programs(s settings) []program {
+	all := r.peers(s)
+	for i, other := range s.Against {
+		all = slices.Insert(all, 1+i, r.ours.renamed(other.Commit))
+	}
+	if s.Control {
+		all = slices.Insert(all, 1, r.ours.renamed(controlName))
+	}
+	return all
+}
+
+// perMetric returns a copy of the row for each of its figures.
+func (r row) perMetric() []row {
+	all := []row{r}
+	for _, m := range r.also {
+		other := r
+		if other.metric = m; m == neighboursShare {
+			other.target = 0 // a faster transport may fairly use its whole share
+		}
+		all = append(all, other)
+	}
+	return all
+}
+
+// skipsRound reports whether a peer skips a round. Those that no target names
+// run in one round of three, where that leaves them an interval.
+func (r row) skipsRound(s settings, p program, round int) bool {
+	const every = 3
+	return s.Rounds == 0 && r.schedule.rounds >= every*fewestRounds && round%every != 1 &&
+		slices.ContainsFunc(r.others, func(other program) bool { return other.name == p.name })
+}
+
+func (r row) pinning(s settings) pinning { return cmp.Or(s.Pin, r.pin) }
+
+// peers returns ours, and after it the different programs that it is compared with.
+func (r row) peers(s settings) []program {
+	all := slices.Concat([]program{r.ours}, r.baselines)
+	if s.Peers {
+		all = append(all, r.others...)
+	}
+	return all
+}
+
+const (
+	kib = 1 << 10
+	mib = 1 << 20
+
+	// streamRead is the reader's buffer in one-way runs, whatever the size of the writes.
+	streamRead = 64 * kib
+)
+
+var (
+	smallTrips  = workload{Kind: roundTrips, Size: 64, Conns: 1}
+	largeWrites = workload{Kind: oneWay, Size: 64 * kib, Conns: 1, Read: streamRead}
+	smallWrites = workload{Kind: oneWay, Size: 64, Conns: 1, Read: streamRead}
+	connecting  = workload{Kind: connects, Size: 64, Conns: 1}
+)
+
+func allRows() []row {
+	return slices.Concat(
+		hostRows(),
+		sweep(viaShm, 1, 4, 16, 64, 256, kib, 4*kib, 16*kib, 64*kib, 256*kib, mib, 4*mib),
+		harmRows(),
+		rdmaRows(),
+		sweep(viaRDMA, 1, 64, 4*kib, 256*kib, 4*mib),
+	)
+}
+
+func hostRows() []row {
+	againstLimit := func(name, title string, m metric, w workload, target float64) row {
+		return row{
+			name: name, title: title, metric: m, size: w.Size, target: target, ours: w.over(viaShm),
+			schedule: plainSchedule, pin: apart,
+			baselines: []program{w.over(viaRing)}, others: []program{ucx(w), w.over(viaUnix), w.over(viaTCP)},
+		}
+	}
+	againstTCP := func(name, title string, m metric, w workload, target float64) row {
+		return row{
+			name: name, title: title, metric: m, size: w.Size, target: target, ours: w.over(viaShm),
+			schedule: w.schedule(), pin: w.pinning(),
+			baselines: []program{w.over(viaTCP)}, others: []program{w.over(viaUnix)},
+		}
+	}
+	sdpDial, netDial := plainDials()
+	return []row{
+		againstLimit("shm-rtt", "64 B round trips", perSecond, smallTrips, 0.6),
+		againstLimit("shm-stream", "64 KiB writes, one way", bytesPerSecond, largeWrites, 0.8),
+		againstLimit("shm-small", "64 B writes, one way", perSecond, smallWrites, 0.6),
+		againstTCP("shm-conns", "64 B round trips on 64 connections", perSecond, workload{Kind: roundTrips, Size: 64, Conns: 64}, 5),
+		againstTCP("shm-http1", "net/http keep-alive, 1 KiB body, 1 client", perSecond, workload{Kind: httpGets, Size: kib, Conns: 1}, 1.5),
+		againstTCP("shm-http32", "net/http keep-alive, 1 KiB body, 32 clients", perSecond, workload{Kind: httpGets, Size: kib, Conns: 32}, 1.3),
+		againstTCP("shm-connect", "connect, one round trip, close", perSecond, connecting, 0.7),
+		againstTCP("shm-paced", "one round trip a millisecond", perCPUSecond, workload{Kind: pacedTrips, Size: 64, Conns: 1}, 0.8),
+		againstTCP("shm-grpc", "gRPC unary calls, 1 client", perSecond, workload{Kind: grpcCalls, Conns: 1}, 0),
+		{
+			name: "dial-plain", title: "dial a plain TCP server", metric: timeEach, target: 1.2,
+			schedule: plainSchedule, pin: apart, ours: sdpDial, baselines: []program{netDial},
+		},
+		{
+			name: fakeDeviceRow, title: "our own CPU for a 64 B Write and its Read", metric: timeEach, target: 300,
+			schedule: fakeDeviceSchedule, pin: together, ours: fakeDevice(),
+		},
+	}
+}
+
+func rdmaRows() []row {
+	againstRstream := func(via path, name, title string, m metric, w workload, target float64, others ...program) row {
+		w.Read = w.Size // as rstream reads
+		return row{
+			name: string(via) + "-" + name, title: title, metric: m, size: w.Size, needsRDMA: true, target: target,
+			schedule: rdmaSchedule, pin: apart,
+			ours: w.over(via), baselines: []program{rstream(w, false), rstream(w, true)}, others: others,
+		}
+	}
+	return []row{
+		againstRstream(viaRDMA, "rtt", "64 B round trips", perSecond, smallTrips, 0.8, perftest(smallTrips)),
+		againstRstream(viaRDMA, "stream", "64 KiB writes, one way", bytesPerSecond, largeWrites, 1, perftest(largeWrites)),
+		againstRstream(viaRDMA, "small", "64 B writes, one way", perSecond, smallWrites, 5),
+		{
+			name: "rdma-connect", title: "connect, one round trip, close", metric: timeEach, needsRDMA: true,
+			schedule: rdmaSchedule, pin: apart,
+			ours: connecting.over(viaRDMA), baselines: []program{connecting.over(viaTCP)},
+		},
+		againstRstream(viaRsocket, "rtt", "64 B round trips", perSecond, smallTrips, 0),
+		againstRstream(viaRsocket, "stream", "64 KiB writes, one way", bytesPerSecond, largeWrites, 0),
+	}
+}
+
+// sweep returns two rows for each size. Shared memory must not lose to TCP in any.
+func sweep(via path, sizes ...int) []row {
+	var rows []row
+	add := func(name, title string, m metric, w workload) {
+		r := row{
+			name: fmt.Sprintf("sweep-%s-%s-%d", via, name, w.Size), title: formatSize(w.Size) + title,
+			metric: m, size: w.Size, section: sweepSection, needsRDMA: via == viaRDMA, ours: w.over(via),
+			schedule: rdmaSweepSchedule, pin: apart,
+		}
+		if via == viaShm {
+			r.baselines, r.target, r.schedule = []program{w.over(viaTCP)}, 1, sweepSchedule
+		}
+		rows = append(rows, r)
+	}
+	for _, size := range sizes {
+		add("rtt", " round trips", timeEach, workload{Kind: roundTrips, Size: size, Conns: 1})
+	}
+	for _, size := range sizes {
+		add("stream", " writes, one way", bytesPerSecond, workload{Kind: oneWay, Size: size, Conns: 1, Read: streamRead})
+	}
+	return rows
+}
