@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/backlog"
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
@@ -95,7 +96,7 @@ func TestDialsThatWaitForRoomShareTheirTries(t *testing.T) {
 		t.Run(want.String(), func(t *testing.T) {
 			r := fakeSetup{card: ordinary}.rig(t, want)
 			counter := &idCounter{Host: r.client.card}
-			r.client.fabric.Store(fabric.New(counter, fabric.Config{MaxPinned: 1 << 30, FakeNet: fakeNet, Account: unconfined{}}))
+			r.client.useRDMA(counter, fabric.Config{MaxPinned: 1 << 30, Account: unconfined{}})
 			ln := r.fullListener(t)
 			before, start := counter.add(0), time.Now()
 			acceptAll := r.startDials(t, ln, dials)
@@ -117,7 +118,7 @@ func TestDialsThatWaitForRoomAllGetIn(t *testing.T) {
 
 // awaitLine returns once an RDMA dial is waiting for room at ln.
 func awaitLine(t *testing.T, ln net.Listener) {
-	key := backlog.Key{Transport: RDMA.String(), Addr: addrPort(ln.Addr().(*net.TCPAddr))}
+	key := backlog.Key{Transport: settings.RDMA, Addr: addrPort(ln.Addr().(*net.TCPAddr))}
 	eventually(t, "a line to form", func() bool { return backlog.Hurry(key) })
 }
 

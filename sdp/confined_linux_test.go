@@ -41,9 +41,9 @@ func confinedRig(t *testing.T, want Transport, limit int64) (*rig, *account) {
 	a.limit.Store(limit)
 	t.Cleanup(func() { eventually(t, "the account to be empty", func() bool { return a.taken.Load() == 0 }) })
 	r := fakeSetup{card: ordinary}.rig(t, want)
-	r.server.fabric.Store(fabric.New(r.server.card, fabric.Config{
-		MaxPinned: 1 << 30, FakeNet: fakeNet, MemoryTick: 20 * time.Millisecond, Account: a,
-	}))
+	r.server.useRDMA(r.server.card, fabric.Config{
+		MaxPinned: 1 << 30, MemoryTick: 20 * time.Millisecond, Account: a,
+	})
 	return r, a
 }
 

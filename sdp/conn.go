@@ -28,7 +28,6 @@ type conn struct {
 	in, out side
 
 	stream        transport.Stream
-	transport     Transport
 	network       string
 	local, remote *net.TCPAddr
 	counters      *counters
@@ -45,9 +44,9 @@ type conn struct {
 }
 
 // newConn must be called outside any synctest bubble.
-func (sc scope) newConn(s transport.Stream, t Transport, network string, o options, ends addrPair, acceptedBy *listener) *Conn {
+func (sc scope) newConn(s transport.Stream, network string, o options, ends addrPair, acceptedBy *listener) *Conn {
 	c := &conn{
-		stream: s, transport: t, network: network, counters: &sc.counters, options: o, ends: ends, acceptedBy: acceptedBy,
+		stream: s, network: network, counters: &sc.counters, options: o, ends: ends, acceptedBy: acceptedBy,
 		local: net.TCPAddrFromAddrPort(ends.local), remote: net.TCPAddrFromAddrPort(ends.remote),
 	}
 	c.in.init(s, transport.In, sc.env.Spin)
@@ -223,7 +222,7 @@ func (c *conn) close() (first bool) {
 	c.counters.close(c)
 	if l := c.acceptedBy; l != nil {
 		l.pairs.release(c.ends)
-		l.gate.Leave()
+		l.limit.Release()
 	}
 	return true
 }

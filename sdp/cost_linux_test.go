@@ -4,14 +4,17 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"reflect"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 	"github.com/sdpnet/sdpnet/verbs"
@@ -130,7 +133,8 @@ func TestConnectionsShareNoLockOnTheDataPath(t *testing.T) {
 		defer r.client.counters.mu.Unlock()
 		r.client.log.mu.Lock()
 		defer r.client.log.mu.Unlock()
-		if f := r.client.fabric.Load(); f != nil {
+		field := reflect.ValueOf(r.client.drivers[1]).Elem().FieldByName("fabric")
+		if f := (*atomic.Pointer[fabric.Fabric])(field.Addr().UnsafePointer()).Load(); f != nil {
 			defer f.Freeze()()
 		}
 		for range 1000 {

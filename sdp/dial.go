@@ -6,6 +6,8 @@ import (
 	"net/netip"
 	"syscall"
 	"time"
+
+	"github.com/sdpnet/sdpnet/internal/settings"
 )
 
 // Dial is [net.Dial] on the fastest transport that both ends have. The
@@ -71,7 +73,7 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 	if err != nil {
 		return nil, &net.OpError{Op: "dial", Net: network, Err: err}
 	}
-	if sc.allowed == TCP.only() {
+	if sc.Allowed == settings.TCP.Only() {
 		c, err := plain.DialContext(ctx, network, address)
 		if err == nil {
 			sc.counters.dialed[TCP].Add(1)
@@ -85,7 +87,7 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 		defer cancel()
 	}
 	plain.Timeout, plain.Deadline = 0, time.Time{}
-	call := &dialing{scope: sc, plain: plain, network: network}
+	call := &dialCall{scope: sc, plain: plain, network: network}
 	if local != nil {
 		call.local = addrPort(local)
 	}
@@ -110,8 +112,8 @@ func (d *Dialer) deadline() time.Time {
 	return t
 }
 
-// A dialing is one call of Dial.
-type dialing struct {
+// A dialCall is one call of Dial.
+type dialCall struct {
 	scope
 	plain   net.Dialer
 	network string

@@ -7,17 +7,11 @@ import (
 	"os"
 	"syscall"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
-	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
-	"github.com/sdpnet/sdpnet/sdp/internal/shm"
-	"github.com/sdpnet/sdpnet/verbs"
+	"github.com/sdpnet/sdpnet/sdp/internal/spare"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 var errNotAllowed = errors.New("not allowed by SDP_TRANSPORTS or Transports")
-
-func outOfDescriptors(err error) bool {
-	return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE)
-}
 
 // descriptorError is package net's error for having no descriptor. It has to be
 // a bare errno for the error around it to be temporary.
@@ -28,16 +22,16 @@ func descriptorError(call string, err error) error {
 	return os.NewSyscallError(call, syscall.EMFILE)
 }
 
-// dialFailure gives the reason for a failed dial package net's shape.
-func dialFailure(ctx context.Context, why error) error {
+// dialError gives a driver's error the shape that package net's has for the same cause.
+func dialError(ctx context.Context, why error) error {
 	switch {
-	case outOfDescriptors(why):
+	case spare.OutOfDescriptors(why):
 		return descriptorError("socket", why)
 	case errors.Is(ctx.Err(), context.Canceled):
 		return canceledError{}
 	case ctx.Err() != nil, errors.Is(why, context.DeadlineExceeded), errors.Is(why, syscall.ETIMEDOUT):
 		return timeoutError{why}
-	case errors.Is(why, shm.ErrNoListener):
+	case transport.ReasonOf(why) == transport.NoListener && !errors.Is(why, syscall.ECONNREFUSED):
 		why = fmt.Errorf("%w: %w", syscall.ECONNREFUSED, why)
 	}
 	return os.NewSyscallError("connect", why)
@@ -53,8 +47,8 @@ func (canceledError) Unwrap() error { return context.Canceled }
 type timeoutError struct{ cause error }
 
 func (e timeoutError) Error() string {
-	if errors.Is(e.cause, fabric.ErrSilent) {
-		return fabric.ErrSilent.Error() + ": i/o timeout"
+	if silence, ok := errors.AsType[*transport.Error](e.cause); ok && silence.Reason == transport.NoAnswer {
+		return silence.Error() + ": i/o timeout" // without the cause's own words for a timeout
 	}
 	if e.cause == context.DeadlineExceeded { //nolint:errorlint // bare, it has nothing to add
 		return "i/o timeout"
@@ -67,27 +61,3 @@ func (timeoutError) Timeout() bool { return true }
 func (timeoutError) Temporary() bool { return true }
 
 func (e timeoutError) Unwrap() []error { return []error{e.cause, context.DeadlineExceeded} }
-
-// fallbackReason sorts the errors that lead to TCP, for Stats.Fallbacks.
-func fallbackReason(err error) string {
-	if errors.Is(err, shm.ErrNoListener) {
-		return "no-listener"
-	}
-	switch reject := rejection(err); {
-	case errors.Is(err, fabric.ErrUnavailable):
-		return "no-rdma"
-	case errors.Is(err, fabric.ErrSilent):
-		return "no-answer"
-	case errors.Is(err, shm.ErrMemoryShort), errors.Is(err, fabric.ErrNoMemory), reject != nil && reject.Reason == sdpwire.NoMemory:
-		return "no-memory"
-	case errors.Is(err, fabric.ErrWrongDevice):
-		return "wrong-device"
-	case errors.Is(err, verbs.ErrNoDevice), errors.Is(err, fabric.ErrLoopback):
-		return "no-route"
-	case reject != nil && reject.Reason == 0:
-		return "no-listener"
-	case reject != nil:
-		return "refused"
-	}
-	return "other"
-}

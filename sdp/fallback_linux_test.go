@@ -15,7 +15,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+	"github.com/sdpnet/sdpnet/sdp/internal/peers"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
 	"github.com/sdpnet/sdpnet/verbs"
 )
@@ -75,7 +77,10 @@ func TestASilentHostIsRememberedAndProbed(t *testing.T) {
 	start := time.Now()
 	r.connect(t, ln, TCP)
 	assert.GreaterOrEqual(t, time.Since(start), 500*time.Millisecond)
-	require.True(t, r.client.hosts.Skip(ln.l.bound))
+	silence := func() error {
+		return r.client.peers.Failure(peers.Key{Transport: settings.RDMA, Host: ln.l.bound.Addr()}, ln.l.bound.Port())
+	}
+	require.ErrorIs(t, silence(), fabric.ErrSilent)
 
 	// A dial that asked the card would now fail.
 	r.client.card.FailOpen(syscall.EMFILE)
@@ -84,7 +89,7 @@ func TestASilentHostIsRememberedAndProbed(t *testing.T) {
 	assert.Equal(t, map[string]uint64{"no-answer": 2}, r.client.stats().Fallbacks)
 
 	r.server.card.Continue()
-	eventually(t, "a probe to get through", func() bool { return !r.client.hosts.Skip(ln.l.bound) })
+	eventually(t, "a probe to get through", func() bool { return silence() == nil })
 	requireNoArrival(t, ln)
 	r.connect(t, ln, RDMA)
 }

@@ -8,20 +8,19 @@ import (
 	"net"
 	"net/netip"
 	"runtime"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
-	"github.com/sdpnet/sdpnet/sdp/internal/shm"
+	"github.com/sdpnet/sdpnet/sdp/internal/spare"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
-const (
-	defaultBacklog = 4096 // Linux's for TCP
-	portAttempts   = 5
-)
+// portAttempts is how many ports a listener on port 0 tries, to find one that is free
+// on every transport. A clash is rare, so a few are enough.
+const portAttempts = 5
 
 // Listen is [net.Listen] on every transport at once. It goes on without those
 // that can't be had: see [Listener.TransportErr]. For "tcp", "tcp4" and "tcp6"
@@ -108,12 +107,13 @@ func (lc *ListenConfig) newListener(sc scope, network, host string, tcp *net.TCP
 		// A Multipath TCP socket doesn't report its zone.
 		l.bound = netip.AddrPortFrom(l.bound.Addr().WithZone(zone), l.bound.Port())
 	}
-	l.gate = transport.NewGate(lc.MaxConns, func() { l.tcpConns.sweep(l.gate) })
+	l.limit = transport.NewConnLimit(lc.MaxConns, func() { l.tcpConns.releaseClosed(l.limit) })
 	l.deadline.changed = l.onDeadline
 	return l
 }
 
-// open starts the transports beside TCP, and fails if that leaves none allowed.
+// open has each allowed driver listen beside TCP. It goes on without those that fail,
+// unless that leaves no allowed transport or the cause is a lack of descriptors.
 func (l *listener) open(backlog int) error {
 	raw, err := l.tcp.SyscallConn()
 	if err == nil && backlog > 0 {
@@ -122,78 +122,66 @@ func (l *listener) open(backlog int) error {
 	if err != nil {
 		return err
 	}
-	// Control may have narrowed the socket, and no transport may be wider.
+	// Control may have narrowed what the socket serves, and no transport may serve more.
 	v6only, device := socketScope(raw)
-	v6only = v6only || l.network == "tcp6"
-	if device != "" {
-		err := fmt.Errorf("only TCP can be bound to interface %s; listen on its address instead", device)
-		l.missing[SharedMemory], l.missing[RDMA], l.missing[Rsocket] = err, err, err
-	}
-	if l.allowed.has(SharedMemory) && device == "" {
-		ln, err := shm.Listen(l.bound, v6only, backlog)
-		if l.missing[SharedMemory] = err; err == nil {
-			l.shm = ln
-			if l.allowed.has(TCP) {
-				ln.AllowFallback()
+	config := transport.ListenConfig{Config: l.Config, Addr: l.bound, V6Only: v6only || l.network == "tcp6", Backlog: backlog, Limit: l.limit}
+
+	var failures []error
+	for _, driver := range l.drivers {
+		err := l.openDriver(driver, config, device)
+		if spare.OutOfDescriptors(err) {
+			return descriptorError("socket", err)
+		}
+		for t := range (l.Allowed & driver.Transports()).All() {
+			if l.missing[t] = err; err != nil && !slices.ContainsFunc(failures, func(e error) bool { return errors.Is(e, err) }) {
+				failures = append(failures, fmt.Errorf("%v: %w", t, err))
 			}
 		}
 	}
-	if l.allowed.hasFabric() && device == "" {
-		err := l.openFabric(v6only, backlog)
-		l.missing[RDMA], l.missing[Rsocket] = err, err
-	}
-
-	var causes []error
-	working := false
-	for t := TCP; t.valid(); t++ {
-		switch err := l.missing[t]; {
-		case !l.allowed.has(t):
-			l.missing[t] = errNotAllowed
-		case err == nil:
-			working = true
-		case outOfDescriptors(err):
-			return descriptorError("socket", err)
-		case t != Rsocket || !l.allowed.has(RDMA): // they fail together
-			causes = append(causes, fmt.Errorf("%v: %w", t, err))
-		}
-	}
-	if working {
+	if l.CanFallBack() || len(l.listeners) > 0 {
 		return nil
 	}
-	return errors.Join(causes...)
+	return errors.Join(failures...)
 }
 
-func (l *listener) openFabric(v6only bool, backlog int) (err error) {
-	if backlog == 0 {
-		backlog = defaultBacklog
+// openDriver does nothing unless one of the driver's transports is allowed. device is
+// the interface that the TCP socket is bound to, if any.
+func (l *listener) openDriver(driver transport.Driver, config transport.ListenConfig, device string) error {
+	switch {
+	case l.Allowed&driver.Transports() == 0:
+		return nil
+	case device != "":
+		return fmt.Errorf("only TCP can be bound to interface %s; listen on its address instead", device)
 	}
-	config := fabric.ListenConfig{
-		Addr: l.bound, V6Only: v6only, Devices: l.devices,
-		Backlog: backlog, Gate: l.gate, Greet: l.allowed.greet,
-	}
-	l.rdmaLn, err = l.rdma().Listen(config)
-	if errors.Is(err, syscall.EADDRINUSE) && !l.allowed.has(TCP) && !l.allowed.has(SharedMemory) {
-		// Software iWARP runs over that very TCP port.
+	ln, err := driver.Listen(config)
+	if errors.Is(err, syscall.EADDRINUSE) && l.Allowed&^driver.Transports() == 0 {
+		// The conflict may be with our own socket: software iWARP runs over that very
+		// TCP port. No other transport is allowed, so nothing else needs the socket.
 		_ = l.tcp.Close()
-		l.rdmaLn, err = l.rdma().Listen(config)
+		ln, err = driver.Listen(config)
+	}
+	if err == nil {
+		l.listeners = append(l.listeners, ln)
 	}
 	return err
 }
 
+// portTaken reports whether another program has the port on one of the transports.
 func (l *listener) portTaken() bool {
 	return errors.Is(errors.Join(l.missing[:]...), syscall.EADDRINUSE)
 }
 
+// start gives each open transport a goroutine that accepts on it.
 func (l *listener) start() {
-	go l.pump(l.acceptTCP)
-	if l.shm != nil {
-		go l.pump(l.acceptShm)
+	go l.acceptLoop(l.acceptTCP)
+	for _, ln := range l.listeners {
+		go l.acceptLoop(func() arrival {
+			s, err := ln.Accept()
+			return arrival{stream: s, err: err}
+		})
 	}
-	if l.rdmaLn != nil {
-		go l.pump(l.acceptFabric)
-	}
-	for t := TCP; t.valid(); t++ {
-		if err := l.missing[t]; err != nil && l.allowed.has(t) {
+	for t := range l.Allowed.All() {
+		if err := l.missing[t]; err != nil {
 			l.log.log(slog.LevelInfo, "sdp: listening without a transport",
 				slog.String("address", l.addr.String()), slog.String("transport", t.String()), slog.Any("error", err))
 		}

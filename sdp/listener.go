@@ -13,9 +13,9 @@ import (
 	"time"
 	"weak"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
-	"github.com/sdpnet/sdpnet/sdp/internal/shm"
+	"github.com/sdpnet/sdpnet/sdp/internal/spare"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
@@ -37,13 +37,12 @@ type listener struct {
 	addr    *net.TCPAddr
 	bound   netip.AddrPort // addr, as the transports take it
 	options options
-	missing [Rsocket + 1]error
 
-	tcp    *net.TCPListener
-	shm    *shm.Listener
-	rdmaLn *fabric.Listener
+	tcp       *net.TCPListener
+	listeners []transport.Listener             // of the drivers that could listen
+	missing   [settings.MaxTransport + 1]error // why an allowed transport has none
 
-	gate     *transport.Gate
+	limit    *transport.ConnLimit
 	tcpConns tcpConns
 	pairs    pairTable
 	// Each transport offers one arrival at a time, so Accept takes them in turn.
@@ -57,10 +56,9 @@ type listener struct {
 
 // An arrival is a TCP connection, a stream or an error.
 type arrival struct {
-	tcp       *net.TCPConn
-	stream    transport.Stream
-	transport Transport
-	err       error
+	tcp    *net.TCPConn
+	stream transport.Stream
+	err    error
 }
 
 func (a arrival) reset() {
@@ -91,7 +89,7 @@ func (l *Listener) Accept() (net.Conn, error) {
 			return a.tcp, nil
 		}
 		var c *Conn
-		if realtime.Do(func() { c = l.l.adopt(a.stream, a.transport) }); c != nil {
+		if realtime.Do(func() { c = l.l.adopt(a.stream) }); c != nil {
 			return c, nil
 		}
 	}
@@ -99,15 +97,15 @@ func (l *Listener) Accept() (net.Conn, error) {
 
 // adopt makes a Conn of a stream that has arrived. If the client's address has
 // no port left to tell it apart by, it resets the stream and returns nil.
-func (l *listener) adopt(s transport.Stream, t Transport) *Conn {
-	ends, ok := l.pairs.claim(endsOf(s))
+func (l *listener) adopt(s transport.Stream) *Conn {
+	ends, ok := l.pairs.claim(addrsOf(s))
 	if !ok {
 		s.Abort()
-		l.gate.Leave()
+		l.limit.Release()
 		return nil
 	}
-	l.counters.accepted[t].Add(1)
-	return l.newConn(s, t, l.network, l.options, ends, l)
+	l.counters.accepted[s.Transport()].Add(1)
+	return l.newConn(s, l.network, l.options, ends, l)
 }
 
 func (l *listener) next() arrival {
@@ -148,15 +146,15 @@ func (l *listener) onDeadline(passed bool) {
 	}
 }
 
-// pump offers one transport's arrivals to Accept until the transport closes.
-func (l *listener) pump(accept func() arrival) {
+// acceptLoop offers one transport's arrivals to Accept, until that transport closes.
+func (l *listener) acceptLoop(accept func() arrival) {
 	for {
 		a := accept()
 		var stale <-chan time.Time
 		switch {
 		case errors.Is(a.err, net.ErrClosed):
 			return
-		case outOfDescriptors(a.err):
+		case spare.OutOfDescriptors(a.err):
 			a.err = descriptorError("accept4", a.err)
 			fallthrough
 		case a.err != nil:
@@ -178,33 +176,18 @@ func (l *listener) acceptTCP() arrival {
 		if op := (*net.OpError)(nil); errors.As(err, &op) {
 			return arrival{err: op.Err}
 		}
-		a := arrival{tcp: c, transport: TCP, err: err}
+		a := arrival{tcp: c, err: err}
 		if err != nil {
 			return a
 		}
-		if l.allowed.has(TCP) && l.gate.Enter() {
-			if l.gate != nil {
+		if l.Allowed.Has(settings.TCP) && l.limit.Acquire() {
+			if l.limit != nil {
 				l.tcpConns.add(c)
 			}
 			return a
 		}
 		a.reset()
 	}
-}
-
-func (l *listener) acceptShm() arrival {
-	for {
-		s, err := l.shm.Accept()
-		if err != nil || l.gate.Enter() {
-			return arrival{stream: s, transport: SharedMemory, err: err}
-		}
-		s.Abort()
-	}
-}
-
-func (l *listener) acceptFabric() arrival {
-	s, err := l.rdmaLn.Accept()
-	return arrival{stream: s, transport: fabricTransport(s), err: err}
 }
 
 // Close implements [net.Listener]. Connections that Accept has returned stay open.
@@ -225,13 +208,11 @@ func (l *listener) close() (first bool) {
 	if l.closed.Swap(true) {
 		return false
 	}
-	// TCP goes first, or a dial that raced with us would land on it.
+	// Transports close in the reverse of the order in which dials try them. Otherwise a
+	// dial that raced with us would end up on a slower one.
 	_ = l.tcp.Close()
-	if l.rdmaLn != nil {
-		_ = l.rdmaLn.Close()
-	}
-	if l.shm != nil {
-		_ = l.shm.Close()
+	for _, ln := range slices.Backward(l.listeners) {
+		_ = ln.Close()
 	}
 	l.deadline.set(time.Time{})
 	close(l.done)
@@ -260,8 +241,11 @@ func (l *Listener) SetDeadline(t time.Time) error {
 
 // TransportErr returns nil if Listen started transport t, and otherwise why not.
 func (l *Listener) TransportErr(t Transport) error {
-	if !l.ok() || !t.valid() {
+	switch t := settings.Transport(t); {
+	case !l.ok() || !l.l.transports().Has(t):
 		return syscall.EINVAL
+	case !l.l.Allowed.Has(t):
+		return errNotAllowed
 	}
 	return l.l.missing[t]
 }
@@ -279,7 +263,7 @@ func (t *tcpConns) add(c *net.TCPConn) {
 	t.open = append(t.open, weak.Make(c))
 }
 
-func (t *tcpConns) sweep(gate *transport.Gate) {
+func (t *tcpConns) releaseClosed(limit *transport.ConnLimit) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.open = slices.DeleteFunc(t.open, func(p weak.Pointer[net.TCPConn]) bool {
@@ -288,7 +272,7 @@ func (t *tcpConns) sweep(gate *transport.Gate) {
 				return false
 			}
 		}
-		gate.Leave()
+		limit.Release()
 		return true
 	})
 }

@@ -19,7 +19,7 @@ var ephemeralPorts = sync.OnceValues(limits.EphemeralPorts)
 // An addrPair is the addresses of a connection's two ends.
 type addrPair struct{ local, remote netip.AddrPort }
 
-func endsOf(s transport.Stream) addrPair {
+func addrsOf(s transport.Stream) addrPair {
 	local, remote := s.Addrs()
 	return addrPair{local, remote}
 }

@@ -18,7 +18,7 @@ import (
 
 // vetBinds has each Bind on the node's card fail with vet's error, if it has one.
 func (n node) vetBinds(vet func(netip.AddrPort) error) {
-	n.fabric.Store(fabric.New(vettedHost{n.card, vet}, fabric.Config{MaxPinned: 1 << 30, FakeNet: fakeNet, Fault: n.log.fault}))
+	n.useRDMA(vettedHost{n.card, vet}, fabric.Config{MaxPinned: 1 << 30, Fault: n.log.fault})
 }
 
 type vettedHost struct {

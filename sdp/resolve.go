@@ -16,18 +16,18 @@ const (
 )
 
 // suits reports whether a is of the network's family, and the local address's.
-func (d *dialing) suits(a netip.Addr) bool {
+func (d *dialCall) suits(a netip.Addr) bool {
 	if from := d.local.Addr(); from.IsValid() && !from.IsUnspecified() && !a.IsUnspecified() && from.Is4() != a.Is4() {
 		return false
 	}
 	return d.inNetwork(a)
 }
 
-func (d *dialing) inNetwork(a netip.Addr) bool {
+func (d *dialCall) inNetwork(a netip.Addr) bool {
 	return d.network == "tcp" || a.Unmap().Is4() == (d.network == "tcp4")
 }
 
-func (d *dialing) resolve(ctx context.Context, address string) ([]netip.AddrPort, error) {
+func (d *dialCall) resolve(ctx context.Context, address string) ([]netip.AddrPort, error) {
 	host, service, err := net.SplitHostPort(address)
 	if err != nil {
 		return nil, err
@@ -68,7 +68,7 @@ func (d *dialing) resolve(ctx context.Context, address string) ([]netip.AddrPort
 
 // dialFamilies races the first address's family against the other, which starts
 // late (RFC 6555).
-func (d *dialing) dialFamilies(ctx context.Context, addrs []netip.AddrPort) (net.Conn, error) {
+func (d *dialCall) dialFamilies(ctx context.Context, addrs []netip.AddrPort) (net.Conn, error) {
 	is4 := addrs[0].Addr().Is4()
 	first := slices.DeleteFunc(slices.Clone(addrs), func(a netip.AddrPort) bool { return a.Addr().Is4() != is4 })
 	second := slices.DeleteFunc(slices.Clone(addrs), func(a netip.AddrPort) bool { return a.Addr().Is4() == is4 })
@@ -115,7 +115,7 @@ func (d *dialing) dialFamilies(ctx context.Context, addrs []netip.AddrPort) (net
 }
 
 // dialInTurn gives each address a share of the time, and returns the first error.
-func (d *dialing) dialInTurn(ctx context.Context, addrs []netip.AddrPort) (net.Conn, error) {
+func (d *dialCall) dialInTurn(ctx context.Context, addrs []netip.AddrPort) (net.Conn, error) {
 	var firstErr error
 	for i, a := range addrs {
 		attempt, cancel := ctx, context.CancelFunc(func() {})

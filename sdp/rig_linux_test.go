@@ -15,7 +15,12 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
+	"github.com/sdpnet/sdpnet/sdp/internal/shm"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
+	"github.com/sdpnet/sdpnet/verbs"
 )
 
 // patience bounds the wait for something that must happen.
@@ -23,7 +28,6 @@ const patience = time.Minute
 
 // Fake cards sit on loopback addresses, so that real TCP works beside them.
 var (
-	fakeNet    = netip.MustParsePrefix("127.77.0.0/16")
 	serverAddr = netip.MustParseAddr("127.77.0.1")
 	clientAddr = netip.MustParseAddr("127.77.0.2")
 )
@@ -63,16 +67,16 @@ func (f fakeSetup) node(t testing.TB, network *fake.Network, addr netip.Addr) no
 		// The peer hears of an early close only when the id goes, and must not time out first.
 		n.card.SetTiming(fake.Timing{Send: patience})
 	}
-	config := fabric.Config{MaxPinned: 1 << 30, FakeNet: fakeNet, Fault: n.log.fault, Account: unconfined{}}
+	config := fabric.Config{MaxPinned: 1 << 30, Account: unconfined{}}
 	if f.budget > 0 {
 		config.MaxPinned = f.budget
 	}
 	if f.tweak != nil {
 		f.tweak(&config)
 	}
-	n.fabric.Store(fabric.New(n.card, config))
+	n.useRDMA(n.card, config)
 	t.Cleanup(func() {
-		n.hosts.Forget()
+		n.card.FailOpen(verbs.ErrNoDevice) // so that probes of a silent host leave the device alone
 		assert.EventuallyWithT(t, func(c *assert.CollectT) {
 			assert.Zero(c, n.card.Live())
 			assert.Zero(c, n.stats().PinnedBytes)
@@ -80,6 +84,14 @@ func (f fakeSetup) node(t testing.TB, network *fake.Network, addr netip.Addr) no
 		assert.Empty(t, n.card.Violations())
 	})
 	return n
+}
+
+// useRDMA gives the node the drivers of a real process, but with RDMA on host.
+func (n node) useRDMA(host provider.Host, config fabric.Config) {
+	n.drivers = []transport.Driver{
+		shm.Driver{Peers: &n.peers},
+		rdma.NewDriver(rdma.Config{Host: host, Peers: &n.peers, Fault: n.log.fault, Fabric: config}),
+	}
 }
 
 // rig returns two nodes on fake cards that use only transport want.
@@ -93,7 +105,7 @@ func (f fakeSetup) rig(t testing.TB, want Transport) *rig {
 
 // localRig has both ends in this process, on its loopback address.
 func localRig(want Transport) *rig {
-	n := node{stack: &process}
+	n := node{stack: processStack()}
 	return &rig{server: n, client: n, host: "127.0.0.1", want: want, allowed: []Transport{want}}
 }
 

@@ -1,89 +1,70 @@
 package sdp
 
 import (
+	"cmp"
 	"fmt"
 	"net"
 	"net/netip"
 	"sync"
-	"sync/atomic"
 
 	"github.com/sdpnet/sdpnet/internal/settings"
-	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
 	"github.com/sdpnet/sdpnet/sdp/internal/peers"
-	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
-// maxDefaultPinned is the budget where the locked-memory limit allows more.
-const maxDefaultPinned = 1 << 30
-
-// A stack is the state that a process's connections share. Tests make their own,
-// on fake cards.
+// A stack is the state that all the connections of a process share.
 type stack struct {
-	fabricOnce sync.Once
-	fabric     atomic.Pointer[fabric.Fabric]
-	hosts      peers.Table
-	absence    atomic.Pointer[absence]
-	counters   counters
-	log        logger
+	drivers  []transport.Driver
+	peers    peers.Table
+	counters counters
+	log      logger
 }
 
-var process stack
+// processStack returns the stack that the public API uses. Making it opens nothing.
+var processStack = sync.OnceValue(func() *stack {
+	s := &stack{}
+	s.drivers = systemDrivers(s)
+	return s
+})
+
+// transports returns TCP and those of the drivers.
+func (s *stack) transports() settings.TransportSet {
+	all := settings.TCP.Only()
+	for _, d := range s.drivers {
+		all |= d.Transports()
+	}
+	return all
+}
 
 // A scope is a stack with the settings of one Listen or Dial.
 type scope struct {
 	*stack
-	env     *settings.Settings
-	allowed transportSet
-	devices []string
+	transport.Config
+	env *settings.Settings
 }
 
+// newScope reads the environment, and lets the caller's fields override it. A nil
+// stack means the process's.
 func newScope(s *stack, transports []Transport, devices []string) (scope, error) {
 	env, err := settings.Read()
 	if err != nil {
 		return scope{}, err
 	}
-	sc := scope{stack: s, env: env, allowed: transportSet(env.Transports), devices: env.Devices}
-	if s == nil {
-		sc.stack = &process
-	}
+	sc := scope{stack: cmp.Or(s, processStack()), env: env, Config: transport.Config{Allowed: env.Transports, Devices: env.Devices}}
 	sc.log.env.Store(env)
 	if len(devices) > 0 {
-		sc.devices = devices
+		sc.Devices = devices
 	}
 	if len(transports) > 0 {
-		sc.allowed = 0
+		sc.Allowed = 0
 	}
 	for _, t := range transports {
-		if !t.valid() {
+		if !sc.transports().Has(settings.Transport(t)) {
 			return scope{}, fmt.Errorf("unknown transport %d in Transports", uint8(t))
 		}
-		sc.allowed |= t.only()
+		sc.Allowed |= settings.Transport(t).Only()
 	}
 	return sc, nil
-}
-
-// rdma returns the fabric, whose settings are those in force at its first use.
-func (sc scope) rdma() *fabric.Fabric {
-	sc.fabricOnce.Do(func() {
-		sc.fabric.CompareAndSwap(nil, fabric.New(provider.System(), sc.fabricConfig(sc.env)))
-	})
-	return sc.fabric.Load()
-}
-
-func (s *stack) fabricConfig(env *settings.Settings) fabric.Config {
-	return fabric.Config{
-		MaxPinned: pinnedBudget(env), Workers: env.Workers, TOS: env.TOS, HasTOS: env.HasTOS,
-		Fault: s.log.fault,
-	}
-}
-
-// pinnedBudget leaves a quarter of the locked-memory limit for the queues that
-// cards pin, and for the rest of the program.
-func pinnedBudget(env *settings.Settings) int64 {
-	if env.MaxPinned > 0 {
-		return env.MaxPinned
-	}
-	return int64(min(lockedMemoryLimit()/4*3, maxDefaultPinned))
 }
 
 // addrPort returns a's address in the form that transports take.

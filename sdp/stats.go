@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 
 	"github.com/sdpnet/sdpnet/internal/settings"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // ConnStats counts what has happened on a connection.
@@ -41,7 +42,7 @@ type Stats struct {
 
 // ReadStats returns the process's counters. It takes the lock of each open RDMA
 // connection in turn, so it can hold up a Read or Write there for a moment.
-func ReadStats() Stats { return process.stats() }
+func ReadStats() Stats { return processStack().stats() }
 
 // Stats returns the connection's counters, even after Close.
 func (c *Conn) Stats() ConnStats {
@@ -67,11 +68,11 @@ func (s *ConnStats) add(more ConnStats) {
 // counters sums over connections on demand, so that they share nothing while
 // they carry bytes.
 type counters struct {
-	dialed, accepted [Rsocket + 1]atomic.Uint64
+	dialed, accepted [settings.MaxTransport + 1]atomic.Uint64
 
 	mu        sync.Mutex
 	live      map[*conn]struct{}
-	past      [Rsocket + 1]ConnStats
+	past      [settings.MaxTransport + 1]ConnStats
 	fallbacks map[string]uint64
 }
 
@@ -89,7 +90,7 @@ func (k *counters) close(c *conn) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	delete(k.live, c)
-	k.past[c.transport].add(final)
+	k.past[c.stream.Transport()].add(final)
 }
 
 func (k *counters) fellBack(reason string) {
@@ -103,7 +104,7 @@ func (k *counters) fellBack(reason string) {
 
 func (s *stack) stats() Stats {
 	k := &s.counters
-	stats := Stats{Transports: map[Transport]TransportStats{}, Fallbacks: map[string]uint64{}, Workers: map[string][]int{}}
+	stats := Stats{Transports: map[Transport]TransportStats{}, Fallbacks: map[string]uint64{}}
 	k.mu.Lock()
 	live, past := maps.Clone(k.live), k.past
 	maps.Copy(stats.Fallbacks, k.fallbacks)
@@ -111,17 +112,18 @@ func (s *stack) stats() Stats {
 
 	var open [len(past)]uint64
 	for c := range live {
-		open[c.transport]++
-		past[c.transport].add(c.stats())
+		open[c.stream.Transport()]++
+		past[c.stream.Transport()].add(c.stats())
 	}
-	for t := TCP; t.valid(); t++ {
-		stats.Transports[t] = TransportStats{k.dialed[t].Load(), k.accepted[t].Load(), open[t], past[t]}
+	for t := range s.transports().All() {
+		stats.Transports[Transport(t)] = TransportStats{k.dialed[t].Load(), k.accepted[t].Load(), open[t], past[t]}
 	}
-	if f := s.fabric.Load(); f != nil {
-		stats.PinnedBytes, stats.PinnedBudget = f.Pinned()
-		stats.Workers = f.Workers()
-	} else if env, err := settings.Read(); err == nil {
-		stats.PinnedBudget = pinnedBudget(env)
+	usage := transport.Usage{Workers: map[string][]int{}}
+	for _, d := range s.drivers {
+		if reporter, ok := d.(transport.UsageReporter); ok {
+			reporter.AddUsage(&usage)
+		}
 	}
+	stats.PinnedBytes, stats.PinnedBudget, stats.Workers = usage.PinnedBytes, usage.PinnedBudget, usage.Workers
 	return stats
 }

@@ -2,37 +2,11 @@ package sdp
 
 import (
 	"io"
-	"math"
 	"os"
-	"slices"
-	"strings"
 	"syscall"
 
 	"golang.org/x/sys/unix"
 )
-
-func lockedMemoryLimit() uint64 {
-	if mayLockAnything() {
-		return math.MaxUint64
-	}
-	var limit unix.Rlimit
-	if unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil {
-		return 8 << 20
-	}
-	return limit.Cur
-}
-
-// mayLockAnything reports whether the process has CAP_IPC_LOCK, which counts only
-// in the first user namespace.
-func mayLockAnything() bool {
-	var sets [2]unix.CapUserData
-	if unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0]) != nil ||
-		sets[0].Effective&(1<<unix.CAP_IPC_LOCK) == 0 {
-		return false
-	}
-	users, err := os.ReadFile("/proc/self/uid_map")
-	return err != nil || slices.Equal(strings.Fields(string(users)), []string{"0", "0", "4294967295"})
-}
 
 // socketScope returns what a listening socket's options add to its address.
 func socketScope(raw syscall.RawConn) (v6only bool, device string) {

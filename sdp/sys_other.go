@@ -9,8 +9,6 @@ import (
 
 // Off Linux every connection is TCP, with the system's own backlog.
 
-func lockedMemoryLimit() uint64 { return 0 }
-
 func socketScope(syscall.RawConn) (v6only bool, device string) { return false, "" }
 
 func setBacklog(syscall.RawConn, int) error { return nil }

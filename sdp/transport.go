@@ -3,7 +3,6 @@ package sdp
 import (
 	"fmt"
 	"net"
-	"slices"
 	"strings"
 
 	"github.com/sdpnet/sdpnet/internal/settings"
@@ -21,26 +20,19 @@ const (
 	Rsocket                           // the rsockets protocol on a queue pair
 )
 
-func (t Transport) valid() bool { return t >= TCP && t <= Rsocket }
-
 // String returns the transport's name, as SDP_TRANSPORTS takes it.
-func (t Transport) String() string {
-	if !t.valid() {
-		return "unknown"
-	}
-	return settings.TransportNames[t-1]
-}
+func (t Transport) String() string { return settings.Transport(t).String() }
 
 // MarshalText returns the transport's name.
 func (t Transport) MarshalText() ([]byte, error) { return []byte(t.String()), nil }
 
 // UnmarshalText reads a transport's name, in any case.
 func (t *Transport) UnmarshalText(text []byte) error {
-	i := slices.Index(settings.TransportNames[:], strings.ToLower(strings.TrimSpace(string(text))))
-	if i < 0 {
+	parsed, ok := settings.ParseTransport(strings.ToLower(strings.TrimSpace(string(text))))
+	if !ok {
 		return fmt.Errorf("unknown transport %q: the names are shm, rdma, rsocket and tcp", text)
 	}
-	*t = Transport(i + 1)
+	*t = Transport(parsed)
 	return nil
 }
 
@@ -50,10 +42,10 @@ func TransportOf(c net.Conn) Transport {
 	for {
 		switch inner := c.(type) {
 		case *Conn:
-			if inner == nil || inner.c == nil {
+			if !inner.ok() {
 				return 0
 			}
-			return inner.c.transport
+			return Transport(inner.c.stream.Transport())
 		case *net.TCPConn:
 			return TCP
 		case interface{ NetConn() net.Conn }:
@@ -64,15 +56,7 @@ func TransportOf(c net.Conn) Transport {
 	}
 }
 
-// A transportSet has a bit for each transport.
-type transportSet uint8
-
-func (t Transport) only() transportSet { return 1 << (t - 1) }
-
-func (s transportSet) has(t Transport) bool { return t.valid() && s&t.only() != 0 }
-
-func (s transportSet) hasFabric() bool { return s.has(RDMA) || s.has(Rsocket) }
-
+// accelerated reports whether the network is one that the drivers can carry.
 func accelerated(network string) bool {
 	return network == "tcp" || network == "tcp4" || network == "tcp6"
 }

@@ -14,18 +14,12 @@ import (
 	"unicode"
 )
 
-// TransportNames are the transports, in the order of sdp.Transport's values from 1.
-var TransportNames = [...]string{"tcp", "shm", "rdma", "rsocket"}
-
-// AllTransports has the bit of every transport.
-const AllTransports = 1<<len(TransportNames) - 1
-
 // Adaptive is the Spin of a process that leaves the choice to us.
 const Adaptive time.Duration = -1
 
 // Settings are the variables' values, with defaults for those that are unset.
 type Settings struct {
-	Transports uint8 // bit i allows TransportNames[i]
+	Transports TransportSet
 	Devices    []string
 	MaxPinned  int64 // 0 derives it
 	Workers    int   // 0 derives it
@@ -102,13 +96,13 @@ func (s *Settings) setTransports(value string) bool {
 		if name == "rsockets" {
 			name = "rsocket"
 		}
-		switch i := slices.Index(TransportNames[:], name); {
+		switch t, ok := ParseTransport(name); {
 		case name == "all":
 			s.Transports = AllTransports
-		case i < 0:
+		case !ok:
 			return false
 		default:
-			s.Transports |= 1 << i
+			s.Transports |= t.Only()
 		}
 	}
 	return s.Transports != 0

@@ -11,11 +11,13 @@ import (
 	"net/netip"
 	"sync"
 	"time"
+
+	"github.com/sdpnet/sdpnet/internal/settings"
 )
 
 // A Key names a destination. Each transport has a backlog of its own.
 type Key struct {
-	Transport string
+	Transport settings.Transport
 	Addr      netip.AddrPort
 	// From is the source address, if the dial chose one. The path from it may be
 	// dead while others work, so its dials must not stand ahead of theirs.

@@ -9,6 +9,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"go.uber.org/goleak"
+
+	"github.com/sdpnet/sdpnet/internal/settings"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -33,7 +35,7 @@ type listener struct {
 
 func inBubble(t *testing.T, test func(t *testing.T, l *listener)) {
 	synctest.Test(t, func(t *testing.T) {
-		l := &listener{key: Key{Transport: "test"}, start: time.Now()}
+		l := &listener{key: Key{Transport: settings.RDMA}, start: time.Now()}
 		test(t, l)
 		l.dials.Wait()
 		assert.Empty(t, lines)
@@ -99,7 +101,7 @@ func TestDialsGetInByOrderOfArrival(t *testing.T) {
 func TestDestinationsHaveTheirOwnLines(t *testing.T) {
 	inBubble(t, func(t *testing.T, l *listener) {
 		l.dial(t.Context(), t, 0, nil)
-		assert.NoError(t, Wait(t.Context(), Key{Transport: "other"}, first, longest, func() bool { return true }))
+		assert.NoError(t, Wait(t.Context(), Key{Transport: settings.SharedMemory}, first, longest, func() bool { return true }))
 		assert.Equal(t, first, time.Since(l.start))
 		l.makeRoom(1)
 	})

@@ -26,20 +26,12 @@ type Route struct {
 // Dial connects with the protocol that factory makes. If it fails, the
 // listener's program has seen nothing.
 func (f *Fabric) Dial(ctx context.Context, route Route, factory Factory) (transport.Stream, error) {
-	if a := route.Remote.Addr(); a.IsUnspecified() || f.IsLoopback(a) {
-		return nil, fmt.Errorf("%w: %w", syscall.EADDRNOTAVAIL, ErrLoopback)
-	}
 	s, err := f.dialOnce(ctx, route, factory)
 	if reject := (*RejectError)(nil); errors.As(err, &reject) && reject.status == rejectStale {
 		// The peer remembered an old queue pair of the same number, and has now forgotten it.
 		return f.dialOnce(ctx, route, factory)
 	}
 	return s, err
-}
-
-// IsLoopback reports whether a is a loopback address, which RDMA can't reach.
-func (f *Fabric) IsLoopback(a netip.Addr) bool {
-	return a.IsLoopback() && !f.config.FakeNet.Contains(a)
 }
 
 func (f *Fabric) dialOnce(ctx context.Context, route Route, factory Factory) (transport.Stream, error) {

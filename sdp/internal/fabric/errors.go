@@ -7,15 +7,17 @@ import (
 
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
 // Causes that a dialler tells apart.
 var (
-	ErrUnavailable = errors.New("RDMA is unavailable")
-	ErrSilent      = errors.New("no answer over RDMA; the peer may have no device")
-	ErrWrongDevice = errors.New("RDMA device not allowed")
-	ErrLoopback    = errors.New("RDMA can't use a loopback address; use the address of the RDMA interface")
+	ErrUnavailable = transport.NewError(transport.Unavailable, "RDMA is unavailable")
+	ErrSilent      = transport.NewError(transport.NoAnswer, "no answer over RDMA; the peer may have no device")
+	ErrWrongDevice = transport.NewError(transport.WrongDevice, "RDMA device not allowed")
+	ErrLoopback    = fmt.Errorf("%w: %w", syscall.EADDRNOTAVAIL,
+		transport.NewError(transport.NotApplicable, "RDMA can't use a loopback address; use the address of the RDMA interface"))
 )
 
 // errFlushed is all that is known when a queue pair stops for a reason not given.

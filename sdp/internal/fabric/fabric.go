@@ -35,8 +35,6 @@ type Config struct {
 	MemoryTick time.Duration
 	// Account is nil, for the process's, except in tests.
 	Account Account
-	// FakeNet holds the loopback addresses that a test has given to fake cards.
-	FakeNet netip.Prefix
 }
 
 // A Fabric is a process's use of one host's RDMA stack. While it has no

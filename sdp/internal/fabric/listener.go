@@ -32,7 +32,7 @@ type ListenConfig struct {
 	Devices []string // those allowed; none means all
 	Backlog int      // most connections in their handshake or waiting for Accept
 	// Gate is entered for each connection. Whoever accepts it must leave.
-	Gate *transport.Gate
+	Gate *transport.ConnLimit
 	// Greet reads a hello, and returns the protocol for it or why there is none.
 	// With neither, the reject doesn't say that we are one of ours.
 	Greet func(hello []byte) (Factory, sdpwire.Reason)
@@ -57,9 +57,9 @@ type Listener struct {
 
 // Listen starts a listener.
 func (f *Fabric) Listen(config ListenConfig) (*Listener, error) {
-	if f.IsLoopback(config.Addr.Addr()) {
+	if f.host.IsLoopback(config.Addr.Addr()) {
 		// The connection manager would take it for a wildcard.
-		return nil, fmt.Errorf("%w: %w", syscall.EADDRNOTAVAIL, ErrLoopback)
+		return nil, ErrLoopback
 	}
 	ln := &Listener{f: f, config: config, ready: make(chan struct{}, 1), pending: map[*Link]struct{}{}}
 	ln.ctx, ln.cancel = context.WithCancel(context.Background())
@@ -138,7 +138,7 @@ func (ln *Listener) unbind() {
 func (ln *Listener) serves(id provider.ID) bool {
 	bound, local, remote := ln.config.Addr.Addr(), id.LocalAddr().Addr().Unmap(), id.RemoteAddr().Addr().Unmap()
 	switch {
-	case ln.f.IsLoopback(remote) || ln.f.IsLoopback(local) || checkDevice(id.Device(), ln.config.Devices) != nil:
+	case ln.f.host.IsLoopback(remote) || ln.f.host.IsLoopback(local) || checkDevice(id.Device(), ln.config.Devices) != nil:
 		return false
 	case !bound.IsUnspecified():
 		return bound.WithZone("") == local.WithZone("")
@@ -177,7 +177,7 @@ func (ln *Listener) admit(l *Link) sdpwire.Reason {
 		return sdpwire.NotOffered
 	case len(ln.pending) >= ln.config.Backlog:
 		return sdpwire.BacklogFull
-	case !ln.config.Gate.Enter():
+	case !ln.config.Gate.Acquire():
 		return sdpwire.TooManyConns
 	}
 	ln.pending[l] = struct{}{}
@@ -261,7 +261,7 @@ func (ln *Listener) onHandshake(l *Link, live bool) {
 		return
 	}
 	delete(ln.pending, l)
-	ln.config.Gate.Leave()
+	ln.config.Gate.Release()
 }
 
 // Accept waits for a connection, for one caller at a time. An error other than

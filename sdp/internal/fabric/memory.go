@@ -13,6 +13,7 @@ import (
 
 	"github.com/sdpnet/sdpnet/bufpool"
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // A Share is a part of the budget for registered memory.
@@ -48,7 +49,7 @@ type Elastic interface {
 const recallWait = 2 * time.Second
 
 // ErrNoMemory means that a connection could not have its registered memory.
-var ErrNoMemory = errors.New("out of registered memory")
+var ErrNoMemory = transport.NewError(transport.NoMemory, "out of registered memory")
 
 type memory struct {
 	f         *Fabric

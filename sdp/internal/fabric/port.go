@@ -63,5 +63,8 @@ func (l *Link) resolveAddr(route Route) error {
 		}
 		l.f.ports.skip()
 	}
+	if route.Local.Port() != 0 {
+		route.Local = netip.AddrPortFrom(from, route.Local.Port())
+	}
 	return l.id.ResolveAddr(route.Local, route.Remote, resolveTimeout)
 }

@@ -1,5 +1,8 @@
-// Package peers remembers which hosts answer over RDMA, so that only the first
-// dial to a silent one pays for finding out.
+// Package peers is the one cache of what dials have learned about other hosts, so
+// that only the first dial pays for finding out that a transport can't reach one.
+//
+// A stale entry can only send a dial on to the next transport. It never makes a
+// dial reach the wrong program.
 package peers
 
 import (
@@ -7,83 +10,118 @@ import (
 	"net/netip"
 	"sync"
 	"time"
+
+	"github.com/sdpnet/sdpnet/internal/settings"
 )
 
 const (
-	firstPatience = 500 * time.Millisecond
-	knownPatience = 5 * time.Second // for a host that has answered lately
-	lately        = time.Minute
+	// firstTimeout is how long a dial waits for a host that we know nothing of. It
+	// is many round trips within a site, and less than TCP's first retransmission.
+	firstTimeout = 500 * time.Millisecond
+	// knownTimeout is for a host that has answered within recently. Such a host is
+	// more likely to be busy with a burst of dials than to have lost its device.
+	knownTimeout = 5 * time.Second
+	recently     = time.Minute
 
+	// failureLifetime is how long a failure that is cheap to find again is trusted.
+	failureLifetime = time.Second
+
+	// A silent host is probed at once, and then at intervals that double. It is
+	// forgotten when no dial has asked about it for forgetAfter.
 	probeTimeout  = 2 * time.Second
 	firstInterval = time.Second
 	lastInterval  = time.Minute
-	forgetAfter   = 10 * time.Minute // with no dial to a silent host
+	forgetAfter   = 10 * time.Minute
 
-	maxHosts  = 4096
-	maxProbes = 16 // at once
+	// These bound the table's memory, and the queue pairs that probes hold at once.
+	// A host can have an entry for shared memory and one for RDMA.
+	maxEntries = 2 * 4096
+	maxProbes  = 16
 )
+
+// A Key is a host as one transport sees it. With the zero Host, it stands for all hosts.
+type Key struct {
+	Transport settings.Transport
+	Host      netip.Addr
+}
 
 // A Probe returns nil if the host answers a request to the port.
 type Probe func(ctx context.Context, port uint16) error
 
-// A Table is a bounded memory of hosts. The zero value is empty.
+// A Table is a bounded cache. The zero value is empty. Its methods must be called
+// outside any synctest bubble that the table itself is not in.
 type Table struct {
 	mu      sync.Mutex
-	hosts   map[netip.Addr]*host
+	entries map[Key]*entry
 	probing int
 }
 
-// A host has either answered or been silent. A change makes a new one.
-type host struct {
+// An entry says that a host has answered, has failed or is silent. A change from
+// one of those to another makes a new entry.
+type entry struct {
 	answered time.Time
-	wanted   time.Time   // when a dial last passed it over
-	port     uint16      // that dial's; it may be one stopped program that is silent
-	timer    *time.Timer // for the next probe, if it is silent
+
+	failure error
+	expires time.Time // of the failure, unless the host is silent
+
+	// A silent host's failure lasts until a probe gets through.
+	nextProbe *time.Timer
+	asked     time.Time // when a dial last asked about it
+	port      uint16    // of that dial, since what is silent may be just one stopped program
 }
 
-// Skip reports whether the host is known to be silent.
-func (t *Table) Skip(to netip.AddrPort) bool {
+// Failure returns the remembered reason why a dial to the port would fail, or nil.
+func (t *Table) Failure(k Key, port uint16) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	h := t.hosts[to.Addr()]
-	if h == nil || h.timer == nil {
-		return false
+	switch e := t.entries[k]; {
+	case e == nil:
+	case e.nextProbe != nil:
+		e.asked, e.port = time.Now(), port
+		return e.failure
+	case time.Now().Before(e.expires):
+		return e.failure
 	}
-	h.wanted, h.port = time.Now(), to.Port()
-	return true
+	return nil
 }
 
-// Patience returns how long a dial should wait for the host's answer.
-func (t *Table) Patience(addr netip.Addr) time.Duration {
+// Timeout returns how long a dial that can fall back should wait for the host's answer.
+func (t *Table) Timeout(k Key) time.Duration {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if h := t.hosts[addr]; h != nil && time.Since(h.answered) < lately {
-		return knownPatience
+	if e := t.entries[k]; e != nil && time.Since(e.answered) < recently {
+		return knownTimeout
 	}
-	return firstPatience
+	return firstTimeout
 }
 
-// Answered records an answer from the host, even a refusal.
-func (t *Table) Answered(addr netip.Addr) {
+// Answered records an answer from the host, even if it was a refusal.
+func (t *Table) Answered(k Key) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.put(addr, &host{answered: time.Now()})
+	t.put(k, &entry{answered: time.Now()})
 }
 
-// Silent records that a dial which began at start had no answer. The host is then
-// skipped until a probe gets through, unless it has answered another dial since,
-// or had answered lately and was not given its time.
-func (t *Table) Silent(to netip.AddrPort, start time.Time, probe Probe) {
-	addr := to.Addr()
+// Failed records a failure, which Failure returns for the next second.
+func (t *Table) Failed(k Key, failure error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if old := t.hosts[addr]; old != nil && (old.timer != nil || old.answered.After(start) ||
-		time.Since(old.answered) < lately && time.Since(start) < knownPatience) {
+	t.put(k, &entry{failure: failure, expires: time.Now().Add(failureLifetime)})
+}
+
+// Silent records that a dial to the port, which began at start, had no answer. Failure
+// then returns failure until a probe gets through. The silence is ignored if the host
+// has answered another dial since, or had answered recently and was not given its time.
+func (t *Table) Silent(k Key, port uint16, start time.Time, failure error, probe Probe) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if old := t.entries[k]; old != nil && (old.nextProbe != nil || old.answered.After(start) ||
+		time.Since(old.answered) < recently && time.Since(start) < knownTimeout) {
 		return
 	}
-	h, interval := &host{wanted: time.Now(), port: to.Port()}, firstInterval
-	h.timer = time.AfterFunc(0, func() {
-		port, ok := t.startProbe(addr, h)
+	e, interval := &entry{failure: failure, asked: time.Now(), port: port}, firstInterval
+	e.nextProbe = time.AfterFunc(0, func() {
+		port, ok := t.startProbe(k, e)
 		if !ok {
 			return
 		}
@@ -95,58 +133,48 @@ func (t *Table) Silent(to netip.AddrPort, start time.Time, probe Probe) {
 		defer t.mu.Unlock()
 		t.probing--
 		if err == nil {
-			t.put(addr, &host{answered: time.Now()})
-		} else if t.hosts[addr] == h {
-			next := interval
+			t.put(k, &entry{answered: time.Now()})
+		} else if t.entries[k] == e {
+			e.nextProbe.Reset(interval)
 			interval = min(2*interval, lastInterval)
-			h.timer.Reset(next)
 		}
 	})
-	t.put(addr, h)
+	t.put(k, e)
 }
 
-func (t *Table) startProbe(addr netip.Addr, h *host) (port uint16, ok bool) {
+func (t *Table) startProbe(k Key, e *entry) (port uint16, ok bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	switch {
-	case t.hosts[addr] != h:
-	case time.Since(h.wanted) > forgetAfter:
-		delete(t.hosts, addr)
+	case t.entries[k] != e:
+	case time.Since(e.asked) > forgetAfter:
+		delete(t.entries, k)
 	case t.probing >= maxProbes:
-		h.timer.Reset(probeTimeout)
+		e.nextProbe.Reset(probeTimeout)
 	default:
 		t.probing++
-		return h.port, true
+		return e.port, true
 	}
 	return 0, false
 }
 
-// Forget empties the table, which ends its probing.
-func (t *Table) Forget() {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	for addr := range t.hosts {
-		t.drop(addr)
+func (t *Table) put(k Key, e *entry) {
+	if t.entries == nil {
+		t.entries = map[Key]*entry{}
 	}
-}
-
-func (t *Table) put(addr netip.Addr, h *host) {
-	if t.hosts == nil {
-		t.hosts = map[netip.Addr]*host{}
-	}
-	t.drop(addr)
-	for other := range t.hosts {
-		if len(t.hosts) < maxHosts {
+	t.drop(k)
+	for other := range t.entries {
+		if len(t.entries) < maxEntries {
 			break
 		}
-		t.drop(other) // the order is random, which is fair enough
+		t.drop(other) // a map's order is random, so this evicts at random
 	}
-	t.hosts[addr] = h
+	t.entries[k] = e
 }
 
-func (t *Table) drop(addr netip.Addr) {
-	if h := t.hosts[addr]; h != nil && h.timer != nil {
-		h.timer.Stop()
+func (t *Table) drop(k Key) {
+	if e := t.entries[k]; e != nil && e.nextProbe != nil {
+		e.nextProbe.Stop()
 	}
-	delete(t.hosts, addr)
+	delete(t.entries, k)
 }

@@ -13,15 +13,18 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
+
+	"github.com/sdpnet/sdpnet/internal/settings"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 var (
-	peer      = netip.MustParseAddr("192.0.2.7")
-	service   = netip.AddrPortFrom(peer, 80)
+	peer      = Key{settings.RDMA, netip.MustParseAddr("192.0.2.7")}
 	errSilent = errors.New("silent")
 )
+
+const port = 80
 
 func TestProbesBackOffUntilTheHostAnswers(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
@@ -29,8 +32,8 @@ func TestProbesBackOffUntilTheHostAnswers(t *testing.T) {
 		var mu sync.Mutex
 		var at []int
 		start := time.Now()
-		assert.Equal(t, 500*time.Millisecond, table.Patience(peer))
-		table.Silent(service, start, func(context.Context, uint16) error {
+		assert.Equal(t, 500*time.Millisecond, table.Timeout(peer))
+		table.Silent(peer, port, start, errSilent, func(context.Context, uint16) error {
 			mu.Lock()
 			defer mu.Unlock()
 			if at = append(at, int(time.Since(start).Seconds())); len(at) < 9 {
@@ -39,12 +42,12 @@ func TestProbesBackOffUntilTheHostAnswers(t *testing.T) {
 			return nil
 		})
 		time.Sleep(180 * time.Second)
-		assert.True(t, table.Skip(service))
+		assert.ErrorIs(t, table.Failure(peer, port), errSilent)
 		time.Sleep(10 * time.Second)
-		assert.False(t, table.Skip(service))
-		assert.Equal(t, 5*time.Second, table.Patience(peer))
+		assert.NoError(t, table.Failure(peer, port))
+		assert.Equal(t, 5*time.Second, table.Timeout(peer))
 		time.Sleep(time.Hour)
-		assert.Equal(t, 500*time.Millisecond, table.Patience(peer))
+		assert.Equal(t, 500*time.Millisecond, table.Timeout(peer))
 		mu.Lock()
 		defer mu.Unlock()
 		assert.Equal(t, []int{0, 1, 3, 7, 15, 31, 63, 123, 183}, at)
@@ -57,21 +60,20 @@ func TestAHostThatAnsweredMeanwhileIsNotDemoted(t *testing.T) {
 		start := time.Now()
 		time.Sleep(time.Second)
 		table.Answered(peer)
-		table.Silent(service, start, func(context.Context, uint16) error { return errSilent })
-		assert.False(t, table.Skip(service))
+		table.Silent(peer, port, start, errSilent, func(context.Context, uint16) error { return errSilent })
+		assert.NoError(t, table.Failure(peer, port))
 	})
 }
 
 func TestAHostThatAnsweredLatelyGetsItsWholeTime(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var table Table
-		defer table.Forget()
 		table.Answered(peer)
-		for _, waited := range []time.Duration{20 * time.Millisecond, knownPatience} {
+		for _, waited := range []time.Duration{20 * time.Millisecond, knownTimeout} {
 			start := time.Now()
 			time.Sleep(waited)
-			table.Silent(service, start, func(context.Context, uint16) error { return errSilent })
-			assert.Equal(t, waited == knownPatience, table.Skip(service))
+			table.Silent(peer, port, start, errSilent, func(context.Context, uint16) error { return errSilent })
+			assert.Equal(t, waited == knownTimeout, table.Failure(peer, port) != nil)
 		}
 	})
 }
@@ -79,17 +81,17 @@ func TestAHostThatAnsweredLatelyGetsItsWholeTime(t *testing.T) {
 func TestOneStoppedProgramDoesNotKeepItsHostSilent(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var table Table
-		table.Silent(service, time.Now(), func(_ context.Context, port uint16) error {
-			if port == service.Port() {
+		table.Silent(peer, port, time.Now(), errSilent, func(_ context.Context, probed uint16) error {
+			if probed == port {
 				return errSilent
 			}
 			return nil
 		})
 		synctest.Wait()
-		healthy := netip.AddrPortFrom(peer, 443)
-		require.True(t, table.Skip(healthy))
+		const healthy = 443
+		require.ErrorIs(t, table.Failure(peer, healthy), errSilent)
 		time.Sleep(2 * firstInterval)
-		assert.False(t, table.Skip(healthy))
+		assert.NoError(t, table.Failure(peer, healthy))
 	})
 }
 
@@ -100,10 +102,10 @@ func TestTheTableIsBoundedAndForgets(t *testing.T) {
 		size := func() int {
 			table.mu.Lock()
 			defer table.mu.Unlock()
-			return len(table.hosts)
+			return len(table.entries)
 		}
-		for addr, i := peer, 0; i < maxHosts+100; addr, i = addr.Next(), i+1 {
-			table.Silent(netip.AddrPortFrom(addr, 80), time.Now(), func(ctx context.Context, _ uint16) error {
+		for addr, i := peer.Host, 0; i < maxEntries+100; addr, i = addr.Next(), i+1 {
+			table.Silent(Key{settings.RDMA, addr}, port, time.Now(), errSilent, func(ctx context.Context, _ uint16) error {
 				if n := running.Add(1); n > most.Load() {
 					most.Store(n)
 				}
@@ -112,10 +114,24 @@ func TestTheTableIsBoundedAndForgets(t *testing.T) {
 				return ctx.Err()
 			})
 		}
-		require.Equal(t, maxHosts, size())
+		require.Equal(t, maxEntries, size())
 		time.Sleep(forgetAfter + 2*lastInterval)
 		assert.Zero(t, size())
 		assert.Positive(t, most.Load())
 		assert.LessOrEqual(t, most.Load(), int32(maxProbes))
+	})
+}
+
+func TestAFailureLastsASecondForItsTransportAndHost(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var table Table
+		failure := errors.New("failure")
+		table.Failed(peer, failure)
+		time.Sleep(time.Second - 1)
+		assert.ErrorIs(t, table.Failure(peer, port), failure)
+		assert.NoError(t, table.Failure(Key{settings.SharedMemory, peer.Host}, port))
+		assert.NoError(t, table.Failure(Key{peer.Transport, peer.Host.Next()}, port))
+		time.Sleep(1)
+		assert.NoError(t, table.Failure(peer, port))
 	})
 }

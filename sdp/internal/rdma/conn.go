@@ -9,6 +9,7 @@ import (
 	"syscall"
 
 	"github.com/sdpnet/sdpnet/bufpool"
+	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
@@ -161,6 +162,9 @@ func (c *conn) Tune(t transport.Tuning) {
 		c.Link.Advance()
 	}
 }
+
+// Transport implements transport.Stream.
+func (*conn) Transport() settings.Transport { return settings.RDMA }
 
 // Stalls implements transport.Stream.
 func (c *conn) Stalls() (credit, memory uint64) {

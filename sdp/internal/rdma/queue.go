@@ -23,8 +23,8 @@ func (r *ring[T]) pop() T {
 	return v
 }
 
-// A backlog holds unread bytes in ordinary memory, and no more than it needs.
-type backlog struct {
+// A chunkQueue holds unread bytes in ordinary memory, and no more than it needs.
+type chunkQueue struct {
 	chunks     *sync.Pool
 	head, tail *chunk
 }
@@ -42,7 +42,7 @@ var (
 	smallChunks = sync.Pool{New: func() any { return &chunk{data: make([]byte, windowStep)} }}
 )
 
-func (b *backlog) write(p []byte) {
+func (b *chunkQueue) write(p []byte) {
 	for len(p) > 0 {
 		if b.tail == nil || b.tail.end == len(b.tail.data) {
 			c := b.chunks.Get().(*chunk)
@@ -60,7 +60,7 @@ func (b *backlog) write(p []byte) {
 }
 
 // peek returns the first bytes, which stay put until they are skipped.
-func (b *backlog) peek() []byte {
+func (b *chunkQueue) peek() []byte {
 	if b.head == nil {
 		return nil
 	}
@@ -68,7 +68,7 @@ func (b *backlog) peek() []byte {
 }
 
 // skip drops n bytes, at most those that peek gave.
-func (b *backlog) skip(n int) {
+func (b *chunkQueue) skip(n int) {
 	c := b.head
 	if c.start += n; c.start < c.end {
 		return

@@ -22,7 +22,7 @@ type inbox struct {
 	stock    stock
 	posted   ring[*buffer]
 	front    segment // taken out for a loan, so that the rest can move
-	backlog  backlog
+	backlog  chunkQueue
 	segments ring[segment]
 	lent     int
 	holding  bool // the loan is of registered memory

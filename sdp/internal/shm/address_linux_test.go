@@ -107,7 +107,7 @@ func TestAddressesMeanWhatTheyDoInTCP(t *testing.T) {
 			local, _ := netip.ParseAddr(from)
 			remote := netip.AddrPortFrom(netip.MustParseAddr(to), addr.Port())
 			src, dst, ok := tcpPair(t, local, remote)
-			s, err := Dial(t.Context(), netip.AddrPortFrom(local, 0), remote)
+			s, err := dialFrom(t.Context(), netip.AddrPortFrom(local, 0), remote)
 			require.Equal(t, ok, err == nil, "%s, dialling %s: %v", bound, route, err)
 			if ok {
 				connected++
@@ -132,7 +132,7 @@ func TestWildcardCapturesNoOtherHost(t *testing.T) {
 	l := listenOn(t, netip.MustParseAddrPort("[::]:80"), false, 0)
 	for _, other := range []string{"10.1.0.9:80", "10.9.9.9:80", "224.0.0.1:80", "[fd00::9]:80", "[fe80::1%v1]:80", "[fe80::9%v0]:80"} {
 		for range 2 { // the second is remembered
-			_, err := Dial(t.Context(), netip.AddrPort{}, netip.MustParseAddrPort(other))
+			_, err := dialFrom(t.Context(), netip.AddrPort{}, netip.MustParseAddrPort(other))
 			require.ErrorIs(t, err, ErrNoListener, other)
 		}
 	}
@@ -144,15 +144,15 @@ func TestWildcardCapturesNoOtherHost(t *testing.T) {
 
 func TestChosenSourcePort(t *testing.T) {
 	l, addr := listen(t)
-	_, err := Dial(t.Context(), reserve(t), addr)
+	_, err := dialFrom(t.Context(), reserve(t), addr)
 	require.ErrorIs(t, err, unix.EADDRINUSE, "TCP has it")
 
 	// The reservation on 127.0.0.1 keeps others off the number.
 	local := netip.AddrPortFrom(loopback4.Next(), reserve(t).Port())
-	s, err := Dial(t.Context(), local, addr)
+	s, err := dialFrom(t.Context(), local, addr)
 	own(t, s, err)
 	require.Equal(t, local, accept(t, l).remote)
-	_, err = Dial(t.Context(), local, addr)
+	_, err = dialFrom(t.Context(), local, addr)
 	require.ErrorIs(t, err, unix.EADDRINUSE, "the first connection has it")
 }
 

@@ -16,7 +16,7 @@ const benchSpin = 20000
 
 // serveChild takes one client at a time. Its first byte says what to do.
 func serveChild(addr netip.AddrPort) {
-	l, err := Listen(addr, false, 0)
+	l, err := listenAt(addr, false, 0)
 	must(err)
 	fmt.Println("listening")
 	for buf := make([]byte, 64<<10); ; {
@@ -97,7 +97,7 @@ func BenchmarkFailingDial(b *testing.B) {
 	var s transport.Stream
 	var err error
 	for b.Loop() {
-		s, err = Dial(context.Background(), netip.AddrPort{}, addr)
+		s, err = dialFrom(context.Background(), netip.AddrPort{}, addr)
 	}
 	require.Nil(b, s)
 	require.ErrorIs(b, err, ErrNoListener)

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
@@ -179,6 +180,9 @@ func (c *conn) whileOpen(f func()) {
 func (c *conn) Stalls() (credit, memory uint64) {
 	return c.out.creditStalls.Load(), c.out.memoryStalls.Load()
 }
+
+// Transport implements transport.Stream.
+func (*conn) Transport() settings.Transport { return settings.SharedMemory }
 
 // Addrs implements transport.Stream.
 func (c *conn) Addrs() (local, remote netip.AddrPort) { return c.local, c.remote }

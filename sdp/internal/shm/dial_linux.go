@@ -11,7 +11,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/backlog"
+	"github.com/sdpnet/sdpnet/sdp/internal/peers"
+	"github.com/sdpnet/sdpnet/sdp/internal/spare"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
@@ -27,27 +30,14 @@ const (
 
 var errSignDown = fmt.Errorf("%w: it is short of memory or mappings, or is not allowed to receive a memfd", ErrNoListener)
 
-// Dial connects to the listener that serves remote. local may be zero, or have
-// a zero port. Dial needs nothing from the listener's program, and the listener
-// never accepts a connection for which Dial failed.
-func Dial(ctx context.Context, local, remote netip.AddrPort) (transport.Stream, error) {
-	d := dial{local: local, remote: remote}
-	return d.run(ctx)
-}
-
-// DialQuickly is Dial with a spare socket that is kept between calls. That holds
-// a descriptor for a moment, and may miss a listener, so the caller needs a fallback.
-// It also leaves the connection to that fallback while buffer memory is short.
-func DialQuickly(ctx context.Context, local, remote netip.AddrPort) (transport.Stream, error) {
-	d := dial{local: local, remote: remote, quick: true}
-	return d.run(ctx)
-}
-
-func (d *dial) run(ctx context.Context) (transport.Stream, error) {
+// Dial implements transport.Dialer. It needs nothing from the listener's program.
+func (driver Driver) Dial(ctx context.Context, config transport.DialConfig) (transport.Stream, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	if !d.remote.IsValid() || latelyForeign(d.remote.Addr()) {
+	d := dial{local: config.Local, remote: config.Remote, canFallBack: config.CanFallBack()}
+	host := peers.Key{Transport: settings.SharedMemory, Host: d.remote.Addr()}
+	if !d.remote.IsValid() || driver.Peers.Failure(host, d.remote.Port()) != nil {
 		return nil, ErrNoListener
 	}
 	if err := d.lookForSign(); err != nil {
@@ -59,7 +49,13 @@ func (d *dial) run(ctx context.Context) (transport.Stream, error) {
 	if crowded() {
 		return nil, errTooManyMappings
 	}
-	return d.connect(ctx)
+	s, err := d.connect(ctx)
+	if d.foreign && !host.Host.IsUnspecified() {
+		// A proxy that listens on the port that its backends use would otherwise wake its
+		// own listener, and look up a route, on every dial.
+		driver.Peers.Failed(host, err)
+	}
+	return s, err
 }
 
 // connect is the rest of a dial, once a listener's sign has been found.
@@ -88,21 +84,29 @@ type dial struct {
 	local, remote netip.AddrPort // as given
 	hello         hello
 	wildcard      bool // the listener is on the wildcard address
-	quick         bool
+	canFallBack   bool
+	foreign       bool // the destination has proved to be another host's
 	toSelf        bool // for the self-test, which must pass even as a user that checkOwner distrusts
 }
 
 // lookForSign is all that happens in the common case, in which nobody is there.
 func (d *dial) lookForSign() error {
-	take, give := newSeeker, closeSocket
-	if d.quick {
-		take, give = takeSeeker, keepSeeker
+	// The spare socket may be of another network namespace, and so miss a listener.
+	// Only a dial that can fall back uses it.
+	fd, kept, err := 0, false, error(nil)
+	if d.canFallBack {
+		fd, kept = spare.Take()
 	}
-	fd, err := take()
-	if err != nil {
-		return err
+	if !kept {
+		if fd, err = unixSocket(unix.SOCK_DGRAM); err != nil {
+			return err
+		}
 	}
-	defer give(fd)
+	if d.canFallBack {
+		defer spare.Keep(fd, closeSocket)
+	} else {
+		defer closeSocket(fd)
+	}
 	h := &d.hello
 	h.dst = netip.AddrPortFrom(destination(bare(d.local.Addr()), bare(d.remote.Addr())), d.remote.Port())
 	if h.zone, err = zoneIndex(fd, d.remote.Addr()); err != nil {
@@ -118,7 +122,7 @@ func (d *dial) lookForSign() error {
 		return errSignDown
 	}
 	// Only a listener that serves TCP too has version 2's sign.
-	if errno == 0 && d.quick && memoryShort() && connect(fd, signName(d.appendName(buf[:0], version2))) == 0 {
+	if errno == 0 && d.canFallBack && memoryShort() && connect(fd, signName(d.appendName(buf[:0], version2))) == 0 {
 		return ErrMemoryShort
 	}
 	return connectError(errno)
@@ -179,10 +183,7 @@ func destination(src, dst netip.Addr) netip.Addr {
 func (d *dial) chooseSource() error {
 	h := &d.hello
 	src, err := localSource(h.dst.Addr(), h.zone)
-	if errors.Is(err, errNotLocal) {
-		if !d.remote.Addr().IsUnspecified() {
-			noteForeign(d.remote.Addr())
-		}
+	if d.foreign = errors.Is(err, errNotLocal); d.foreign {
 		return ErrNoListener
 	} else if err != nil {
 		return err
@@ -224,7 +225,7 @@ func (d *dial) enterBacklog(ctx context.Context) error {
 func (d *dial) awaitRoom(ctx context.Context, name []byte) (err error) {
 	var checked time.Time
 	fd, h := d.fd, d.hello
-	gaveUp := backlog.Wait(ctx, backlog.Key{Transport: "shm", Addr: h.dst}, firstRetry, longestBacklogRetry, func() bool {
+	gaveUp := backlog.Wait(ctx, backlog.Key{Transport: settings.SharedMemory, Addr: h.dst}, firstRetry, longestBacklogRetry, func() bool {
 		if errno := connect(fd, name); errno != unix.EAGAIN {
 			err = connectError(errno)
 			return true

@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/sdp/internal/spare"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
@@ -46,6 +47,7 @@ type Listener struct {
 	closed  atomic.Bool
 	// hasFallback is set if the clients that we turn away can use TCP instead.
 	hasFallback bool
+	limit       *transport.ConnLimit
 	pairs       openPairs
 
 	mu          sync.Mutex
@@ -80,22 +82,29 @@ type client struct {
 	expires time.Time
 }
 
-// Listen takes the names for addr, to which the caller has bound a TCP listener.
-// A backlog of 0 is the system's default.
-func Listen(addr netip.AddrPort, v6only bool, backlog int) (*Listener, error) {
+// Listen implements transport.Driver.
+func (Driver) Listen(config transport.ListenConfig) (transport.Listener, error) {
+	addr := config.Addr
 	if !addr.IsValid() || addr.Port() == 0 {
 		return nil, fmt.Errorf("shared memory needs a bound address, not %v: %w", addr, unix.EINVAL)
 	}
 	if err := checkKernel(); err != nil {
 		return nil, err
 	}
-	return newListener(addr, v6only, backlog)
+	l, err := newListener(addr, config.V6Only, config.Backlog)
+	if err != nil {
+		return nil, err
+	}
+	if l.limit = config.Limit; config.CanFallBack() {
+		l.allowFallback()
+	}
+	return l, nil
 }
 
-// AllowFallback says that the listener's clients can use TCP too, so that either
+// allowFallback says that the listener's clients can use TCP too, so that either
 // end may send them there while its buffer memory is short. Diallers learn of it from
 // a sign with version 2's name. It must be called before Accept.
-func (l *Listener) AllowFallback() {
+func (l *Listener) allowFallback() {
 	l.hasFallback = true
 	for _, d := range l.doors {
 		if d.version == version2 {
@@ -227,8 +236,12 @@ func (l *Listener) Accept() (transport.Stream, error) {
 	for {
 		pollErr := l.raw.Read(try)
 		switch {
-		case c != nil:
+		case c != nil && l.limit.Acquire():
 			return c, nil
+		case c != nil:
+			c.Abort()
+			c = nil
+			continue
 		case l.closed.Load():
 			return nil, net.ErrClosed
 		case err != nil:
@@ -253,7 +266,7 @@ func (l *Listener) setDeadline(t time.Time) {
 func (l *Listener) next() (*conn, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for dropped := false; !l.closed.Load(); {
+	for !l.closed.Load() {
 		if crowded() || l.hasFallback && memoryShort() {
 			l.lowerSigns(shortageRetry)
 		}
@@ -264,20 +277,20 @@ func (l *Listener) next() (*conn, error) {
 		}
 		var c *conn
 		if err == nil {
-			c, err = l.step(l.events[:n])
+			err = spare.Retry(func() (err error) {
+				c, err = l.step(l.events[:n])
+				return err
+			})
 		}
 		switch {
 		case c != nil:
 			return c, nil
 		case err == nil || errors.Is(err, unix.EINTR):
-		case !outOfDescriptors(err):
+		case !spare.OutOfDescriptors(err):
 			l.lastFailure = err
 			l.lowerSigns(shortageRetry)
 			l.setDeadline(time.Now().Add(shortageRetry))
 			return nil, nil
-		case !dropped:
-			DropSpare()
-			dropped = true
 		case !l.shed():
 			return nil, err
 		}

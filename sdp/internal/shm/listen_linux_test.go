@@ -140,14 +140,14 @@ func TestOtherVersionIsNotMet(t *testing.T) {
 	require.NoError(t, unix.Listen(fd, 1))
 	sign, err := unixSocket(unix.SOCK_DGRAM)
 	require.Zero(t, bind(closeLater(t, sign, err), []byte("\x00sdpnet/3/"+addr.String()+"?")))
-	_, err = Dial(t.Context(), netip.AddrPort{}, addr)
+	_, err = dialFrom(t.Context(), netip.AddrPort{}, addr)
 	require.ErrorIs(t, err, ErrNoListener)
 }
 
 func TestFailingDialLeavesNoTrace(t *testing.T) {
 	addr, before := reserve(t), descriptors(t)
 	var err error
-	require.Zero(t, testing.AllocsPerRun(100, func() { _, err = Dial(context.Background(), netip.AddrPort{}, addr) }))
+	require.Zero(t, testing.AllocsPerRun(100, func() { _, err = dialFrom(context.Background(), netip.AddrPort{}, addr) }))
 	require.ErrorIs(t, err, ErrNoListener)
 	require.Equal(t, before, descriptors(t))
 }
@@ -192,7 +192,7 @@ func TestListenerClose(t *testing.T) {
 	_, err := l.Accept()
 	require.ErrorIs(t, err, net.ErrClosed)
 	expectEnd(t, queued, unix.ECONNRESET)
-	_, err = Dial(t.Context(), netip.AddrPort{}, addr)
+	_, err = dialFrom(t.Context(), netip.AddrPort{}, addr)
 	require.ErrorIs(t, err, ErrNoListener)
 	expectNext(t, listenOn(t, addr, false, 0), addr)
 	send(t, a, parting)
@@ -210,12 +210,12 @@ func TestFullBacklogMakesDialWait(t *testing.T) {
 	before := descriptors(t)
 	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Millisecond)
 	defer cancel()
-	_, err := Dial(ctx, netip.AddrPort{}, addr)
+	_, err := dialFrom(ctx, netip.AddrPort{}, addr)
 	require.ErrorIs(t, err, context.DeadlineExceeded)
 	require.Equal(t, before, descriptors(t))
 
 	done := background(func() error {
-		s, err := Dial(t.Context(), netip.AddrPort{}, addr)
+		s, err := dialFrom(t.Context(), netip.AddrPort{}, addr)
 		if err == nil {
 			s.Close()
 		}
@@ -283,7 +283,7 @@ func TestOutOfDescriptors(t *testing.T) {
 		l, addr := listen(t)
 		free := exhaust(t)
 		for range 2 {
-			_, err := Dial(t.Context(), netip.AddrPort{}, addr)
+			_, err := dialFrom(t.Context(), netip.AddrPort{}, addr)
 			require.ErrorIs(t, err, unix.EMFILE)
 			free()
 		}
@@ -296,7 +296,7 @@ func TestOutOfDescriptors(t *testing.T) {
 		for range 3 { // the spare socket, the connection's, and the memfd
 			free()
 		}
-		c, err := DialQuickly(t.Context(), netip.AddrPort{}, addr)
+		c, err := dialWithFallback(t.Context(), addr)
 		require.NoError(t, err)
 		defer c.Close()
 		require.Equal(t, c.(*conn).local, accept(t, l).remote)

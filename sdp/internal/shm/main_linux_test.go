@@ -19,6 +19,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
+	"github.com/sdpnet/sdpnet/internal/settings"
+	"github.com/sdpnet/sdpnet/sdp/internal/peers"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
@@ -104,9 +106,25 @@ func reserve(t testing.TB) netip.AddrPort {
 	return addr
 }
 
+var driver = Driver{Peers: new(peers.Table)}
+
+func dialFrom(ctx context.Context, local, remote netip.AddrPort) (transport.Stream, error) {
+	return driver.Dial(ctx, transport.DialConfig{Local: local, Remote: remote})
+}
+
+func dialWithFallback(ctx context.Context, remote netip.AddrPort) (transport.Stream, error) {
+	return driver.Dial(ctx, transport.DialConfig{Config: transport.Config{Allowed: settings.AllTransports}, Remote: remote})
+}
+
+func listenAt(addr netip.AddrPort, v6only bool, backlog int) (*Listener, error) {
+	ln, err := driver.Listen(transport.ListenConfig{Addr: addr, V6Only: v6only, Backlog: backlog})
+	l, _ := ln.(*Listener)
+	return l, err
+}
+
 func listenOn(t testing.TB, addr netip.AddrPort, v6only bool, backlog int) *Listener {
 	t.Helper()
-	l, err := Listen(addr, v6only, backlog)
+	l, err := listenAt(addr, v6only, backlog)
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = l.Close() })
 	return l
@@ -129,7 +147,7 @@ func own(t testing.TB, s transport.Stream, err error) *conn {
 
 func dialTo(t testing.TB, addr netip.AddrPort) *conn {
 	t.Helper()
-	s, err := Dial(t.Context(), netip.AddrPort{}, addr)
+	s, err := dialFrom(t.Context(), netip.AddrPort{}, addr)
 	return own(t, s, err)
 }
 

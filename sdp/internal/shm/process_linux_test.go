@@ -59,7 +59,7 @@ var children = map[string]func(netip.AddrPort){
 		must(syscall.Setuid(otherUser))
 		tcp, addr, err := listenTCP("tcp", addr.String())
 		must(err)
-		l, err := Listen(addr, false, 1)
+		l, err := listenAt(addr, false, 1)
 		must(err)
 		linger(netip.AddrPortFrom(loopback4, addr.Port()).String())
 		must(errors.Join(tcp.Close(), l.Close()))
@@ -67,7 +67,7 @@ var children = map[string]func(netip.AddrPort){
 }
 
 func childDial(addr netip.AddrPort) transport.Stream {
-	s, err := Dial(context.Background(), netip.AddrPort{}, addr)
+	s, err := dialFrom(context.Background(), netip.AddrPort{}, addr)
 	must(err)
 	return s
 }
@@ -79,7 +79,7 @@ func childWrite(s transport.Stream) {
 
 func squat(addr netip.AddrPort, full bool) {
 	must(syscall.Setuid(otherUser))
-	l, err := Listen(addr, false, 1)
+	l, err := listenAt(addr, false, 1)
 	must(err)
 	for full {
 		fd, err := newSocket()
@@ -106,9 +106,9 @@ func TestSquatterGetsNothing(t *testing.T) {
 			require.Equal(t, "squatting", squatter.line(t))
 			ctx, cancel := context.WithTimeout(t.Context(), patience)
 			defer cancel()
-			_, err := Dial(ctx, netip.AddrPort{}, addr)
+			_, err := dialFrom(ctx, netip.AddrPort{}, addr)
 			require.ErrorIs(t, err, errSquatter)
-			_, err = Listen(addr, false, 0)
+			_, err = listenAt(addr, false, 0)
 			require.ErrorIs(t, err, unix.EADDRINUSE)
 
 			squatter.kill() // and leaves nothing behind
@@ -128,7 +128,7 @@ func TestAnotherUserWhoOwnsThePortIsTrusted(t *testing.T) {
 		send(t, dialTo(t, addr), parting)
 		c := dialTo(t, addr)
 		ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
-		_, err := Dial(ctx, netip.AddrPort{}, addr)
+		_, err := dialFrom(ctx, netip.AddrPort{}, addr)
 		cancel()
 		require.ErrorIs(t, err, context.DeadlineExceeded, "the backlog is full")
 		owner.kill()

@@ -4,16 +4,10 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"hash/maphash"
 	"net/netip"
 	"strconv"
-	"sync"
-	"sync/atomic"
-	"time"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 )
 
 var (
@@ -90,30 +84,4 @@ func withZone(fd int, a netip.AddrPort, zone uint32) netip.AddrPort {
 		}
 	}
 	return netip.AddrPortFrom(a.Addr().WithZone(name), a.Port())
-}
-
-// foreign remembers, briefly, addresses that proved to be another host's. A
-// proxy that listens on the port that its backends use would otherwise wake its
-// own listener and look up a route on every dial. A stale entry only costs TCP.
-var foreign [64]atomic.Pointer[foreignHost]
-
-var foreignSeed = sync.OnceValue(maphash.MakeSeed)
-
-type foreignHost struct {
-	addr  netip.Addr
-	until time.Duration // on realtime's clock
-}
-
-func foreignSlot(a netip.Addr) *atomic.Pointer[foreignHost] {
-	b := a.As16()
-	return &foreign[maphash.Bytes(foreignSeed(), b[:])%uint64(len(foreign))]
-}
-
-func noteForeign(a netip.Addr) {
-	foreignSlot(a).Store(&foreignHost{a, realtime.Now() + time.Second})
-}
-
-func latelyForeign(a netip.Addr) bool {
-	h := foreignSlot(a).Load()
-	return h != nil && h.addr == a && realtime.Now() < h.until
 }

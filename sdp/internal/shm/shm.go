@@ -4,11 +4,24 @@
 // wire format and the guards.
 package shm
 
-import "errors"
+import (
+	"github.com/sdpnet/sdpnet/internal/settings"
+	"github.com/sdpnet/sdpnet/sdp/internal/peers"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
+)
 
-// ErrMemoryShort is DialQuickly's error when the connection is better off on TCP.
-var ErrMemoryShort = errors.New("unread bytes have taken the memory that this process allows for buffers")
+// A Driver implements the shm transport.
+type Driver struct {
+	// Peers remembers the addresses that have proved to be another host's.
+	Peers *peers.Table
+}
+
+// Transports implements transport.Driver.
+func (Driver) Transports() settings.TransportSet { return settings.SharedMemory.Only() }
+
+// ErrMemoryShort is Dial's error when the connection is better off on TCP.
+var ErrMemoryShort = transport.NewError(transport.NoMemory, "unread bytes have taken the memory that this process allows for buffers")
 
 // ErrNoListener is Dial's error when the address is another host's, or when no
 // listener of this wire version is there.
-var ErrNoListener = errors.New("no shared-memory listener at that address")
+var ErrNoListener = transport.NewError(transport.NoListener, "no shared-memory listener at that address")

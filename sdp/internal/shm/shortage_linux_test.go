@@ -54,10 +54,10 @@ func TestCrowdedListenerServesOnlyItsBacklog(t *testing.T) {
 	l, addr := listen(t)
 	queued := dialTo(t, addr)
 	undo := pretendMapped(t, maxMapped()-maxMapped()/4)
-	_, err := Dial(t.Context(), netip.AddrPort{}, addr)
+	_, err := dialFrom(t.Context(), netip.AddrPort{}, addr)
 	require.ErrorContains(t, err, "vm.max_map_count")
 	require.Equal(t, queued.local, accept(t, l).remote)
-	_, err = Dial(t.Context(), netip.AddrPort{}, addr)
+	_, err = dialFrom(t.Context(), netip.AddrPort{}, addr)
 	require.ErrorIs(t, err, errSignDown)
 
 	done := acceptAndClose(l)

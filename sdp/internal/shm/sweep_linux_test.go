@@ -2,7 +2,6 @@ package shm
 
 import (
 	"io"
-	"net/netip"
 	"testing"
 	"time"
 
@@ -10,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/limits"
+	"github.com/sdpnet/sdpnet/sdp/internal/spare"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
@@ -180,12 +180,14 @@ func TestAShortageSendsNewConnectionsToTCP(t *testing.T) {
 	l, addr := listen(t)
 	undo := leaveMemory(t, 0)
 	sweeper.sweep(nil, false)
-	s, err := DialQuickly(t.Context(), netip.AddrPort{}, addr)
+	s, err := dialWithFallback(t.Context(), addr)
 	require.Equal(t, own(t, s, err).local, accept(t, l).remote, "this listener has no TCP")
 
-	l.AllowFallback()
-	_, err = DialQuickly(t.Context(), netip.AddrPort{}, addr)
-	DropSpare()
+	l.allowFallback()
+	_, err = dialWithFallback(t.Context(), addr)
+	if fd, ok := spare.Take(); ok {
+		closeSocket(fd)
+	}
 	require.ErrorIs(t, err, ErrMemoryShort)
 	expectNext(t, l, addr) // a dial that has no fallback goes ahead
 	awaitSign(t, addr, errSignDown)
@@ -286,7 +288,7 @@ func TestTheAcceptorTakesOverAClosedDiallersName(t *testing.T) {
 	fds := descriptors(t)
 	l.pairs.accepted += takeOverAge
 	expectNext(t, l, addr)
-	_, err := Dial(t.Context(), a.local, addr)
+	_, err := dialFrom(t.Context(), a.local, addr)
 	require.ErrorIs(t, err, unix.EADDRINUSE)
 	require.Equal(t, fds, descriptors(t))
 	expect(t, b, parting)
@@ -294,7 +296,7 @@ func TestTheAcceptorTakesOverAClosedDiallersName(t *testing.T) {
 
 	b.Close()
 	require.Zero(t, l.pairs.list.Len())
-	s, err := Dial(t.Context(), a.local, addr)
+	s, err := dialFrom(t.Context(), a.local, addr)
 	own(t, s, err)
 }
 

@@ -6,6 +6,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/spare"
 )
 
 // These calls never block, so they skip the scheduler's bookkeeping. None allocates.
@@ -130,9 +132,5 @@ func disconnected(errno unix.Errno) bool {
 
 // exhausted reports whether err is a shortage of ours, which may pass.
 func exhausted(err error) bool {
-	return outOfDescriptors(err) || errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.ENOBUFS)
-}
-
-func outOfDescriptors(err error) bool {
-	return errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE)
+	return spare.OutOfDescriptors(err) || errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.ENOBUFS)
 }

@@ -1,11 +1,11 @@
-// Package transport is the seam between sdp.Conn, which keeps the net.Conn
-// contract, and the transports, which move bytes.
 package transport
 
 import (
 	"errors"
 	"net/netip"
 	"time"
+
+	"github.com/sdpnet/sdpnet/internal/settings"
 )
 
 // Side is one direction of a stream.
@@ -62,6 +62,8 @@ type Stream interface {
 	// Abort is Close with a reset in any case.
 	Abort()
 
+	// Transport returns the one that carries the stream.
+	Transport() settings.Transport
 	// Tune applies the settings that the transport has a use for.
 	Tune(t Tuning)
 	// Stalls counts the times that writing found no credit, and no memory.

@@ -92,6 +92,12 @@ func (n *Network) AddHost(o Options, addrs ...netip.Addr) *Host {
 	return h
 }
 
+// IsLoopback implements provider.Host. Of IPv4's loopback addresses, only 127.0.x.x
+// count as such. A test can give the others to devices, and reach them over real TCP too.
+func (*Host) IsLoopback(a netip.Addr) bool {
+	return a.IsLoopback() && (a.Is6() || a.As4()[1] == 0)
+}
+
 // SetTiming applies to waits that start afterwards.
 func (h *Host) SetTiming(t Timing) {
 	h.timing.Store(&Timing{

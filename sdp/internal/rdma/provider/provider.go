@@ -17,6 +17,8 @@ type Host interface {
 	// Open makes a connection manager event channel. The error wraps EMFILE, or one of
 	// the errors with which package verbs says why there is no RDMA.
 	Open() (Manager, error)
+	// IsLoopback reports whether a is a loopback address, which RDMA can't reach.
+	IsLoopback(a netip.Addr) bool
 }
 
 // A Manager makes connection ids and reports their events.

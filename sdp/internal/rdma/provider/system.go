@@ -2,6 +2,7 @@ package provider
 
 import (
 	"fmt"
+	"net/netip"
 	"syscall"
 
 	"github.com/sdpnet/sdpnet/verbs"
@@ -29,6 +30,8 @@ func orNil[I any](made I, err error) (I, error) {
 	}
 	return made, nil
 }
+
+func (systemHost) IsLoopback(a netip.Addr) bool { return a.IsLoopback() }
 
 func (systemHost) Open() (Manager, error) {
 	m, err := verbs.Open()

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"syscall"
 
+	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
@@ -35,12 +36,6 @@ func Greet(data []byte) (fabric.Factory, sdpwire.Reason) {
 		return nil, sdpwire.BadHello
 	}
 	return func(l *fabric.Link) fabric.Protocol { return &conn{Link: l, ledger: newLedger(peer)} }, 0
-}
-
-// Is reports whether s is a connection of this transport.
-func Is(s transport.Stream) bool {
-	_, ok := s.(*conn)
-	return ok
 }
 
 type conn struct {
@@ -175,6 +170,9 @@ func (c *conn) Tune(t transport.Tuning) {
 	defer c.Unlock()
 	c.SetKeepAlive(t.KeepAliveIdle, t.KeepAliveLimit)
 }
+
+// Transport implements transport.Stream.
+func (*conn) Transport() settings.Transport { return settings.Rsocket }
 
 // Stalls implements transport.Stream. A connection has all its memory from the start.
 func (c *conn) Stalls() (credit, memory uint64) {

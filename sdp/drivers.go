@@ -1,0 +1,17 @@
+package sdp
+
+import (
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma"
+	"github.com/sdpnet/sdpnet/sdp/internal/shm"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
+)
+
+// systemDrivers lists the transports other than TCP, in the order in which a dial
+// tries them. This is the only file of the package that names them: the rest knows
+// a transport only through package transport.
+func systemDrivers(s *stack) []transport.Driver {
+	return []transport.Driver{
+		shm.Driver{Peers: &s.peers},
+		rdma.NewDriver(rdma.Config{Peers: &s.peers, Fault: s.log.fault}),
+	}
+}

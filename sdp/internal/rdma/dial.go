@@ -1,0 +1,121 @@
+package rdma
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"syscall"
+	"time"
+
+	"github.com/sdpnet/sdpnet/internal/settings"
+	"github.com/sdpnet/sdpnet/sdp/internal/backlog"
+	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+	"github.com/sdpnet/sdpnet/sdp/internal/peers"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/rsocket"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
+	"github.com/sdpnet/sdpnet/sdp/internal/spare"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
+	"github.com/sdpnet/sdpnet/verbs"
+)
+
+// A dial that finds the backlog full tries again after pauses that double. The first is
+// about what a try costs, and the longest is TCP's first retransmission timeout.
+const (
+	firstBacklogPause   = 10 * time.Millisecond
+	longestBacklogPause = time.Second
+)
+
+// Dial implements transport.Dialer. It also keeps track of the hosts that RDMA can't reach.
+func (d *Driver) Dial(ctx context.Context, config transport.DialConfig) (s transport.Stream, err error) {
+	remote, table := config.Remote, d.config.Peers
+	if remote.Addr().IsUnspecified() || d.config.Host.IsLoopback(remote.Addr()) {
+		return nil, fabric.ErrLoopback
+	}
+	host, allHosts := peers.Key{Transport: settings.RDMA, Host: remote.Addr()}, peers.Key{Transport: settings.RDMA}
+	route, start := fabric.Route{Local: config.Local, Remote: remote, Devices: config.Devices}, time.Now()
+	if route.Local.Addr().IsUnspecified() {
+		route.Local = netip.AddrPortFrom(netip.Addr{}, route.Local.Port()) // it may be of the other family
+	}
+	if config.CanFallBack() {
+		for _, key := range []peers.Key{allHosts, host} {
+			if err := table.Failure(key, remote.Port()); err != nil {
+				return nil, err
+			}
+		}
+		route.Patience = func() time.Duration { return table.Timeout(host) }
+		s, err = d.dialProtocols(ctx, route, config.Allowed)
+	} else {
+		s, err = d.dialOrWait(ctx, route, config.Allowed)
+	}
+
+	switch reject := rejection(err); {
+	case err == nil:
+		table.Answered(host)
+	case reject != nil:
+		table.Answered(host)
+		err = &transport.Error{Reason: rejectReason(reject), Err: err}
+	case errors.Is(err, fabric.ErrUnavailable):
+		if !spare.OutOfDescriptors(err) {
+			table.Failed(allHosts, err)
+		}
+	case errors.Is(err, verbs.ErrNoDevice):
+		err = &transport.Error{Reason: transport.NoRoute, Err: err}
+	case errors.Is(err, fabric.ErrSilent) && !errors.Is(err, context.Canceled) && config.CanFallBack():
+		from := netip.AddrPortFrom(route.Local.Addr(), 0)
+		table.Silent(host, remote.Port(), start, fabric.ErrSilent, func(ctx context.Context, port uint16) error {
+			return Probe(ctx, d.use(), fabric.Route{Local: from, Remote: netip.AddrPortFrom(host.Host, port), Devices: config.Devices})
+		})
+	}
+	return s, err
+}
+
+func rejectReason(reject *fabric.RejectError) transport.Reason {
+	switch reject.Reason {
+	case 0:
+		return transport.NoListener
+	case sdpwire.NoMemory:
+		return transport.NoMemory
+	}
+	return transport.Refused
+}
+
+// dialOrWait waits for room if the backlog is full, as a TCP dial does.
+func (d *Driver) dialOrWait(ctx context.Context, route fabric.Route, allowed settings.TransportSet) (s transport.Stream, err error) {
+	// Both protocols share the listener's one backlog.
+	key := backlog.Key{Transport: settings.RDMA, Addr: route.Remote, From: route.Local.Addr()}
+	try := func() (done bool) {
+		s, err = d.dialProtocols(ctx, route, allowed)
+		// These are how the kernel gives up on the peer's link-layer address, or on its answer.
+		if errors.Is(err, syscall.ETIMEDOUT) || errors.Is(err, syscall.EHOSTUNREACH) {
+			backlog.Dismiss(key) // or each would wait out the silence in turn
+		}
+		reject := rejection(err)
+		return reject == nil || reject.Reason != sdpwire.BacklogFull
+	}
+	// Each try makes a queue pair, so a dial that finds others waiting joins them without one.
+	if !backlog.Hurry(key) && try() {
+		return s, err
+	}
+	if ended := backlog.Wait(ctx, key, firstBacklogPause, longestBacklogPause, try); ended != nil {
+		return nil, fmt.Errorf("%w: %s", ended, (&fabric.RejectError{Reason: sdpwire.BacklogFull}).Error())
+	}
+	return s, err
+}
+
+// dialProtocols speaks SDP first. It tries rsockets only if SDP is not allowed, or was
+// rejected by a listener that is not one of ours.
+func (d *Driver) dialProtocols(ctx context.Context, route fabric.Route, allowed settings.TransportSet) (transport.Stream, error) {
+	if !allowed.Has(settings.RDMA) {
+		return rsocket.Dial(ctx, d.use(), route)
+	}
+	s, err := Dial(ctx, d.use(), route)
+	if reject := rejection(err); reject == nil || !reject.Foreign || !allowed.Has(settings.Rsocket) {
+		return s, err
+	}
+	s, second := rsocket.Dial(ctx, d.use(), route)
+	if errors.Is(second, rsocket.ErrIWARP) {
+		return nil, err // the reject says more than that we could not try again
+	}
+	return s, second
+}

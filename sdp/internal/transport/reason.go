@@ -1,0 +1,52 @@
+package transport
+
+import "errors"
+
+// A Reason says why a transport did not connect. Package sdp counts fallbacks and
+// shapes its errors by the reason alone, so it needs to know no transport's errors.
+type Reason uint8
+
+// The reasons. docs/configuration.md explains them to users.
+const (
+	Other       Reason = iota
+	NoListener         // nothing listens at the address on this transport
+	Unavailable        // this host can't use the transport at all
+	NoRoute            // no device of the transport leads to the peer
+	NoAnswer           // the peer said nothing, now or lately
+	NoMemory           // one end has no memory for another connection
+	WrongDevice        // the route's device is not an allowed one
+	Refused            // the listener is one of ours, and turned the dial down
+
+	// NotApplicable means that the transport never serves such an address, as RDMA
+	// never serves loopback. Any other transport's error says more, and is kept.
+	NotApplicable
+)
+
+// String returns the reason's key in sdp.Stats.Fallbacks.
+func (r Reason) String() string {
+	return [...]string{
+		Other: "other", NoListener: "no-listener", Unavailable: "no-rdma", NoRoute: "no-route", NoAnswer: "no-answer",
+		NoMemory: "no-memory", WrongDevice: "wrong-device", Refused: "refused", NotApplicable: "no-route",
+	}[r]
+}
+
+// An Error is an error with its reason. It adds nothing to the text.
+type Error struct {
+	Reason Reason
+	Err    error
+}
+
+// NewError returns an error that has the reason and the text.
+func NewError(reason Reason, text string) error { return &Error{reason, errors.New(text)} }
+
+func (e *Error) Error() string { return e.Err.Error() }
+
+func (e *Error) Unwrap() error { return e.Err }
+
+// ReasonOf returns the reason of the first [Error] in err's tree, or else [Other].
+func ReasonOf(err error) Reason {
+	if e, ok := errors.AsType[*Error](err); ok {
+		return e.Reason
+	}
+	return Other
+}

@@ -1,0 +1,91 @@
+// Package transport is the seam between package sdp, which keeps the contract of
+// package net, and the transports, which connect and move bytes.
+//
+// A transport implements [Driver], whose Dial and Listen lead to a [Stream]. It is
+// added to the list in sdp/drivers.go, and needs no other change in package sdp.
+// TCP is not behind this seam, because its connections are package net's own.
+//
+// Package sdp calls Dial, Listen, Accept, Close and Abort outside any synctest
+// bubble. A stream's other methods may be called inside one, so any timer or
+// goroutine that they start must come from package realtime.
+package transport
+
+import (
+	"context"
+	"net/netip"
+
+	"github.com/sdpnet/sdpnet/internal/settings"
+)
+
+// A Driver implements a transport, or several that share one listener.
+type Driver interface {
+	Dialer
+	// Listen starts to serve an address that the caller has already bound on TCP.
+	// The error wraps EADDRINUSE if another program has the port on this transport.
+	Listen(config ListenConfig) (Listener, error)
+	// Transports returns those that the driver implements.
+	Transports() settings.TransportSet
+}
+
+// A Dialer connects to a listener on the same transport.
+type Dialer interface {
+	// Dial returns a stream on one of the allowed transports. If it fails, the
+	// listener's program has seen nothing, so the caller may try another transport.
+	// The error should carry a [Reason].
+	Dial(ctx context.Context, config DialConfig) (Stream, error)
+}
+
+// A Listener accepts connections on one driver's transports.
+type Listener interface {
+	// Accept waits for a connection, for one caller at a time. After Close it returns
+	// net.ErrClosed. Any other error, such as EMFILE, may pass.
+	Accept() (Stream, error)
+	// Close frees the address, and resets the connections that Accept has not returned.
+	Close() error
+}
+
+// Config holds the settings that a dial and a listener have in common.
+type Config struct {
+	// Allowed has at least one of the driver's transports.
+	Allowed settings.TransportSet
+	// Devices names the RDMA devices that may be used. If it is empty, any may.
+	Devices []string
+}
+
+// CanFallBack reports whether a connection that the driver does not make can use TCP.
+// A driver then gives up early, where it would otherwise wait.
+func (c Config) CanFallBack() bool { return c.Allowed.Has(settings.TCP) }
+
+// DialConfig says where to connect. Its addresses are never IPv4-mapped.
+type DialConfig struct {
+	Config
+	// Local's address and its port may each be zero, which leaves them to the driver.
+	Local, Remote netip.AddrPort
+}
+
+// ListenConfig says where and how to listen.
+type ListenConfig struct {
+	Config
+	Addr netip.AddrPort
+	// V6Only keeps a listener on the IPv6 wildcard from serving IPv4.
+	V6Only bool
+	// Backlog is how many connections may wait for Accept. 0 means as many as for TCP.
+	Backlog int
+	// Limit has a place taken for each connection that Accept returns. A connection
+	// that finds no place is refused or reset. The caller of Accept releases the place.
+	Limit *ConnLimit
+}
+
+// Usage is what the drivers hold for the whole process.
+type Usage struct {
+	// PinnedBytes is the registered memory in use, of PinnedBudget.
+	PinnedBytes, PinnedBudget int64
+	// Workers has, for each device in use, the number of connections of each worker.
+	Workers map[string][]int
+}
+
+// A UsageReporter is a [Driver] that holds such resources.
+type UsageReporter interface {
+	// AddUsage adds the driver's share to u.
+	AddUsage(u *Usage)
+}
