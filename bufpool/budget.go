@@ -6,7 +6,7 @@ import (
 	"sync/atomic"
 )
 
-// ErrBudget means that the budget has no room. Get returns it bare and without
+// ErrBudget means that the budget has no room. Get returns it unwrapped and without
 // allocating, so it can serve as back-pressure.
 var ErrBudget = errors.New("bufpool: the budget for registered memory is spent")
 
@@ -33,22 +33,23 @@ func (b *Budget) Used() int64 { return b.used.Load() }
 // Limit returns the limit that b was made with.
 func (b *Budget) Limit() int64 { return b.limit }
 
-// take charges b and all its ancestors, or none of them.
-func (b *Budget) take(n int64) bool {
+// charge adds n bytes to b and all its ancestors. If any of them has no room, it
+// changes none and returns false.
+func (b *Budget) charge(n int64) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if n > b.limit-b.used.Load() || b.parent != nil && !b.parent.take(n) {
+	if n > b.limit-b.used.Load() || b.parent != nil && !b.parent.charge(n) {
 		return false
 	}
 	b.used.Add(n)
 	return true
 }
 
-func (b *Budget) give(n int64) {
+func (b *Budget) refund(n int64) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.used.Add(-n)
 	if b.parent != nil {
-		b.parent.give(n)
+		b.parent.refund(n)
 	}
 }

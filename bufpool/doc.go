@@ -1,6 +1,6 @@
 // Package bufpool hands out buffers of registered memory under a budget.
 //
-// A network card reads and writes only memory that has been registered with it.
+// An RDMA device reads and writes only memory that has been registered with it.
 // Registering is slow and pins pages, which count against RLIMIT_MEMLOCK. So a
 // [Pool] registers slabs as it needs them and cuts each into buffers of one
 // size, a [Region] is memory with a registration of its own, and a [Budget]

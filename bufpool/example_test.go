@@ -7,14 +7,14 @@ import (
 	"github.com/sdpnet/sdpnet/bufpool"
 )
 
-// key stands in for a memory region, so that the example runs without a card.
+// key stands in for a memory region, so that the example runs without a device.
 type key uint32
 
 func (k key) LKey() uint32 { return uint32(k) }
 func (key) Close() error   { return nil }
 
 func Example() {
-	// With a card, this registers mem in a protection domain.
+	// With a device, this registers mem in a protection domain.
 	register := func([]byte) (bufpool.Registration, error) { return key(7), nil }
 
 	budget := bufpool.NewBudget(1 << 20)

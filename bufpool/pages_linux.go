@@ -12,7 +12,8 @@ func mapPages(n int) ([]byte, error) {
 	if err != nil {
 		return nil, os.NewSyscallError("mmap", err)
 	}
-	// On older kernels, copy-on-write after a fork parts us from the pinned pages.
+	// On older kernels, copy-on-write after a fork would give this process new
+	// pages, while the device kept using the pinned ones.
 	if err := unix.Madvise(mem, unix.MADV_DONTFORK); err != nil {
 		return nil, errors.Join(os.NewSyscallError("madvise", err), unmapPages(mem))
 	}

@@ -8,7 +8,7 @@ import (
 	"syscall"
 )
 
-// alignment keeps neighbouring buffers off each other's cache lines.
+// alignment is the usual size of a cache line, so that no two buffers share one.
 const alignment = 64
 
 var errClosed = fmt.Errorf("bufpool: the pool is closed: %w", os.ErrClosed)
@@ -25,11 +25,11 @@ type Pool struct {
 	// hold up other buffers' Get and Put. It is taken before mu.
 	resize sync.Mutex
 
-	mu      sync.Mutex
-	shelves shelves
-	out     int
-	closed  bool
-	freeErr error // the first failure to free a slab
+	mu        sync.Mutex
+	slabLists slabLists
+	inUse     int
+	closed    bool
+	freeErr   error // the first failure to free a slab
 }
 
 // NewPool returns a pool of 64-byte aligned buffers of size bytes. It registers
@@ -53,48 +53,50 @@ func NewPool(b *Budget, register RegisterFunc, size, perSlab int) *Pool {
 // is then [ErrBudget], or wraps that of the RegisterFunc. After Close it wraps
 // os.ErrClosed.
 func (p *Pool) Get() (Buffer, error) {
-	if b, err := p.take(nil); b.slot != nil || err != nil {
+	if b, err := p.tryGet(nil); b.slot != nil || err != nil {
 		return b, err
 	}
 	p.resize.Lock()
 	defer p.resize.Unlock()
 	// Whoever held the lock may have added a slab.
-	if b, err := p.take(nil); b.slot != nil || err != nil {
+	if b, err := p.tryGet(nil); b.slot != nil || err != nil {
 		return b, err
 	}
 	r, err := p.largestRegion()
 	if err != nil {
 		return Buffer{}, err
 	}
-	return p.take(newSlab(p, r))
+	return p.tryGet(newSlab(p, r))
 }
 
-// take lends a buffer if there is one, after adding fresh if that is not nil.
-func (p *Pool) take(fresh *slab) (Buffer, error) {
+// tryGet adds fresh to the pool if it is not nil, and then takes a free buffer. It
+// returns the zero Buffer if there is none.
+func (p *Pool) tryGet(fresh *slab) (Buffer, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.closed {
 		return Buffer{}, errClosed
 	}
 	if fresh != nil {
-		p.shelves.fit(len(fresh.region.pages) / p.stride)
-		p.shelves.add(fresh)
+		p.slabLists.grow(len(fresh.region.pages) / p.stride)
+		p.slabLists.add(fresh)
 	}
-	s := p.shelves.fullest()
+	s := p.slabLists.fullest()
 	if s == nil {
 		return Buffer{}, nil
 	}
-	p.shelves.remove(s)
+	p.slabLists.remove(s)
 	slot := s.free
 	s.free = slot.next
-	s.out++
-	p.out++
+	s.inUse++
+	p.inUse++
 	if s.free != nil {
-		p.shelves.add(s)
+		p.slabLists.add(s)
 	}
-	return Buffer{slot: slot, loan: slot.loan.Load()}, nil
+	return Buffer{slot: slot, generation: slot.generation.Load()}, nil
 }
 
+// largestRegion registers the memory for a slab, halving its size until it fits.
 func (p *Pool) largestRegion() (*Region, error) {
 	if p.invalid != nil {
 		return nil, p.invalid
@@ -108,9 +110,9 @@ func (p *Pool) largestRegion() (*Region, error) {
 	}
 }
 
-// Put clears a buffer and takes it back. No posted request may still name it.
-// Put panics if b has been put already, even if its memory has since been lent
-// again, or if it did not come from p.
+// Put clears a buffer and takes it back. No posted work request may still refer to it.
+// Put panics if b has been put already, even if its memory has since been lent again,
+// or if it did not come from p.
 func (p *Pool) Put(b Buffer) {
 	slot := b.slot
 	switch {
@@ -118,7 +120,7 @@ func (p *Pool) Put(b Buffer) {
 		panic("bufpool: Put of the zero Buffer")
 	case slot.slab.pool != p:
 		panic("bufpool: Put of a buffer from another pool")
-	case !slot.loan.CompareAndSwap(b.loan, b.loan+1):
+	case !slot.generation.CompareAndSwap(b.generation, b.generation+1):
 		panic("bufpool: Put of a buffer that was already put back")
 	}
 	clear(slot.data)
@@ -126,14 +128,14 @@ func (p *Pool) Put(b Buffer) {
 	s := slot.slab
 	p.mu.Lock()
 	if s.free != nil {
-		p.shelves.remove(s)
+		p.slabLists.remove(s)
 	}
 	slot.next, s.free = s.free, slot
-	s.out--
-	p.out--
-	last := p.closed && s.out == 0
+	s.inUse--
+	p.inUse--
+	last := p.closed && s.inUse == 0
 	if !last {
-		p.shelves.add(s)
+		p.slabLists.add(s)
 	}
 	p.mu.Unlock()
 	if last {
@@ -149,7 +151,7 @@ func (p *Pool) Trim() int64 {
 	var freed int64
 	for {
 		p.mu.Lock()
-		s := p.shelves.takeEmpty()
+		s := p.slabLists.takeEmpty()
 		p.mu.Unlock()
 		if s == nil {
 			return freed
@@ -168,11 +170,11 @@ func (p *Pool) free(s *slab) {
 	}
 }
 
-// Close frees the empty slabs and makes Get fail. It returns an error if any
-// slab could not be deregistered or if buffers are still out. Those stay valid,
-// and each slab goes when its last buffer is Put. Close may be called again.
+// Close frees the empty slabs and makes Get fail. It returns an error if any slab
+// could not be deregistered or if buffers are still in use. Those stay valid, and each
+// slab is freed when its last buffer is Put. Close may be called again.
 func (p *Pool) Close() error {
-	p.resize.Lock() // a slab in the making must reach the shelves first
+	p.resize.Lock() // wait for a Get that is adding a slab, so that Trim sees it
 	p.mu.Lock()
 	p.closed = true
 	p.mu.Unlock()
@@ -181,8 +183,8 @@ func (p *Pool) Close() error {
 
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.out > 0 {
-		return errors.Join(fmt.Errorf("bufpool: closed with %d buffers still out", p.out), p.freeErr)
+	if p.inUse > 0 {
+		return errors.Join(fmt.Errorf("bufpool: closed with %d buffers still out", p.inUse), p.freeErr)
 	}
 	return p.freeErr
 }

@@ -11,9 +11,9 @@ import (
 // maxBytes keeps rounding from overflowing.
 const maxBytes = math.MaxInt / 2
 
-// A Registration is memory that a card knows, such as a *verbs.MR.
+// A Registration is memory registered with a device, such as a *verbs.MR.
 type Registration interface {
-	// LKey is the key by which local work requests name the memory.
+	// LKey is the key by which local work requests refer to the memory.
 	LKey() uint32
 	// Close deregisters the memory.
 	Close() error
@@ -41,18 +41,18 @@ func NewRegion(b *Budget, register RegisterFunc, size int) (*Region, error) {
 		return nil, err
 	}
 	n := roundUp(size, os.Getpagesize())
-	if !b.take(int64(n)) {
+	if !b.charge(int64(n)) {
 		return nil, ErrBudget
 	}
 	pages, err := mapPages(n)
 	if err != nil {
-		b.give(int64(n))
+		b.refund(int64(n))
 		return nil, fmt.Errorf("bufpool: map %d bytes: %w", n, err)
 	}
 	reg, err := register(pages)
 	if err != nil {
 		err = errors.Join(err, unmapPages(pages))
-		b.give(int64(n))
+		b.refund(int64(n))
 		return nil, fmt.Errorf("bufpool: register %d bytes: %w", n, err)
 	}
 	return &Region{budget: b, pages: pages, size: size, reg: reg}, nil
@@ -67,15 +67,15 @@ func (r *Region) Bytes() []byte {
 }
 
 // Close deregisters the memory, unmaps it and gives it back to the budget. No
-// posted request may still name it. Further calls do nothing.
+// posted work request may still refer to it. Further calls do nothing.
 func (r *Region) Close() error {
 	if r.closed.Swap(true) {
 		return nil
 	}
 	// Deregistering fails once the device is gone. Unmapping is safe even so: a
-	// card holds the physical pages, never our addresses.
+	// device holds the physical pages, never our addresses.
 	err := errors.Join(r.reg.Close(), unmapPages(r.pages))
-	r.budget.give(int64(len(r.pages)))
+	r.budget.refund(int64(len(r.pages)))
 	if err != nil {
 		return fmt.Errorf("bufpool: free %d bytes: %w", len(r.pages), err)
 	}

@@ -5,11 +5,11 @@ import (
 	"sync/atomic"
 )
 
-// A Buffer is a loan from a [Pool]. It is a small value; its copies are all the
-// same loan.
+// A Buffer is memory borrowed from a [Pool]. It is a small value, and all its copies
+// refer to the same memory, so only one of them may be passed to Put.
 type Buffer struct {
-	slot *slot
-	loan uint64
+	slot       *slot
+	generation uint64
 }
 
 // Bytes returns the memory, which is valid until Put. It is nil for the zero Buffer.
@@ -20,7 +20,7 @@ func (b Buffer) Bytes() []byte {
 	return b.slot.data
 }
 
-// LKey returns the key of the registration that covers the buffer. It is 0 for
+// LKey returns the key of the registration that contains the buffer. It is 0 for
 // the zero Buffer.
 func (b Buffer) LKey() uint32 {
 	if b.slot == nil {
@@ -32,11 +32,11 @@ func (b Buffer) LKey() uint32 {
 // A slot is the record of one buffer. It is on the Go heap, so a stale Buffer
 // can be recognised even after its slab is gone.
 type slot struct {
-	data []byte
-	lkey uint32
-	slab *slab
-	next *slot         // in the slab's free list
-	loan atomic.Uint64 // counts Puts
+	data       []byte
+	lkey       uint32
+	slab       *slab
+	next       *slot         // in the slab's free list
+	generation atomic.Uint64 // counts Puts, so that a second Put of one Buffer is caught
 }
 
 // A slab is one region, cut into buffers.
@@ -44,8 +44,8 @@ type slab struct {
 	pool       *Pool
 	region     *Region
 	free       *slot
-	out        int
-	prev, next *slab // on its shelf
+	inUse      int
+	prev, next *slab // in the pool's slabLists
 }
 
 func newSlab(p *Pool, r *Region) *slab {
@@ -60,53 +60,54 @@ func newSlab(p *Pool, r *Region) *slab {
 	return s
 }
 
-// shelves holds the slabs that have a free buffer, by how many buffers are out,
-// so that finding the fullest does not depend on the number of slabs.
-type shelves struct {
-	heads   []*slab
-	stocked []uint64 // a bit for each head that is not nil
+// slabLists keeps the slabs that have a free buffer in lists, indexed by the number of
+// buffers in use. Finding the fullest slab then takes a time that does not depend on
+// the number of slabs.
+type slabLists struct {
+	heads    []*slab
+	nonEmpty []uint64 // a bit for each head that is not nil
 }
 
-// fit makes room for slabs of n buffers.
-func (v *shelves) fit(n int) {
+// grow makes room for slabs of n buffers.
+func (v *slabLists) grow(n int) {
 	for len(v.heads) < n {
 		v.heads = append(v.heads, make([]*slab, 64)...)
-		v.stocked = append(v.stocked, 0)
+		v.nonEmpty = append(v.nonEmpty, 0)
 	}
 }
 
-func (v *shelves) add(s *slab) {
-	s.prev, s.next = nil, v.heads[s.out]
+func (v *slabLists) add(s *slab) {
+	s.prev, s.next = nil, v.heads[s.inUse]
 	if s.next != nil {
 		s.next.prev = s
 	}
-	v.heads[s.out] = s
-	v.stocked[s.out/64] |= 1 << (s.out % 64)
+	v.heads[s.inUse] = s
+	v.nonEmpty[s.inUse/64] |= 1 << (s.inUse % 64)
 }
 
-func (v *shelves) remove(s *slab) {
+func (v *slabLists) remove(s *slab) {
 	if s.next != nil {
 		s.next.prev = s.prev
 	}
 	if s.prev != nil {
 		s.prev.next = s.next
-	} else if v.heads[s.out] = s.next; s.next == nil {
-		v.stocked[s.out/64] &^= 1 << (s.out % 64)
+	} else if v.heads[s.inUse] = s.next; s.next == nil {
+		v.nonEmpty[s.inUse/64] &^= 1 << (s.inUse % 64)
 	}
 	s.prev, s.next = nil, nil
 }
 
-func (v *shelves) fullest() *slab {
-	for i := len(v.stocked) - 1; i >= 0; i-- {
-		if w := v.stocked[i]; w != 0 {
+func (v *slabLists) fullest() *slab {
+	for i := len(v.nonEmpty) - 1; i >= 0; i-- {
+		if w := v.nonEmpty[i]; w != 0 {
 			return v.heads[i*64+bits.Len64(w)-1]
 		}
 	}
 	return nil
 }
 
-// takeEmpty removes and returns a slab that has no buffer out, or nil.
-func (v *shelves) takeEmpty() *slab {
+// takeEmpty removes and returns a slab with no buffer in use, or returns nil.
+func (v *slabLists) takeEmpty() *slab {
 	if len(v.heads) == 0 || v.heads[0] == nil {
 		return nil
 	}

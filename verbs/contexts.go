@@ -10,21 +10,25 @@ import (
 	"time"
 )
 
-// librdmacm opens a device for its first id and keeps it open with none. It
-// closes a removed one only when it rescans, and a rescan that finds no device at
-// all changes nothing. Meanwhile the kernel cannot finish removing a software
-// device. So once a removed device has no user, we close the two files behind its
-// context ourselves, and leave the shell for the library to free when it meets a
-// new device.
-//
-// Only ids hear of a removal. An open device with no user is therefore looked up
-// in sysfs now and then, from a timer, so that no goroutine stays behind.
+// sweepInterval bounds how long an idle process can hold up the removal of a device.
+// An operator will wait a second, and a stat each second costs nothing.
 const sweepInterval = time.Second
 
+// contexts tracks the devices that librdmacm has open.
+//
+// librdmacm opens a device for its first id, and keeps it open after the last. It
+// closes a removed device only when it rescans, and a rescan that finds no device
+// at all changes nothing. Until then the kernel cannot finish removing a software
+// device. So once a removed device has no user, we close the two files behind its
+// context ourselves. The library frees the context's memory when it next finds a
+// new device.
+//
+// Only ids are told of a removal, so a timer checks sysfs for each open device that
+// has no user. A timer, unlike a goroutine, leaves nothing running in between.
 var contexts struct {
-	// closing is shared by every call in which librdmacm may close a context,
-	// lest sweep sever descriptors whose numbers have just been reused. Lock
-	// order: ID.mu, Manager.mu, closing, mu.
+	// closing is held for reading by every call in which librdmacm may close a
+	// context. Otherwise sweep could replace descriptors whose numbers had just been
+	// reused. The lock order is ID.mu, Manager.mu, closing, mu.
 	closing sync.RWMutex
 
 	mu      sync.Mutex
@@ -33,13 +37,13 @@ var contexts struct {
 	pending bool // the timer is set
 }
 
-// adopt returns the Device of an id's context, with one more user.
-func adopt(context handle) *Device {
+// acquireDevice returns the Device for a librdmacm context, and counts one more user.
+func acquireDevice(context handle) *Device {
 	contexts.mu.Lock()
 	defer contexts.mu.Unlock()
 	d := contexts.devices[context]
 	// With no user, the context may have been freed and its address reused.
-	if d == nil || d.users == 0 && (d.err != nil || d.info != sysContext(context) || !d.open()) {
+	if d == nil || d.users == 0 && (d.err != nil || d.info != sysContext(context) || !d.stillOpen()) {
 		d = newDevice(context)
 		for key, old := range contexts.devices {
 			if old.users == 0 && old.info.cmdFD == d.info.cmdFD {
@@ -60,12 +64,12 @@ func newDevice(context handle) *Device {
 	if d.attr, d.err = sysQueryDevice(context); d.err == nil {
 		d.cmdFile, d.err = sysFileID(d.info.cmdFD)
 	}
-	d.inline = newInlineLadder(d.attr.vendor)
+	d.inline = newInlineSizer(d.attr.vendor)
 	d.sysEntry, _ = os.Stat(d.info.sysPath)
 	return d
 }
 
-// retain adds a user to a device that has one.
+// retain counts one more user of a device that already has one.
 func (d *Device) retain() error {
 	contexts.mu.Lock()
 	defer contexts.mu.Unlock()
@@ -103,21 +107,21 @@ func scheduleSweep(after time.Duration) {
 	}
 }
 
-// open tells whether the context's descriptor is still the file that it was.
-func (d *Device) open() bool {
+// stillOpen reports whether the context's descriptor still refers to the same file.
+func (d *Device) stillOpen() bool {
 	file, err := sysFileID(d.info.cmdFD)
 	return err == nil && file == d.cmdFile
 }
 
-// gone tells whether the kernel has begun to remove the device.
+// gone reports whether the kernel has begun to remove the device.
 func (d *Device) gone() bool {
 	if d.removed.Load() {
 		return true
 	}
 	entry, err := os.Stat(d.info.sysPath)
 	if errors.Is(err, fs.ErrNotExist) {
-		// The class outlives its devices. Without it we have only lost sight of
-		// sysfs, as after a chroot, and severing a live device is for good.
+		// The class folder outlives its devices. If it is missing too, sysfs is merely
+		// out of sight, as after a chroot. Closing a live device could not be undone.
 		_, err = os.Stat(filepath.Dir(d.info.sysPath))
 		return err == nil
 	}
@@ -127,7 +131,7 @@ func (d *Device) gone() bool {
 	return d.sysEntry != nil && !os.SameFile(entry, d.sysEntry)
 }
 
-// sweep lets go of the removed devices that have no user.
+// sweep closes the removed devices that have no user.
 func sweep() {
 	var gone []*Device
 	contexts.mu.Lock()
@@ -143,11 +147,11 @@ func sweep() {
 	}
 	contexts.mu.Unlock()
 	for _, d := range gone {
-		d.letGo()
+		d.closeContext()
 	}
 }
 
-func (d *Device) letGo() {
+func (d *Device) closeContext() {
 	contexts.closing.Lock()
 	defer contexts.closing.Unlock()
 	contexts.mu.Lock()
@@ -155,7 +159,7 @@ func (d *Device) letGo() {
 	if d.users > 0 || contexts.devices[d.context] != d {
 		return
 	}
-	if d.err == nil && d.open() && sysSever(d.info.asyncFD, d.info.cmdFD) != nil {
+	if d.err == nil && d.stillOpen() && sysReplaceWithNull(d.info.asyncFD, d.info.cmdFD) != nil {
 		return // out of descriptors: the next sweep tries again
 	}
 	delete(contexts.devices, d.context)

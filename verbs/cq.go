@@ -28,11 +28,11 @@ func (d *Device) NewChannel() (*Channel, error) {
 		return channel, err
 	})
 	if err != nil {
-		return nil, failed(op, err)
+		return nil, opError(op, err)
 	}
 	c.events, err = newEventSource(c.fd, func() (int, error) { return sysCQEvents(c.object.handle, c.tags) })
 	if err != nil {
-		return nil, errors.Join(failed(op, err), c.drop())
+		return nil, errors.Join(opError(op, err), c.unref())
 	}
 	return c, nil
 }
@@ -57,17 +57,17 @@ func (c *Channel) Close() error {
 	if err := c.events.close(); err != nil {
 		return err
 	}
-	return c.drop()
+	return c.unref()
 }
 
-func (c *Channel) drop() error {
-	if !c.refs.drop() {
+func (c *Channel) unref() error {
+	if !c.refs.unref() {
 		return nil
 	}
 	return c.object.destroy("close completion channel", func(channel handle) error {
 		err := sysDestroyChannel(channel)
 		if errors.Is(err, syscall.EBUSY) {
-			// The library still counts the queues that went with a removed card.
+			// The library still counts the queues that went with a removed device.
 			return sysCloseFD(c.fd)
 		}
 		return err
@@ -82,8 +82,8 @@ type CQ struct {
 }
 
 // NewCQ makes a queue that Next will report by its tag, which is not 0. The size
-// must cover every send and receive slot of every queue pair that reports to it:
-// on a card an overrun is fatal. The vector is taken modulo [Device.Vectors].
+// must be enough for every send and receive slot of every queue pair that reports to it:
+// on hardware an overrun is fatal. The vector is taken modulo [Device.Vectors].
 func (c *Channel) NewCQ(size, vector int, tag uint64) (*CQ, error) {
 	d := c.object.device
 	op := "make a completion queue on " + d.Name()
@@ -93,7 +93,7 @@ func (c *Channel) NewCQ(size, vector int, tag uint64) (*CQ, error) {
 	if vector < 0 || tag == 0 || uint64(uintptr(tag)) != tag {
 		return nil, fmt.Errorf("%s: vector %d, tag %d: %w", op, vector, tag, syscall.EINVAL)
 	}
-	if c.events.closed.Load() || !c.refs.hold() {
+	if c.events.closed.Load() || !c.refs.ref() {
 		return nil, os.ErrClosed
 	}
 	cq := &CQ{channel: c, tag: tag}
@@ -101,7 +101,7 @@ func (c *Channel) NewCQ(size, vector int, tag uint64) (*CQ, error) {
 		return sysCreateCQ(d.context, c.object.handle, size, vector%d.Vectors(), tag)
 	})
 	if err != nil {
-		return nil, errors.Join(failedToPin(op, err), c.drop())
+		return nil, errors.Join(pinError(op, err), c.unref())
 	}
 	return cq, nil
 }
@@ -114,7 +114,7 @@ func (cq *CQ) Poll(into []Completion) (int, error) {
 	if n := sysPoll(cq.handle, into); n >= 0 {
 		return n, nil
 	}
-	return 0, failed("poll completion queue", syscall.EIO)
+	return 0, opError("poll completion queue", syscall.EIO)
 }
 
 // Arm asks for one event, on the next completion that is added. It says nothing
@@ -124,7 +124,7 @@ func (cq *CQ) Arm() error {
 		return os.ErrClosed
 	}
 	if errno := sysArm(cq.handle); errno != 0 {
-		return failed("arm completion queue", errno)
+		return opError("arm completion queue", errno)
 	}
 	return nil
 }
@@ -135,5 +135,5 @@ func (cq *CQ) Close() error {
 	if errors.Is(err, os.ErrClosed) || errors.Is(err, syscall.EBUSY) {
 		return err
 	}
-	return errors.Join(err, cq.channel.drop())
+	return errors.Join(err, cq.channel.unref())
 }

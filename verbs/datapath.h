@@ -52,7 +52,7 @@ static inline int post_send(uintptr_t handle, const struct go_send *r, size_t n)
 				.wr_id = r->id,
 				.next = &wr[i + 1],
 				.sg_list = &sge[i],
-				.num_sge = r->len > 0, // some cards read a length of 0 as 2 GiB
+				.num_sge = r->len > 0, // some NICs read a length of 0 as 2 GiB
 				.opcode = opcodes[r->op],
 				.send_flags = (r->signal ? SDP_IBV_SEND_SIGNALED : 0) |
 					      (r->inlined && r->len > 0 ? SDP_IBV_SEND_INLINE : 0),

@@ -9,13 +9,13 @@ import (
 	"syscall"
 )
 
-// A Device is an open RDMA device, as given by [ID.Device]. What is made on it
-// must be closed before its last id.
+// A Device is an open RDMA device, as given by [ID.Device]. Everything made on it must
+// be closed before the last id that is bound to it.
 type Device struct {
 	context handle // librdmacm's, shared by the whole process
 	info    contextInfo
 	attr    deviceAttr
-	inline  *inlineLadder
+	inline  *inlineSizer
 	err     error // why it never was usable
 
 	cmdFile  fileID
@@ -29,20 +29,22 @@ type Device struct {
 // Name is the kernel's name for the device.
 func (d *Device) Name() string { return d.info.name }
 
-// IWARP tells iWARP from InfiniBand and RoCE.
+// IWARP reports whether the device is iWARP, as opposed to InfiniBand or RoCE.
 func (d *Device) IWARP() bool { return d.info.iwarp }
 
 // Vectors is the number of completion vectors, at least 1.
 func (d *Device) Vectors() int { return d.info.vectors }
 
-// An object is a library object that is one of its device's users.
+// An object is a libibverbs object, such as a PD or a CQ. It counts as a user of its
+// device until it is destroyed.
 type object struct {
 	device *Device
-	mu     sync.RWMutex // shared by calls that make things from it
+	mu     sync.RWMutex // held for reading while another object is made from this one
 	handle handle
 }
 
-// destroy leaves the object open if something made from it still is.
+// destroy frees the object. If something made from it is still open, the error wraps
+// EBUSY and the object stays open.
 func (o *object) destroy(op string, destroy func(handle) error) error {
 	o.mu.Lock()
 	defer o.mu.Unlock()
@@ -51,14 +53,14 @@ func (o *object) destroy(op string, destroy func(handle) error) error {
 	}
 	err := destroy(o.handle)
 	if errors.Is(err, syscall.EBUSY) {
-		return failed(op, err)
+		return opError(op, err)
 	}
 	o.handle = 0
 	o.device.release()
 	if errors.Is(err, syscall.EIO) {
-		return nil // the card is gone, and the kernel has destroyed it for us
+		return nil // the device is gone, and the kernel has destroyed it for us
 	}
-	return failed(op, err)
+	return opError(op, err)
 }
 
 // create makes the object, on a device that is still in use.
@@ -80,11 +82,12 @@ type Watcher struct {
 	events *eventSource[AsyncEvent]
 }
 
-// Watch starts to take the device's asynchronous events, one watcher at a time.
+// Watch subscribes to the device's asynchronous events. A device can have only
+// one watcher at a time.
 func (d *Device) Watch() (*Watcher, error) {
 	op := "watch " + d.Name()
 	if err := d.retain(); err != nil {
-		return nil, failed(op, err)
+		return nil, opError(op, err)
 	}
 	if d.watched.Swap(true) {
 		d.release()
@@ -94,7 +97,7 @@ func (d *Device) Watch() (*Watcher, error) {
 	if err != nil {
 		d.watched.Store(false)
 		d.release()
-		return nil, failed(op, err)
+		return nil, opError(op, err)
 	}
 	return &Watcher{device: d, events: events}, nil
 }

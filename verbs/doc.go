@@ -15,8 +15,8 @@
 // that the owner of a QP or CQ serialises the calls on it. The Next methods park
 // in Go's poller and hold no thread. Child processes inherit no descriptor.
 //
-// After [EventDeviceRemoval], close everything on that device. The package then lets
-// go of it, so that the kernel can finish the removal. The Manager and wildcard
+// After [EventDeviceRemoval], close everything on that device. The package then
+// closes the device, so that the kernel can finish the removal. The Manager and wildcard
 // listeners stay good, and serve the device if it comes back.
 //
 // Once a process has changed its own user or groups, the kernel refuses its RDMA
@@ -24,5 +24,5 @@
 // run as. [Open] and [Devices] give [ErrPermission] if the user or group id is not
 // the one at exec. Other such changes show only as EACCES from later calls.
 //
-// The package has run on Soft-RoCE only, never on a card or on iWARP.
+// The package has run on Soft-RoCE only, never on RDMA hardware or on iWARP.
 package verbs

@@ -22,7 +22,7 @@ type eventSource[T any] struct {
 	err   error
 }
 
-// newEventSource takes a fetch that gives EAGAIN when there is no event.
+// newEventSource watches fd. fetch reads one event, or gives EAGAIN if there is none.
 func newEventSource[T any](fd int, fetch func() (T, error)) (*eventSource[T], error) {
 	file, err := sysPollable(fd)
 	if err != nil {
@@ -56,11 +56,11 @@ func (s *eventSource[T]) next(op string) (T, error) {
 		if s.closed.Load() {
 			return none, os.ErrClosed
 		}
-		return none, failed(op, err)
+		return none, opError(op, err)
 	}
 	event := s.event
 	s.event = none
-	return event, failed(op, s.err)
+	return event, opError(op, s.err)
 }
 
 // close wakes next, and returns once no fetch is running. Only a second close
@@ -77,8 +77,8 @@ func (s *eventSource[T]) close() error {
 // it have closed. The zero value counts the owner.
 type refCount struct{ others atomic.Int64 }
 
-// hold fails once the count has run out.
-func (r *refCount) hold() bool {
+// ref adds a reference. It returns false if the last one has already been removed.
+func (r *refCount) ref() bool {
 	for {
 		n := r.others.Load()
 		if n < 0 || r.others.CompareAndSwap(n, n+1) {
@@ -87,4 +87,5 @@ func (r *refCount) hold() bool {
 	}
 }
 
-func (r *refCount) drop() (last bool) { return r.others.Add(-1) < 0 }
+// unref removes a reference.
+func (r *refCount) unref() (last bool) { return r.others.Add(-1) < 0 }

@@ -11,7 +11,7 @@ import (
 func ExampleDevices() {
 	devices, err := verbs.Devices()
 	if err != nil {
-		fmt.Println(err) // says what is missing, and the command that mends it
+		fmt.Println(err) // says what is missing, and the command that fixes it
 	}
 	for _, d := range devices {
 		for _, p := range d.Ports {

@@ -104,7 +104,7 @@ func mapMemory(t testing.TB, size int) []byte {
 	return mem
 }
 
-func equip(t testing.TB, id *ID, tag uint64) *end {
+func newEnd(t testing.TB, id *ID, tag uint64) *end {
 	t.Helper()
 	e := &end{ID: id, mem: mapMemory(t, 16<<10)}
 	e.pd = own(id.Device().NewPD())(t)
@@ -139,7 +139,7 @@ func (e *end) completions(t testing.TB, n int) []Completion {
 
 func request(t testing.TB, m *Manager, dst netip.AddrPort) *end {
 	t.Helper()
-	client := equip(t, resolve(t, m, dst), 1)
+	client := newEnd(t, resolve(t, m, dst), 1)
 	require.NoError(t, client.Connect(ConnParams{PrivateData: []byte("hello"), Retry: 6}))
 	return client
 }
@@ -148,7 +148,7 @@ func connect(t testing.TB, m *Manager, listener *ID, ip netip.Addr) (client, ser
 	t.Helper()
 	client = request(t, m, netip.AddrPortFrom(ip, listener.LocalAddr().Port()))
 	event := await(t, m, EventConnectRequest)
-	server = equip(t, own(event.ID, nil)(t), 2)
+	server = newEnd(t, own(event.ID, nil)(t), 2)
 	require.Same(t, listener, event.Listener)
 	require.Equal(t, "hello", string(event.PrivateData[:5]))
 	require.NoError(t, server.Accept(ConnParams{PrivateData: []byte("welcome")}))

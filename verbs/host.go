@@ -18,8 +18,9 @@ type host struct {
 
 var thisHost = host{class: "/sys/class", nodes: "/dev/infiniband"}
 
-// The libraries report a want of descriptors as a missing device, and look for
-// providers only once. These many must be free for them.
+// The libraries report a lack of descriptors as a missing device, and they look for
+// providers only once. So we check that enough are free: startDescriptors before the
+// libraries start, and deviceDescriptors to tell why a device did not open.
 const (
 	startDescriptors  = 8
 	deviceDescriptors = 3
@@ -37,7 +38,7 @@ func Load() error {
 	if !built {
 		return fmt.Errorf("%w: build for Linux with a C compiler and CGO_ENABLED=1", ErrNotBuilt)
 	}
-	if err := spareDescriptors(startDescriptors); err != nil {
+	if err := checkFreeDescriptors(startDescriptors); err != nil {
 		return err
 	}
 	libraries.Lock()
@@ -46,7 +47,7 @@ func Load() error {
 		return nil
 	}
 	if err := sysLoad(); err != nil {
-		return orShortage(fmt.Errorf("%w (%s): run `apt install libibverbs1 librdmacm1 ibverbs-providers` or `dnf install libibverbs librdmacm`", ErrNoLibrary, err.Error()))
+		return blameDescriptors(fmt.Errorf("%w (%s): run `apt install libibverbs1 librdmacm1 ibverbs-providers` or `dnf install libibverbs librdmacm`", ErrNoLibrary, err.Error()))
 	}
 	libraries.loaded = true
 	return nil
@@ -59,8 +60,8 @@ func (h host) deviceNames() ([]string, error) {
 	}
 	entries, err := os.ReadDir(filepath.Join(h.class, "infiniband"))
 	switch {
-	case isShortage(err):
-		return nil, shortage(err)
+	case isOutOfDescriptors(err):
+		return nil, descriptorError(err)
 	case err != nil && !errors.Is(err, fs.ErrNotExist):
 		return nil, fmt.Errorf("%w: %s", ErrPermission, err.Error())
 	case len(entries) == 0:
@@ -70,33 +71,33 @@ func (h host) deviceNames() ([]string, error) {
 	for i, entry := range entries {
 		names[i] = entry.Name()
 	}
-	return names, spareDescriptors(startDescriptors)
+	return names, checkFreeDescriptors(startDescriptors)
 }
 
-// survey calls visit for each named device, with the library's handle for it or
-// the reason why it is of no use. Unless some visit succeeds, it returns the
-// first one's error.
-func (h host) survey(names []string, visit func(i int, device handle, err error) error) error {
-	var driven map[string]handle
+// forEachDevice calls visit for each named device, with the library's handle for it or
+// the reason why it cannot be used. It returns nil if any visit does, and otherwise
+// the first one's error.
+func (h host) forEachDevice(names []string, visit func(i int, device handle, err error) error) error {
+	var handles map[string]handle
 	common := checkIdentity()
 	if common == nil {
 		common = Load()
 	}
 	if common == nil {
 		var free func()
-		if driven, free, common = sysDevices(); common == nil {
+		if handles, free, common = sysDevices(); common == nil {
 			defer free()
 		} else {
-			common = orShortage(fmt.Errorf("%w (%s): run `modprobe ib_uverbs`", ErrNoDevice, common.Error()))
+			common = blameDescriptors(fmt.Errorf("%w (%s): run `modprobe ib_uverbs`", ErrNoDevice, common.Error()))
 		}
 	}
 	var first error
 	for i, name := range names {
 		err := common
 		if err == nil {
-			err = h.checkDevice(name, driven[name] != 0)
+			err = h.checkDevice(name, handles[name] != 0)
 		}
-		if err = visit(i, driven[name], err); i == 0 || err == nil {
+		if err = visit(i, handles[name], err); i == 0 || err == nil {
 			first = err
 		}
 	}
@@ -115,20 +116,21 @@ func checkIdentity() error {
 	return nil
 }
 
-// checkDevice looks at the node first: the library omits a device without one,
-// just as if it had no provider.
-func (h host) checkDevice(name string, driven bool) error {
+// checkDevice returns why a device cannot be used, or nil. It checks the device node
+// first, because the library omits a device without one just as it omits a device
+// without a provider.
+func (h host) checkDevice(name string, hasProvider bool) error {
 	interfaces, _ := filepath.Glob(filepath.Join(h.class, "infiniband_verbs", "uverbs*"))
 	for _, dir := range interfaces {
 		if readAttr(dir, "ibdev") != name {
 			continue
 		}
-		if err := h.checkNode(filepath.Base(dir)); err != nil || driven {
+		if err := h.checkNode(filepath.Base(dir)); err != nil || hasProvider {
 			return err
 		}
-		return orShortage(fmt.Errorf("%w %s: run `apt install ibverbs-providers` or `dnf install libibverbs`, then restart the program", ErrNoProvider, name))
+		return blameDescriptors(fmt.Errorf("%w %s: run `apt install ibverbs-providers` or `dnf install libibverbs`, then restart the program", ErrNoProvider, name))
 	}
-	return orShortage(fmt.Errorf("%w: %s has no verbs interface; unless it is being removed, run `modprobe ib_uverbs`", ErrNoDevice, name))
+	return blameDescriptors(fmt.Errorf("%w: %s has no verbs interface; unless it is being removed, run `modprobe ib_uverbs`", ErrNoDevice, name))
 }
 
 // checkNode opens a node before the libraries do, as they would wait five
@@ -139,8 +141,8 @@ func (h host) checkNode(name string) error {
 	switch {
 	case err == nil:
 		return node.Close()
-	case isShortage(err):
-		return shortage(err)
+	case isOutOfDescriptors(err):
+		return descriptorError(err)
 	case errors.Is(err, fs.ErrNotExist):
 		return fmt.Errorf("%w: %s is missing: run `modprobe -a ib_uverbs rdma_ucm`, or give the container `--device %s`", ErrPermission, path, h.nodes)
 	case errors.Is(err, fs.ErrPermission):
@@ -155,7 +157,7 @@ func (h host) openManager() (manager handle, fd int, err error) {
 	if err != nil {
 		return 0, 0, err
 	}
-	if err := h.survey(names, func(_ int, _ handle, err error) error { return err }); err != nil {
+	if err := h.forEachDevice(names, func(_ int, _ handle, err error) error { return err }); err != nil {
 		return 0, 0, err
 	}
 	// While the kernel module is not loaded, the library may yet have it loaded.
@@ -170,63 +172,66 @@ func (h host) openManager() (manager handle, fd int, err error) {
 	if cause := h.checkNode("rdma_cm"); cause != nil {
 		return 0, 0, cause
 	}
-	if isShortage(err) {
-		return 0, 0, shortage(err)
+	if isOutOfDescriptors(err) {
+		return 0, 0, descriptorError(err)
 	}
-	return 0, 0, orShortage(fmt.Errorf("%w: open the connection manager: %s", ErrNoDevice, err.Error()))
+	return 0, 0, blameDescriptors(fmt.Errorf("%w: open the connection manager: %s", ErrNoDevice, err.Error()))
 }
 
-// spareDescriptors fails if fewer than n more files can be opened. It goes round
-// package os, which may start Go's poller, and that is fatal with none to spare.
-func spareDescriptors(n int) error {
+// checkFreeDescriptors fails if fewer than n more files can be opened. It avoids
+// package os, which may start Go's poller, and the runtime aborts if there is no
+// descriptor for that.
+func checkFreeDescriptors(n int) error {
 	if n == 0 {
 		return nil
 	}
 	fd, err := syscall.Open(os.DevNull, syscall.O_RDONLY|syscall.O_CLOEXEC, 0)
-	if isShortage(err) {
-		return shortage(err)
+	if isOutOfDescriptors(err) {
+		return descriptorError(err)
 	}
 	if err == nil {
 		defer func() { _ = syscall.Close(fd) }()
 	}
-	return spareDescriptors(n - 1)
+	return checkFreeDescriptors(n - 1)
 }
 
-func isShortage(err error) bool {
+func isOutOfDescriptors(err error) bool {
 	return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE)
 }
 
-func shortage(err error) error {
+func descriptorError(err error) error {
 	return fmt.Errorf("too few free descriptors for RDMA (%w): close some, or raise `ulimit -n`", err)
 }
 
-// orShortage returns err, unless a want of descriptors would explain it.
-func orShortage(err error) error {
-	if cause := spareDescriptors(deviceDescriptors); cause != nil {
+// blameDescriptors returns err, unless descriptors have run out. It then reports that
+// instead, as the likely cause.
+func blameDescriptors(err error) error {
+	if cause := checkFreeDescriptors(deviceDescriptors); cause != nil {
 		return cause
 	}
 	return err
 }
 
-// failed describes the error of a library call, if there is one.
-func failed(op string, err error) error {
+// opError adds the operation, and any advice, to the error of a library call. It
+// returns nil if err is nil.
+func opError(op string, err error) error {
 	switch {
 	case err == nil:
 		return nil
-	case isShortage(err):
-		err = shortage(err)
+	case isOutOfDescriptors(err):
+		err = descriptorError(err)
 	case errors.Is(err, syscall.EACCES):
 		err = fmt.Errorf("%w: if the program has changed its user or groups, %s", err, identityHint)
 	}
 	return fmt.Errorf("%s: %w", op, err)
 }
 
-// failedToPin is failed for the calls that pin memory, as making a queue does on
-// a card.
-func failedToPin(op string, err error) error {
+// pinError is opError for the calls that pin memory. On hardware, those include making
+// a queue.
+func pinError(op string, err error) error {
 	limit, limited := sysLockLimit()
 	if limited && (errors.Is(err, syscall.ENOMEM) || limit == 0 && errors.Is(err, syscall.EPERM)) {
 		err = fmt.Errorf("%w: the locked-memory limit (RLIMIT_MEMLOCK) is %d KiB: raise it with `ulimit -l unlimited`, systemd's `LimitMEMLOCK=infinity` or docker's `--ulimit memlock=-1`", syscall.ENOMEM, limit>>10)
 	}
-	return failed(op, err)
+	return opError(op, err)
 }

@@ -14,14 +14,15 @@ import (
 	"time"
 )
 
-// The most private data that InfiniBand and RoCE carry.
+// These are the most bytes of private data that InfiniBand and RoCE carry.
 const (
 	maxConnectData = 56
 	maxAcceptData  = 196
 	maxRejectData  = 148
 )
 
-// We never read a peer's memory, but some iWARP cards do while they connect.
+// We never read a peer's memory, but some iWARP NICs issue an RDMA read while they
+// connect, so one is allowed in each direction.
 var wantReads = readDepths{initiator: 1, responder: 1}
 
 // An ID is a listener or one end of a connection.
@@ -40,7 +41,7 @@ type ID struct {
 func (id *ID) update(info idInfo) {
 	id.info.Store(&info)
 	if info.context != 0 && id.Device() == nil {
-		id.device.Store(adopt(info.context))
+		id.device.Store(acquireDevice(info.context))
 	}
 }
 
@@ -50,12 +51,12 @@ func (id *ID) update(info idInfo) {
 func (id *ID) Device() *Device { return id.device.Load() }
 
 // LocalAddr is the zero value until the id is bound or its address is resolved.
-func (id *ID) LocalAddr() netip.AddrPort { return id.known().local }
+func (id *ID) LocalAddr() netip.AddrPort { return id.cachedInfo().local }
 
 // RemoteAddr is the zero value until the id has a peer.
-func (id *ID) RemoteAddr() netip.AddrPort { return id.known().remote }
+func (id *ID) RemoteAddr() netip.AddrPort { return id.cachedInfo().remote }
 
-func (id *ID) known() idInfo {
+func (id *ID) cachedInfo() idInfo {
 	if info := id.info.Load(); info != nil {
 		return *info
 	}
@@ -69,11 +70,11 @@ func (id *ID) call(op string, f func() error) error {
 	if id.handle == 0 {
 		return os.ErrClosed
 	}
-	return failed(op, f())
+	return opError(op, f())
 }
 
-// place is call for an f that may give the id an address and a device.
-func (id *ID) place(op string, f func() error) error {
+// callAndRefresh is call for an f that may give the id an address and a device.
+func (id *ID) callAndRefresh(op string, f func() error) error {
 	return id.call(op, func() error {
 		contexts.closing.RLock()
 		err := f()
@@ -84,7 +85,7 @@ func (id *ID) place(op string, f func() error) error {
 		id.manager.mu.Unlock()
 		if errors.Is(err, syscall.ENODEV) {
 			//nolint:errorlint // callers test for either
-			return orShortage(fmt.Errorf("%w has that address (%w): `rdma link` shows the interfaces that have one", ErrNoDevice, err))
+			return blameDescriptors(fmt.Errorf("%w has that address (%w): `rdma link` shows the interfaces that have one", ErrNoDevice, err))
 		}
 		return err
 	})
@@ -94,7 +95,7 @@ func (id *ID) place(op string, f func() error) error {
 // conflict is EADDRINUSE. A loopback address is refused, because the kernel
 // would take it for a wildcard and let other hosts in.
 func (id *ID) Bind(addr netip.AddrPort, v6only bool) error {
-	return id.place("bind", func() error {
+	return id.callAndRefresh("bind", func() error {
 		ip := addr.Addr().Unmap()
 		switch {
 		case !ip.IsValid():
@@ -103,7 +104,7 @@ func (id *ID) Bind(addr netip.AddrPort, v6only bool) error {
 			return notRoutable(ip)
 		}
 		err := sysBind(id.handle, addr, v6only)
-		// The kernel says this of a conflict in which either side is a wildcard.
+		// The kernel gives EADDRNOTAVAIL for a conflict in which either side is a wildcard.
 		if errors.Is(err, syscall.EADDRNOTAVAIL) && addr.Port() != 0 && (ip.IsUnspecified() || isLocal(ip)) {
 			return syscall.EADDRINUSE
 		}
@@ -123,14 +124,14 @@ func isLocal(ip netip.Addr) bool {
 // Listen starts to take requests. The backlog counts only those that
 // [Manager.Next] has not yet fetched.
 func (id *ID) Listen(backlog int) error {
-	return id.place("listen", func() error { return sysListen(id.handle, min(max(backlog, 0), math.MaxInt32)) })
+	return id.callAndRefresh("listen", func() error { return sysListen(id.handle, min(max(backlog, 0), math.MaxInt32)) })
 }
 
 // ResolveAddr starts to find the device that reaches dst, and ends in
-// EventAddrResolved or EventAddrError. The zero src means any. To reach this host, give an
-// interface's address: loopback and wildcard ones are refused.
+// EventAddrResolved or EventAddrError. If src is zero, the route chooses it. To reach
+// this host, give an interface's address: loopback and wildcard addresses are refused.
 func (id *ID) ResolveAddr(src, dst netip.AddrPort, timeout time.Duration) error {
-	return id.place("resolve address", func() error {
+	return id.callAndRefresh("resolve address", func() error {
 		if ip := dst.Addr().Unmap(); !ip.IsValid() || ip.IsLoopback() || ip.IsUnspecified() {
 			return notRoutable(ip)
 		}
@@ -155,15 +156,15 @@ func (id *ID) SetTOS(tos uint8) error {
 	return id.call("set traffic class", func() error { return sysSetTOS(id.handle, tos) })
 }
 
-// SetAckTimeout sets the retransmission time to 4.096 us x 2^exponent. Called
-// before ResolveRoute, it binds the peer too. On a kernel without the option it
+// SetAckTimeout sets the retransmission time to 4.096 us x 2^exponent. If it is called
+// before ResolveRoute, it applies to the peer too. On a kernel without the option it
 // does nothing.
 func (id *ID) SetAckTimeout(exponent uint8) error {
 	return id.call("set acknowledgement timeout", func() error {
 		if exponent > 31 {
 			return fmt.Errorf("exponent %d is above 31: %w", exponent, syscall.EINVAL)
 		}
-		return except(sysSetAckTimeout(id.handle, exponent), syscall.ENOSYS)
+		return ignoreErrno(sysSetAckTimeout(id.handle, exponent), syscall.ENOSYS)
 	})
 }
 
@@ -207,9 +208,10 @@ func checkPrivateData(data []byte, most int) error {
 	return nil
 }
 
-// Notify tells the manager that data came ahead of EventEstablished.
+// Notify tells the connection manager that data arrived before EventEstablished, as
+// rdma_notify does.
 func (id *ID) Notify() error {
-	return id.call("notify", func() error { return except(sysNotify(id.handle), syscall.EISCONN) })
+	return id.call("notify", func() error { return ignoreErrno(sysNotify(id.handle), syscall.EISCONN) })
 }
 
 // Disconnect moves the queue pair to the error state, which flushes its requests,
@@ -218,13 +220,13 @@ func (id *ID) Disconnect() error {
 	return id.call("disconnect", func() error {
 		err := sysDisconnect(id.handle)
 		if d := id.Device(); d != nil && d.IWARP() {
-			return except(err, syscall.EINVAL) // the peer was first
+			return ignoreErrno(err, syscall.EINVAL) // the peer disconnected first
 		}
 		return err
 	})
 }
 
-func except(err error, harmless syscall.Errno) error {
+func ignoreErrno(err error, harmless syscall.Errno) error {
 	if errors.Is(err, harmless) {
 		return nil
 	}
@@ -251,7 +253,7 @@ func (id *ID) Close() error {
 		if d := id.Device(); d != nil {
 			d.release()
 		}
-		m.drop()
+		m.unref()
 		return err
 	})
 }

@@ -50,7 +50,7 @@ func TestChangedIdentity(t *testing.T) {
 }
 
 func TestRefusedCallHasTheHint(t *testing.T) {
-	err := failedToPin("register", syscall.EACCES)
+	err := pinError("register", syscall.EACCES)
 	require.ErrorIs(t, err, syscall.EACCES)
 	require.ErrorContains(t, err, "start the program as that user")
 }

@@ -16,7 +16,7 @@ type DeviceInfo struct {
 	Name     string
 	Driver   string // the kernel's, such as mlx5_core, rxe or siw
 	Software bool
-	// OnCard names the RDMA card, if any, that owns a software device's interface.
+	// OnCard names the hardware device, if any, that owns a software device's interface.
 	OnCard string
 	IWARP  bool
 	Ports  []PortInfo
@@ -61,7 +61,7 @@ func (h host) devices() ([]DeviceInfo, error) {
 		return nil, err
 	}
 	infos := h.describe(names)
-	return infos, h.survey(names, func(i int, device handle, err error) error {
+	return infos, h.forEachDevice(names, func(i int, device handle, err error) error {
 		if err == nil {
 			err = infos[i].query(device)
 		}
@@ -73,13 +73,13 @@ func (h host) devices() ([]DeviceInfo, error) {
 // describe fills in what sysfs knows.
 func (h host) describe(names []string) []DeviceInfo {
 	infos := make([]DeviceInfo, len(names))
-	cards := make(map[string]string) // by interface
+	hardware := make(map[string]string) // by interface
 	for i, name := range names {
 		dir := filepath.Join(h.class, "infiniband", name)
 		info := &infos[i]
 		info.Name = name
 		info.IWARP = strings.HasSuffix(readAttr(dir, "node_type"), "RNIC")
-		// A software device's "device" link may lead to the card beneath it.
+		// A software device's "device" link may lead to the NIC beneath it.
 		info.Software = readAttr(dir, "parent") != "" || strings.HasPrefix(readAttr(dir, "node_desc"), "Software iWARP")
 		switch driver, err := os.Readlink(filepath.Join(dir, "device", "driver")); {
 		case info.Software && info.IWARP:
@@ -97,14 +97,14 @@ func (h host) describe(names []string) []DeviceInfo {
 			info.Ports = append(info.Ports, port)
 			for _, ifname := range interfaces {
 				if !info.Software {
-					cards[ifname] = name
+					hardware[ifname] = name
 				}
 			}
 		}
 	}
 	for i, info := range infos {
 		if info.Software && len(info.Ports) > 0 {
-			infos[i].OnCard = cards[info.Ports[0].Interface]
+			infos[i].OnCard = hardware[info.Ports[0].Interface]
 		}
 	}
 	return infos
@@ -136,7 +136,8 @@ func portInterfaces(device, port string, number int) []string {
 		return name != ""
 	}
 	software := add(readAttr(device, "parent"))
-	// The address table is long and fills from the front, with a few holes.
+	// The GID table is long, and each entry costs a read. It fills from the front,
+	// with holes only where addresses were removed, so a long gap is taken as its end.
 	for i, empty := 0, 0; empty < 32; i++ {
 		if empty++; add(readAttr(port, "gid_attrs", "ndevs", strconv.Itoa(i))) {
 			empty = 0
@@ -190,36 +191,36 @@ func readAttr(path ...string) string {
 func (info *DeviceInfo) query(device handle) (err error) {
 	context, err := sysOpenDevice(device)
 	if err != nil {
-		return orShortage(failed("open "+info.Name, err))
+		return blameDescriptors(opError("open "+info.Name, err))
 	}
 	defer func() { err = errors.Join(err, sysCloseDevice(context)) }()
 	attr, err := sysQueryDevice(context)
 	if err != nil {
-		return failed("query "+info.Name, err)
+		return opError("query "+info.Name, err)
 	}
 	info.Vendor, info.Limits = attr.vendor, attr.limits
 	for i, port := range info.Ports {
 		if info.Ports[i].MTU, err = sysPortMTU(context, port.Number); err != nil {
-			return failed("query a port of "+info.Name, err)
+			return opError("query a port of "+info.Name, err)
 		}
 	}
 	pd, err := sysAllocPD(context)
 	if err != nil {
-		return failed("make a protection domain on "+info.Name, err)
+		return opError("make a protection domain on "+info.Name, err)
 	}
 	defer func() { err = errors.Join(err, sysDeallocPD(pd)) }()
 	cq, err := sysCreateCQ(context, 0, 2, 0, 0)
 	if err != nil {
-		return failedToPin("make a completion queue on "+info.Name, err)
+		return pinError("make a completion queue on "+info.Name, err)
 	}
 	defer func() { err = errors.Join(err, sysDestroyCQ(cq)) }()
 	var qp handle
-	info.Inline, err = newInlineLadder(attr.vendor).negotiate(func(request int) (grant int, err error) {
+	info.Inline, err = newInlineSizer(attr.vendor).negotiate(func(request int) (grant int, err error) {
 		qp, grant, err = sysCreateQP(0, pd, cq, 0, QPConfig{SendDepth: 1, RecvDepth: 1}, request)
 		return grant, err
 	})
 	if err != nil {
-		return failedToPin("make a reliable-connected queue pair on "+info.Name, err)
+		return pinError("make a reliable-connected queue pair on "+info.Name, err)
 	}
 	return sysDestroyQP(qp)
 }

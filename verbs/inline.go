@@ -8,8 +8,9 @@ import (
 
 const (
 	// With its headers, a request of this size just fills the 256 bytes that a
-	// Mellanox card takes in one write to its doorbell.
+	// Mellanox NIC takes in one write to its doorbell.
 	wantInline = 236
+	// inlineStep is the size of a segment of a work request on common devices.
 	inlineStep = 16
 
 	vendorMellanox = 0x02c9
@@ -17,35 +18,32 @@ const (
 	vendorAlibaba  = 0x1ded
 )
 
-// An inlineLadder finds one device's inline size. No query gives it: asking for
-// too much just fails to make the queue pair.
-type inlineLadder struct {
+// knownInlineLimits has the limits of each vendor's devices, largest first. They
+// are tried first, because steps of inlineStep would skip over them.
+var knownInlineLimits = map[uint32][]int{
+	vendorIntel:   {216, 101, 48},
+	vendorAlibaba: {96},
+}
+
+// An inlineSizer finds the most bytes that one device can send inline. No query gives
+// that number, so it asks for less and less until a queue pair can be made.
+type inlineSizer struct {
 	vendor uint32
 	start  atomic.Int32 // the request that last worked
 }
 
-func newInlineLadder(vendor uint32) *inlineLadder {
-	l := &inlineLadder{vendor: vendor}
+func newInlineSizer(vendor uint32) *inlineSizer {
+	l := &inlineSizer{vendor: vendor}
 	l.start.Store(wantInline)
-	if known := l.knownLimits(); len(known) > 0 {
+	if known := knownInlineLimits[l.vendor]; len(known) > 0 {
 		l.start.Store(int32(min(wantInline, known[0])))
 	}
 	return l
 }
 
-// knownLimits are those of the vendor's cards, largest first.
-func (l *inlineLadder) knownLimits() []int {
-	switch l.vendor {
-	case vendorIntel:
-		return []int{216, 101, 48}
-	case vendorAlibaba:
-		return []int{96}
-	}
-	return nil
-}
-
-func (l *inlineLadder) below(request int) int {
-	for _, limit := range l.knownLimits() {
+// below returns the size to ask for after request was refused.
+func (l *inlineSizer) below(request int) int {
+	for _, limit := range knownInlineLimits[l.vendor] {
 		if limit < request {
 			return limit
 		}
@@ -55,7 +53,7 @@ func (l *inlineLadder) below(request int) int {
 
 // negotiate calls create with ever smaller requests until it makes a queue pair,
 // and returns the size that this queue pair should use.
-func (l *inlineLadder) negotiate(create func(request int) (grant int, err error)) (int, error) {
+func (l *inlineSizer) negotiate(create func(request int) (grant int, err error)) (int, error) {
 	for request := int(l.start.Load()); ; request = l.below(request) {
 		grant, err := create(request)
 		if errors.Is(err, syscall.EINVAL) && request > 0 {

@@ -7,7 +7,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func TestInlineLadder(t *testing.T) {
+func TestInlineSize(t *testing.T) {
 	const other = 0xffffff
 	generic := []int{236, 220, 204, 188, 172, 156, 140, 124, 108, 92, 76, 60, 44, 28, 12, 0}
 	for _, tc := range []struct {
@@ -31,11 +31,11 @@ func TestInlineLadder(t *testing.T) {
 		{"Alibaba unknown", vendorAlibaba, 70, 0, []int{96, 80, 64}, 64},
 	} {
 		t.Run(tc.name, func(t *testing.T) {
-			ladder := newInlineLadder(tc.vendor)
+			sizer := newInlineSizer(tc.vendor)
 			// The second queue pair starts from the request that worked.
 			for _, want := range [][]int{tc.asked, tc.asked[len(tc.asked)-1:]} {
 				var asked []int
-				got, err := ladder.negotiate(func(request int) (int, error) {
+				got, err := sizer.negotiate(func(request int) (int, error) {
 					asked = append(asked, request)
 					if request > tc.limit {
 						return 0, syscall.EINVAL
@@ -50,14 +50,14 @@ func TestInlineLadder(t *testing.T) {
 	}
 }
 
-func TestInlineLadderFailure(t *testing.T) {
+func TestInlineSizeFailure(t *testing.T) {
 	for errno, wantCalls := range map[syscall.Errno]int{syscall.ENOMEM: 1, syscall.EOPNOTSUPP: 1, syscall.EINVAL: 6} {
-		ladder, calls := newInlineLadder(vendorIntel), 0
-		_, err := ladder.negotiate(func(int) (int, error) { calls++; return 0, errno })
+		sizer, calls := newInlineSizer(vendorIntel), 0
+		_, err := sizer.negotiate(func(int) (int, error) { calls++; return 0, errno })
 		require.ErrorIs(t, err, errno)
 		require.Equal(t, wantCalls, calls)
 
-		got, err := ladder.negotiate(func(request int) (int, error) { return request, nil })
+		got, err := sizer.negotiate(func(request int) (int, error) { return request, nil })
 		require.NoError(t, err)
 		require.Equal(t, 216, got, "a failure must not be remembered")
 	}

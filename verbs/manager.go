@@ -40,21 +40,21 @@ func Open() (*Manager, error) {
 	}
 	m := &Manager{handle: manager, ids: make(map[handle]*ID)}
 	if m.events, err = newEventSource(fd, m.fetch); err != nil {
-		m.drop()
-		return nil, failed("open the connection manager", err)
+		m.unref()
+		return nil, opError("open the connection manager", err)
 	}
 	return m, nil
 }
 
 // NewID makes an id, good for one listener or one attempt to connect.
 func (m *Manager) NewID() (*ID, error) {
-	if m.events.closed.Load() || !m.refs.hold() {
+	if m.events.closed.Load() || !m.refs.ref() {
 		return nil, os.ErrClosed
 	}
 	made, err := sysCreateID(m.handle)
 	if err != nil {
-		m.drop()
-		return nil, failed("make a connection id", err)
+		m.unref()
+		return nil, opError("make a connection id", err)
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -67,9 +67,9 @@ func (m *Manager) add(made handle, reads readDepths) *ID {
 	return id
 }
 
-// Next parks until there is an event. Those of ids that were closed before it
-// came to them are dropped, and requests to a closed listener are rejected.
-// After Close it returns [os.ErrClosed].
+// Next parks until there is an event. It drops the events of ids that have been
+// closed, and rejects requests to a closed listener. After Close it returns
+// [os.ErrClosed].
 func (m *Manager) Next() (Event, error) { return m.events.next("read connection events") }
 
 func (m *Manager) fetch() (Event, error) {
@@ -79,7 +79,7 @@ func (m *Manager) fetch() (Event, error) {
 		case err != nil:
 			return Event{}, err
 		case event.Type == EventConnectRequest && event.Listener == nil:
-			// Nobody is left to tell of a failure, and Close alone rejects too.
+			// There is no caller to report a failure to, and Close rejects in any case.
 			_ = event.ID.Reject(nil)
 			_ = event.ID.Close()
 		case event.ID != nil:
@@ -88,7 +88,7 @@ func (m *Manager) fetch() (Event, error) {
 	}
 }
 
-// fetchOne leaves nil in the event for an id that is closed.
+// fetchOne reads one event. Its ID or Listener is nil if that id has been closed.
 func (m *Manager) fetchOne() (Event, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -98,19 +98,20 @@ func (m *Manager) fetchOne() (Event, error) {
 	if err != nil {
 		return Event{}, err
 	}
-	// Until this, destroying the event's ids waits, so their handles are good.
+	// Destroying an id waits until its events are acknowledged, so the handles stay
+	// valid until this function returns.
 	defer sysAckCMEvent(raw.event)
 
 	event := Event{Type: raw.kind, ID: m.ids[raw.id], Code: raw.status, PrivateData: raw.privateData}
 	if raw.kind == EventConnectRequest {
-		m.refs.hold() // cannot fail: Close waits for the fetch before it drops its own
+		m.refs.ref() // cannot fail: Close waits for the fetch before it drops its own
 		event.ID, event.Listener = m.add(raw.id, wantReads.within(raw.reads)), m.ids[raw.listener]
 	}
 	info := sysID(raw.id)
 	if info.context != 0 {
 		// Even the event of a closed id may have opened the device, or be the news
 		// of its removal.
-		d := adopt(info.context)
+		d := acquireDevice(info.context)
 		defer d.release()
 		if raw.kind == EventDeviceRemoval {
 			d.removed.Store(true)
@@ -119,9 +120,9 @@ func (m *Manager) fetchOne() (Event, error) {
 	if event.ID != nil {
 		event.ID.update(info)
 	}
-	// The library opens a device on its first id, and calls any failure ENODEV.
+	// The library opens a device on its first id, and reports any failure as ENODEV.
 	if raw.kind == EventAddrError && raw.status == -int(syscall.ENODEV) {
-		if cause := syscall.Errno(0); errors.As(spareDescriptors(deviceDescriptors), &cause) {
+		if cause := syscall.Errno(0); errors.As(checkFreeDescriptors(deviceDescriptors), &cause) {
 			event.Code = -int(cause)
 		}
 	}
@@ -133,12 +134,12 @@ func (m *Manager) Close() error {
 	if err := m.events.close(); err != nil {
 		return err
 	}
-	m.drop()
+	m.unref()
 	return nil
 }
 
-func (m *Manager) drop() {
-	if m.refs.drop() {
+func (m *Manager) unref() {
+	if m.refs.unref() {
 		sysDestroyManager(m.handle)
 	}
 }

@@ -120,7 +120,7 @@ func TestCloseRacesWithEvents(t *testing.T) {
 	listener := listen(t, acceptor, ip)
 	var clients []*end
 	for range 12 {
-		clients = append(clients, equip(t, resolve(t, dialler, listener.LocalAddr()), 1))
+		clients = append(clients, newEnd(t, resolve(t, dialler, listener.LocalAddr()), 1))
 	}
 	var wg sync.WaitGroup
 	for _, m := range []*Manager{dialler, acceptor} {

@@ -13,7 +13,7 @@ type PD struct{ object }
 func (d *Device) NewPD() (*PD, error) {
 	pd := new(PD)
 	if err := pd.create(d, func() (handle, error) { return sysAllocPD(d.context) }); err != nil {
-		return nil, failed("make a protection domain on "+d.Name(), err)
+		return nil, opError("make a protection domain on "+d.Name(), err)
 	}
 	return pd, nil
 }
@@ -43,7 +43,7 @@ func (pd *PD) Register(mem []byte, access Access) (*MR, error) {
 	}
 	mr := &MR{mem: mem}
 	if err := mr.create(pd.device, func() (handle, error) { return sysRegister(pd.handle, mr, access) }); err != nil {
-		return nil, failedToPin(fmt.Sprintf("register %d bytes", len(mem)), err)
+		return nil, pinError(fmt.Sprintf("register %d bytes", len(mem)), err)
 	}
 	return mr, nil
 }

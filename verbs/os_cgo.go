@@ -30,9 +30,9 @@ func sysFileID(fd int) (fileID, error) {
 	return fileID{uint64(st.Dev), st.Ino, uint64(st.Rdev)}, err //nolint:unconvert // 32 bits on MIPS
 }
 
-// sysSever closes the files behind descriptors but keeps their numbers taken,
-// for their owner to close. What stands in refuses every command.
-func sysSever(fds ...int) error {
+// sysReplaceWithNull closes the files behind fds by putting /dev/null in their place.
+// The numbers stay taken until their owner closes them, and any command on them fails.
+func sysReplaceWithNull(fds ...int) error {
 	null, err := unix.Open(os.DevNull, unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return err

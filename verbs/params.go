@@ -2,7 +2,7 @@ package verbs
 
 import "errors"
 
-// The reasons why a host has no RDMA. Errors wrap these and say how to mend it.
+// The reasons why a host has no RDMA. Errors wrap these and say how to fix it.
 var (
 	ErrNotBuilt   = errors.New("RDMA needs Linux and cgo")
 	ErrNoLibrary  = errors.New("the RDMA libraries are missing")
@@ -26,10 +26,10 @@ type QPConfig struct {
 	RecvDepth int
 }
 
-// ConnParams are one side's terms for a connection.
+// ConnParams are one side's parameters for a connection.
 type ConnParams struct {
 	PrivateData []byte // at most 56 bytes to connect and 196 to accept
-	Retry       uint8  // retransmissions; the dialler's value binds both ends
+	Retry       uint8  // retransmissions; the dialler's value applies to both ends
 	RNRRetry    uint8  // the peer's retries when we have no receive; 7 is for ever
 }
 

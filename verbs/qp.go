@@ -46,7 +46,7 @@ func (id *ID) NewQP(pd *PD, cq *CQ, config QPConfig) (*QP, error) {
 		return made, err
 	})
 	if err != nil {
-		return nil, failedToPin(op+" on "+d.Name(), err)
+		return nil, pinError(op+" on "+d.Name(), err)
 	}
 	id.hasQP = true
 	return qp, nil
@@ -63,7 +63,7 @@ func (qp *QP) PostSend(requests []SendRequest) error {
 		return os.ErrClosed
 	}
 	if errno := sysPostSend(qp.handle, requests); errno != 0 {
-		return failed("post send", errno)
+		return opError("post send", errno)
 	}
 	return nil
 }
@@ -75,7 +75,7 @@ func (qp *QP) PostRecv(requests []RecvRequest) error {
 		return os.ErrClosed
 	}
 	if errno := sysPostRecv(qp.handle, requests); errno != 0 {
-		return failed("post receive", errno)
+		return opError("post receive", errno)
 	}
 	return nil
 }

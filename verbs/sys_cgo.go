@@ -28,7 +28,8 @@ func check(code C.int) error {
 	return syscall.Errno(code)
 }
 
-// made is the result of a constructor, whose errno counts only if it failed.
+// made converts the result of a C constructor. errno means something only if the
+// constructor failed.
 func made(object C.obj, errno error) (handle, error) {
 	switch {
 	case object != 0:
@@ -41,12 +42,8 @@ func made(object C.obj, errno error) (handle, error) {
 
 func address[T any](object *T) C.obj { return C.obj(uintptr(unsafe.Pointer(object))) }
 
-func bytesOf(b []byte) unsafe.Pointer {
-	if len(b) == 0 {
-		return nil
-	}
-	return unsafe.Pointer(&b[0])
-}
+// bytesOf returns a pointer to the first byte of b, or NULL if b is nil.
+func bytesOf(b []byte) unsafe.Pointer { return unsafe.Pointer(unsafe.SliceData(b)) }
 
 func sysLoad() error {
 	var why [512]C.char
@@ -56,7 +53,8 @@ func sysLoad() error {
 	return nil
 }
 
-// sysDevices lists by name the devices that a provider drives, until free.
+// sysDevices lists by name the devices that have a provider library. The handles
+// are valid until free is called.
 func sysDevices() (devices map[string]handle, free func(), err error) {
 	var n C.int
 	list, errno := C.get_devices(&n)
@@ -247,7 +245,7 @@ func sysBind(id handle, addr netip.AddrPort, v6only bool) error {
 	if err != nil {
 		return err
 	}
-	// Left unset, this would follow a sysctl.
+	// If the option were left unset, net.ipv6.bindv6only would decide.
 	only := C.int(0)
 	if v6only || addr.Addr().Unmap().Is4() {
 		only = 1
@@ -275,7 +273,7 @@ func sysResolveAddr(id handle, src, dst netip.AddrPort, ms int) error {
 func sysResolveRoute(id handle, ms int) error { return check(C.resolve_route(C.obj(id), C.int(ms))) }
 
 func sysHandshake(id handle, accept bool, params ConnParams, reads readDepths) error {
-	// A copy, lest the bytes share an object with Go pointers.
+	// Copy the bytes, because cgo refuses memory whose allocation also holds Go pointers.
 	data := append([]byte(nil), params.PrivateData...)
 	return check(C.handshake(C.obj(id), C._Bool(accept), C.struct_sdp_rdma_conn_param{
 		private_data_len:    C.uint8_t(len(data)),

@@ -60,6 +60,6 @@ func sysDisconnect(handle) error                                { return ErrNotB
 func sysPollable(int) (*os.File, error) { return nil, ErrNotBuilt }
 func sysCloseFD(int) error              { return ErrNotBuilt }
 func sysFileID(int) (fileID, error)     { return fileID{}, ErrNotBuilt }
-func sysSever(...int) error             { return ErrNotBuilt }
+func sysReplaceWithNull(...int) error   { return ErrNotBuilt }
 func sysLockLimit() (uint64, bool)      { return 0, false }
 func sysIdentityChanged() bool          { return false }

@@ -13,8 +13,9 @@ const (
 // A SendRequest is one piece of work for a send queue.
 type SendRequest struct {
 	ID uint64 // comes back in the completion
-	// Data must be registered under LKey and stay untouched until a completion
-	// covers it. If Inline is set, it may be any memory and is free on return.
+	// Data must be registered under LKey and stay untouched until its completion,
+	// or a later one, has been polled. If Inline is set, it may be any memory, and
+	// may be reused as soon as PostSend returns.
 	Data       []byte
 	LKey       uint32
 	Op         Opcode

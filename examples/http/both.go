@@ -16,7 +16,7 @@ import (
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
-// runBoth serves one port, and visits it over each transport in turn.
+// runBoth serves one port, and sends requests to it over each transport in turn.
 func runBoth(out io.Writer) error {
 	host, noRDMA := rdmaAddress()
 	ln, err := sdp.Listen("tcp", net.JoinHostPort(cmp.Or(host, "127.0.0.1"), "0"))
@@ -25,18 +25,19 @@ func runBoth(out io.Writer) error {
 	}
 	server := newServer(log.New(io.Discard, "", 0))
 	defer server.Close()
-	go func() { _ = server.Serve(ln) }() // a failure shows in the visits
+	go func() { _ = server.Serve(ln) }() // a failure makes the requests fail
 
 	failure := errors.New("no transport worked")
 	for _, t := range []sdp.Transport{sdp.SharedMemory, sdp.RDMA, sdp.Rsocket, sdp.TCP} {
-		// The listener has applied SDP_TRANSPORTS, so this covers those ruled out.
+		// The listener has applied SDP_TRANSPORTS, so this also reports the
+		// transports that the variable rules out.
 		err := ln.(*sdp.Listener).TransportErr(t)
 		if t == sdp.RDMA || t == sdp.Rsocket {
 			err = cmp.Or(noRDMA, err)
 		}
 		var r result
 		if err == nil {
-			r, err = visit(t, "http://"+ln.Addr().String())
+			r, err = measure(t, "http://"+ln.Addr().String())
 		}
 		if err != nil {
 			fmt.Fprintf(out, "%-8v missing: %v\n", t, err)
@@ -48,8 +49,8 @@ func runBoth(out io.Writer) error {
 	return failure
 }
 
-// visit makes some requests over one connection, and returns the one of median time.
-func visit(t sdp.Transport, url string) (result, error) {
+// measure makes some requests over one connection, and returns the one of median time.
+func measure(t sdp.Transport, url string) (result, error) {
 	dialer := &sdp.Dialer{Transports: []sdp.Transport{t}}
 	client := &http.Client{Transport: &http.Transport{DialContext: dialer.DialContext}, Timeout: 10 * time.Second}
 	defer client.CloseIdleConnections()

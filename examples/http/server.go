@@ -16,6 +16,7 @@ import (
 )
 
 const (
+	// maxBytes bounds the work that one request can cause.
 	maxBytes  = 1 << 30
 	sumHeader = "X-Sha256"
 )
