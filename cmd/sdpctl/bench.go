@@ -54,7 +54,7 @@ type benchResult struct {
 	Throughput throughput    `json:"throughput,omitzero"`
 	Error      string        `json:"error,omitempty"`
 
-	absent bool // the first dial failed
+	unavailable bool // the first dial failed
 }
 
 func defineBench(flags *flag.FlagSet) action {
@@ -114,7 +114,7 @@ func (o benchOptions) measureAll(address string, p *progress) benchReport {
 		result := o.measure(address, t, p)
 		r.Results = append(r.Results, result)
 		measured = measured || result.OK
-		broken = broken || !result.OK && (named || !result.absent)
+		broken = broken || !result.OK && (named || !result.unavailable)
 	}
 	p.clear()
 	r.OK = measured && !broken

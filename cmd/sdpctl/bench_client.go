@@ -29,7 +29,7 @@ type throughput struct {
 }
 
 func (o benchOptions) measure(address string, t sdp.Transport, p *progress) benchResult {
-	r := benchResult{Transport: t, absent: true}
+	r := benchResult{Transport: t, unavailable: true}
 	session := func(what string, req request, run func(net.Conn, request) error) error {
 		p.begin(fmt.Sprintf("%v: %s", t, what), req.duration)
 		c, err := dial(address, *o.timeout, t)
@@ -37,8 +37,8 @@ func (o benchOptions) measure(address string, t sdp.Transport, p *progress) benc
 			return err
 		}
 		defer c.Close()
-		r.absent = false
-		if err := ask(c, req, *o.timeout); err != nil {
+		r.unavailable = false
+		if err := sendRequest(c, req, *o.timeout); err != nil {
 			return err
 		}
 		if err := run(c, req); err != nil {
@@ -60,8 +60,8 @@ func (o benchOptions) measure(address string, t sdp.Transport, p *progress) benc
 	return r
 }
 
-// ask makes a request, and sets the deadline for the measurement.
-func ask(c net.Conn, req request, timeout time.Duration) error {
+// sendRequest makes a request, and sets the deadline for the measurement.
+func sendRequest(c net.Conn, req request, timeout time.Duration) error {
 	reply := make([]byte, len(benchMagic)+1)
 	err := c.SetDeadline(time.Now().Add(timeout))
 	if err == nil {
@@ -74,7 +74,7 @@ func ask(c net.Conn, req request, timeout time.Duration) error {
 	case err != nil:
 		return fmt.Errorf("the server is busy, or is not sdpctl bench: %w", err)
 	case !bytes.HasPrefix(reply, []byte(benchMagic)):
-		return errForeign
+		return errNotBench
 	case reply[len(benchMagic)] != accepted:
 		return errors.New("the server refused the request; its log says why")
 	}
@@ -120,7 +120,9 @@ func roundTrips(c net.Conn, req request, p *progress) (latency, error) {
 // stream stops its clock only when the server has confirmed every byte.
 func stream(c net.Conn, req request, p *progress) (throughput, error) {
 	message := randomMessage(req.size)
-	// Reading the clock costs as much as a small write.
+	// Reading the clock costs as much as a small write, so it is read once for each 16
+	// KiB. At most 64 writes come between, so that a slow transport still stops on
+	// time.
 	batch := min(max(1, 16<<10/req.size), 64)
 	var sent uint64
 	start := time.Now()

@@ -78,7 +78,7 @@ func serve(ctx context.Context, ln net.Listener, logger *log.Logger) error {
 			return nil
 		case errors.Is(err, syscall.EMFILE), errors.Is(err, syscall.ENFILE):
 			logger.Println(err)
-			time.Sleep(100 * time.Millisecond)
+			time.Sleep(100 * time.Millisecond) // retrying at once would spin and flood the log
 			continue
 		default:
 			return err
@@ -95,7 +95,7 @@ func serve(ctx context.Context, ln net.Listener, logger *log.Logger) error {
 	}
 }
 
-// answer serves one request, within its time and the grace, and says what it did.
+// answer serves one request, within its time plus grace, and returns a line for the log.
 func answer(c net.Conn) (string, error) {
 	var raw [requestLen]byte
 	if err := c.SetDeadline(time.Now().Add(grace)); err != nil {
@@ -108,7 +108,7 @@ func answer(c net.Conn) (string, error) {
 	}
 	req, err := parseRequest(raw)
 	if err != nil {
-		_, _ = c.Write(append([]byte(benchMagic), refused)) // a courtesy
+		_, _ = c.Write(append([]byte(benchMagic), refused)) // the connection closes whether or not this arrives
 		return "", fmt.Errorf("refused: %w", err)
 	}
 	if err := c.SetDeadline(time.Now().Add(req.duration + grace)); err != nil {

@@ -90,7 +90,7 @@ func TestBench(t *testing.T) {
 }
 
 func TestServerNeedsTheTransportsNamed(t *testing.T) {
-	got := here("bench", "--listen", "127.0.0.1:0", "--transports", "rdma,tcp")
+	got := runInProcess("bench", "--listen", "127.0.0.1:0", "--transports", "rdma,tcp")
 	assert.Equal(t, exitFailed, got.status)
 	assert.Contains(t, got.stderr, "can't listen on rdma")
 }
@@ -101,16 +101,16 @@ func TestServerLimitsItsClients(t *testing.T) {
 		c, err := net.Dial("tcp", server.Address)
 		if err == nil {
 			defer c.Close()
-			err = ask(c, request{modeEcho, 1, maxDuration}, grace)
+			err = sendRequest(c, request{modeEcho, 1, maxDuration}, grace)
 		}
 		assert.Equal(t, i < maxClients, err == nil, "client %d: %v", i, err)
 	}
 	assert.Equal(t, maxClients, strings.Count(server.stop(), "closed"), "an interrupt ends every client")
 }
 
-// talk runs a client against the server's side of a pipe, in virtual time, and
+// runExchange runs a client against the server's side of a pipe, in virtual time, and
 // returns how long the server took and its error.
-func talk(t *testing.T, client func(t *testing.T, c net.Conn)) (took time.Duration, err error) {
+func runExchange(t *testing.T, client func(t *testing.T, c net.Conn)) (took time.Duration, err error) {
 	synctest.Test(t, func(t *testing.T) {
 		near, far := net.Pipe()
 		done := make(chan struct{})
@@ -134,18 +134,18 @@ func TestServerRefusesTooMuch(t *testing.T) {
 		"of 1048577":    {modeSink, maxMessage + 1, time.Second},
 		"longer than 1": {modeEcho, 1, maxDuration + time.Millisecond},
 	} {
-		_, err := talk(t, func(t *testing.T, c net.Conn) { assert.ErrorContains(t, ask(c, req, grace), "refused") })
+		_, err := runExchange(t, func(t *testing.T, c net.Conn) { assert.ErrorContains(t, sendRequest(c, req, grace), "refused") })
 		assert.ErrorContains(t, err, want)
 	}
 }
 
-func TestServerCutsOffThoseWhoOverstay(t *testing.T) {
-	took, err := talk(t, func(*testing.T, net.Conn) {})
+func TestServerTimesOutSlowClients(t *testing.T) {
+	took, err := runExchange(t, func(*testing.T, net.Conn) {})
 	assert.ErrorIs(t, err, os.ErrDeadlineExceeded)
 	assert.Equal(t, grace, took)
 
-	took, err = talk(t, func(t *testing.T, c net.Conn) {
-		err := ask(c, request{modeSink, 1, 5 * time.Second}, grace)
+	took, err = runExchange(t, func(t *testing.T, c net.Conn) {
+		err := sendRequest(c, request{modeSink, 1, 5 * time.Second}, grace)
 		assert.NoError(t, c.SetDeadline(time.Time{}))
 		for i := 0; err == nil && i < 100; i++ {
 			time.Sleep(700 * time.Millisecond)
@@ -179,7 +179,7 @@ func TestClientNoticesABadServer(t *testing.T) {
 				_ = c.Close()
 			}
 		}()
-		got := here("bench", ln.Addr().String(), "--duration", "1ms")
+		got := runInProcess("bench", ln.Addr().String(), "--duration", "1ms")
 		assert.Equal(t, exitFailed, got.status)
 		assert.Regexp(t, `\ntcp +not measured: .*`+want, got.stdout)
 		require.NoError(t, ln.Close())
@@ -231,8 +231,8 @@ func TestProgress(t *testing.T) {
 	assert.Equal(t, "tcp: stream\ntcp: stream, 25%, 1 GB/s\ntcp: stream, 50%, 1 GB/s\n", text.String())
 }
 
-func TestBenchForms(t *testing.T) {
-	assertForms(t, benchReport{OK: true, Address: "192.0.2.1:80", Duration: time.Second, Size: 64, WriteSize: 1024, Results: []benchResult{
+func TestBenchOutput(t *testing.T) {
+	assertOutput(t, benchReport{OK: true, Address: "192.0.2.1:80", Duration: time.Second, Size: 64, WriteSize: 1024, Results: []benchResult{
 		{Transport: sdp.SharedMemory, Error: "far away"},
 		{Transport: sdp.RDMA, OK: true, Latency: latency{9, 500, 600, 700, 800, 900}, Throughput: throughput{3000, time.Second, 3000}},
 		{Transport: sdp.TCP, OK: true, Latency: latency{8, 2000, 3000, 4000, 5000, 6e6}, Throughput: throughput{1000, time.Second, 1000}},
@@ -253,7 +253,7 @@ shm  not measured: far away
 		"latency": {"round_trips": 8, "p50_ns": 2000, "p90_ns": 3000, "p99_ns": 4000, "p999_ns": 5000, "max_ns": 6000000},
 		"throughput": {"bytes": 1000, "time_ns": 1000000000, "bytes_per_second": 1000}}]}`)
 
-	assertForms(t, listenReport{"192.0.2.1:80", []listening{{sdp.RDMA, false, "no device"}, {sdp.TCP, true, ""}}},
+	assertOutput(t, listenReport{"192.0.2.1:80", []listening{{sdp.RDMA, false, "no device"}, {sdp.TCP, true, ""}}},
 		"Listening on 192.0.2.1:80\nrdma  missing: no device\ntcp   ready\n",
 		`{"address": "192.0.2.1:80", "transports": [{"transport": "rdma", "ok": false, "error": "no device"}, {"transport": "tcp", "ok": true}]}`)
 }

@@ -25,17 +25,19 @@ const (
 	refused  = '-'
 )
 
-// The most that clients can ask of a server.
+// The server has no authentication, so these bound the memory and the time that
+// clients can take from it.
 const (
 	maxMessage  = 1 << 20
 	maxDuration = time.Minute
 	maxClients  = 16
 )
 
-// grace is what either end allows for a request, or on top of a measurement's time.
+// grace is how long either end waits for a request, and how far a measurement may
+// overrun its time. It is long enough for an emulated guest to drain its buffers.
 const grace = 10 * time.Second
 
-var errForeign = errors.New("the peer is not sdpctl bench")
+var errNotBench = errors.New("the peer is not sdpctl bench")
 
 type request struct {
 	mode     byte
@@ -55,7 +57,7 @@ func parseRequest(b [requestLen]byte) (request, error) {
 	duration := time.Duration(binary.BigEndian.Uint32(fields[5:])) * time.Millisecond
 	switch {
 	case string(magic) != benchMagic:
-		return request{}, errForeign
+		return request{}, errNotBench
 	case mode != modeEcho && mode != modeSink:
 		return request{}, fmt.Errorf("unknown mode %q", mode)
 	case size < 1 || size > maxMessage:

@@ -13,6 +13,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp"
 	"github.com/sdpnet/sdpnet/verbs"
 )
@@ -21,10 +22,11 @@ const (
 	nodes = "/dev/infiniband"
 
 	noLimit = math.MaxUint64
-	// Below leastMemory one busy connection can't grow its buffers, and below
-	// ampleMemory a few dozen compete for them.
-	leastMemory = 512 << 10
-	ampleMemory = 32 << 20
+	// A busy connection needs a few hundred KiB to grow its buffers at all, so less
+	// than minMemlock is a failure. At full size it takes about 2 MiB, so under
+	// recommendedMemlock a dozen or so compete for memory.
+	minMemlock         = 512 << 10
+	recommendedMemlock = 32 << 20
 )
 
 var raiseMemlock = []string{
@@ -40,11 +42,12 @@ func cause(err error) string {
 }
 
 func checkSettings() check {
-	if err := settingsErr(); err != nil {
+	env, err := settings.Read()
+	if err != nil {
 		name, _, _ := strings.Cut(err.Error(), "=")
 		return fail(err.Error(), "unset "+name)
 	}
-	if !allows("SDP_TRANSPORTS", "rdma", "all") {
+	if !env.Transports.Has(settings.RDMA) {
 		return fail(fmt.Sprintf("SDP_TRANSPORTS=%q rules rdma out", os.Getenv("SDP_TRANSPORTS")), "unset SDP_TRANSPORTS")
 	}
 	return pass("the SDP_ variables allow rdma")
@@ -84,7 +87,7 @@ func (d *doctor) checkDevices() check {
 	}
 	var names []string
 	for _, device := range devices {
-		if names = append(names, device.Name); allows("SDP_DEVICE", device.Name) {
+		if names = append(names, device.Name); deviceAllowed(device.Name) {
 			d.devices = append(d.devices, device)
 		}
 	}
@@ -92,7 +95,13 @@ func (d *doctor) checkDevices() check {
 		return fail(fmt.Sprintf("SDP_DEVICE=%q names none of this host's devices", os.Getenv("SDP_DEVICE")),
 			"export SDP_DEVICE="+strings.Join(names, ","))
 	}
-	return sift(&d.devices, checkDevice)
+	return checkEach(&d.devices, checkDevice)
+}
+
+// deviceAllowed reports whether SDP_DEVICE allows a device.
+func deviceAllowed(name string) bool {
+	env, _ := settings.Read() // checkSettings reports the error
+	return env.Devices == nil || slices.Contains(env.Devices, strings.ToLower(name))
 }
 
 func checkDevice(device verbs.DeviceInfo) check {
@@ -100,7 +109,7 @@ func checkDevice(device verbs.DeviceInfo) check {
 	case errors.Is(device.Err, verbs.ErrNoDevice):
 		return fail(cause(device.Err), "sudo modprobe -a ib_uverbs rdma_ucm")
 	case device.OnCard != "":
-		return warn(onCard(device.Name, device.OnCard), "sudo rdma link delete "+device.Name)
+		return warn(softwareOnNICWarning(device.Name, device.OnCard), "sudo rdma link delete "+device.Name)
 	case device.Software:
 		return pass(fmt.Sprintf("%s (%s, software)", device.Name, device.Driver))
 	}
@@ -124,17 +133,17 @@ func (d *doctor) checkPermissions() check {
 	if managerErr == nil {
 		_ = manager.Close()
 	}
-	return sift(&d.devices, func(device verbs.DeviceInfo) check {
+	return checkEach(&d.devices, func(device verbs.DeviceInfo) check {
 		for _, err := range []error{device.Err, managerErr} {
 			if errors.Is(err, verbs.ErrPermission) {
-				return fail(cause(err), mendNodes(), "# docker: --device "+nodes)
+				return fail(cause(err), fixNodesCommand(), "# docker: --device "+nodes)
 			}
 		}
 		return pass("the nodes in " + nodes + " can be opened")
 	})
 }
 
-func mendNodes() string {
+func fixNodesCommand() string {
 	for _, pattern := range []string{"rdma_cm", "uverbs*"} {
 		if found, _ := filepath.Glob(filepath.Join(nodes, pattern)); len(found) == 0 {
 			return "sudo modprobe -a ib_uverbs rdma_ucm"
@@ -144,11 +153,11 @@ func mendNodes() string {
 }
 
 func (d *doctor) checkProviders() check {
-	return sift(&d.devices, func(device verbs.DeviceInfo) check {
+	return checkEach(&d.devices, func(device verbs.DeviceInfo) check {
 		switch err := device.Err; {
 		case errors.Is(err, verbs.ErrNoProvider):
 			return fail(cause(err), "sudo apt install ibverbs-providers  # or: sudo dnf install libibverbs", "# then restart your program")
-		case err != nil && !errors.Is(err, syscall.ENOMEM): // which is for the later checks to name
+		case err != nil && !errors.Is(err, syscall.ENOMEM): // the later checks explain ENOMEM
 			return fail(explain(err), "sudo dmesg | tail  # the driver may say more")
 		}
 		return pass(device.Name + " has its provider library")
@@ -162,7 +171,7 @@ type devicePort struct {
 
 func (p devicePort) String() string { return fmt.Sprintf("%s/%d", p.device, p.Number) }
 
-// address returns the one to test the port with, if it has any.
+// address returns an address with which to test the port, if it has one.
 func (p devicePort) address() (netip.Addr, bool) {
 	i := slices.IndexFunc(p.Addrs, netip.Addr.IsGlobalUnicast)
 	if i < 0 {
@@ -180,7 +189,7 @@ func (d *doctor) checkPorts() check {
 	if len(d.ports) == 0 {
 		return fail("no device has a port", "rdma link show")
 	}
-	return sift(&d.ports, checkPort)
+	return checkEach(&d.ports, checkPort)
 }
 
 func checkPort(p devicePort) check {
@@ -196,7 +205,7 @@ func checkPort(p devicePort) check {
 	return fail(detail, "sudo ip link set "+p.Interface+" up  # if it is up, check the cable and the switch")
 }
 
-func (d *doctor) checkAddresses() check { return sift(&d.ports, checkPortAddress) }
+func (d *doctor) checkAddresses() check { return checkEach(&d.ports, checkPortAddress) }
 
 func checkPortAddress(p devicePort) check {
 	switch addr, ok := p.address(); {
@@ -217,7 +226,8 @@ func interfaceIsHere(name string) bool {
 
 func pinnedBudget() uint64 { return uint64(sdp.ReadStats().PinnedBudget) }
 
-// checkMemlock judges the locked-memory limit, and the budget that package sdp has in it.
+// checkMemlock checks the locked-memory limit, and the budget for registered memory
+// that package sdp derives from it.
 func checkMemlock(limit, budget uint64) check {
 	if budget > limit && os.Getenv("SDP_MAX_PINNED") == "" {
 		return pass("CAP_IPC_LOCK lifts the locked-memory limit, and the budget for buffers is " + formatSize(budget))
@@ -232,11 +242,11 @@ func checkMemlock(limit, budget uint64) check {
 	switch {
 	case budget > limit:
 		return warn(detail+", which only a process with CAP_IPC_LOCK can have", raiseMemlock...)
-	case limit < leastMemory:
+	case limit < minMemlock:
 		return fail(detail+": too little", raiseMemlock...)
-	case budget > 0 && budget < leastMemory/2:
+	case budget > 0 && budget < minMemlock/2:
 		return fail(detail+": too little", "unset SDP_MAX_PINNED")
-	case limit < ampleMemory:
+	case limit < recommendedMemlock:
 		return warn(detail+": little for many busy connections", raiseMemlock...)
 	}
 	return pass(detail)

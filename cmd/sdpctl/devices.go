@@ -84,7 +84,7 @@ func (r devicesReport) printText(out *output) {
 	out.table(rows)
 	for _, d := range r.Devices {
 		if d.OnCard != "" {
-			out.printf("\n%s\n", onCard(d.Name, d.OnCard))
+			out.printf("\n%s\n", softwareOnNICWarning(d.Name, d.OnCard))
 		}
 		if d.Error != "" {
 			out.printf("\n%s can't be used: %s\n", d.Name, d.Error)
@@ -127,6 +127,6 @@ func unlessZero(n int) string {
 	return strconv.Itoa(n)
 }
 
-func onCard(software, card string) string {
-	return fmt.Sprintf("%s is a software device on a port of the card %s, and may take the card's traffic", software, card)
+func softwareOnNICWarning(software, nic string) string {
+	return fmt.Sprintf("%s is a software device on a port of the card %s, and may take the card's traffic", software, nic)
 }

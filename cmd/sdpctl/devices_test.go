@@ -12,8 +12,8 @@ import (
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
-// assertForms holds a report to its text, and to the JSON that scripts rely on.
-func assertForms(t *testing.T, r report, text, json string) {
+// assertOutput holds a report to its text, and to the JSON that scripts rely on.
+func assertOutput(t *testing.T, r report, text, json string) {
 	t.Helper()
 	var gotText, gotJSON strings.Builder
 	require.NoError(t, (&output{stdout: &gotText}).finish(r, true))
@@ -22,9 +22,9 @@ func assertForms(t *testing.T, r report, text, json string) {
 	assert.JSONEq(t, json, gotJSON.String())
 }
 
-func TestDevicesForms(t *testing.T) {
+func TestDevicesOutput(t *testing.T) {
 	addrs := []netip.Addr{netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("fe80::1%eth0")}
-	assertForms(t, newDevicesReport([]verbs.DeviceInfo{
+	assertOutput(t, newDevicesReport([]verbs.DeviceInfo{
 		{Name: "mlx5_0", Driver: "mlx5_core", Inline: 236, Ports: []verbs.PortInfo{
 			{Number: 1, LinkLayer: "Ethernet", State: "active", Interface: "eth0", Addrs: addrs, MTU: 1024},
 			{Number: 2, LinkLayer: "InfiniBand", State: "down"},
@@ -47,7 +47,7 @@ siw0 can't be used: no provider
 	{"name": "siw0", "driver": "siw", "software": true, "on_card": "mlx5_0", "iwarp": true, "inline_bytes": 0, "error": "no provider", "ports": [
 		{"number": 1, "link_layer": "Ethernet", "state": "active", "interface": "eth0", "addresses": [], "mtu": 0}]}]}`)
 
-	assertForms(t, newDevicesReport(nil, verbs.ErrNoDevice), "no RDMA device\n", `{"devices": [], "error": "no RDMA device"}`)
+	assertOutput(t, newDevicesReport(nil, verbs.ErrNoDevice), "no RDMA device\n", `{"devices": [], "error": "no RDMA device"}`)
 }
 
 func TestDevicesWithoutRDMA(t *testing.T) {

@@ -57,8 +57,8 @@ func defineDoctor(*flag.FlagSet) action {
 func diagnose() doctorReport {
 	var d doctor
 	var r doctorReport
-	// A step runs if those that it needs went well, so that one visit finds every
-	// cause that can be found, and blames nothing for another's fault.
+	// A step runs only if the steps that it needs have passed. One run then finds
+	// every independent problem, and reports none that merely follows from another.
 	step := func(name string, examine func() check, needs ...string) {
 		c := check{Status: statusSkip}
 		if !slices.ContainsFunc(r.Checks, func(c check) bool { return !c.passed() && slices.Contains(needs, c.Name) }) {
@@ -93,9 +93,9 @@ func warn(detail string, fix ...string) check {
 	return check{Status: statusWarn, Detail: detail, Fix: fix}
 }
 
-// sift keeps the items that pass a test, and sums the results up. One bad item
-// among good ones is only a warning.
-func sift[T any](items *[]T, test func(T) check) check {
+// checkEach tests each item, removes those that fail from the list, and combines the
+// results. A failure is only a warning as long as some item passes.
+func checkEach[T any](items *[]T, test func(T) check) check {
 	sum := check{Status: statusOK}
 	var kept []T
 	var details []string

@@ -66,14 +66,14 @@ func assertCause(t *testing.T, got outcome, name, detail, fix string) check {
 	return c
 }
 
-func consult(t *testing.T, wrapper ...string) outcome {
+func runDoctor(t *testing.T, wrapper ...string) outcome {
 	t.Helper()
 	return complete(t, program(t, wrapper, "doctor", "--json"))
 }
 
 func assertHealthy(t *testing.T, wrapper ...string) doctorReport {
 	t.Helper()
-	got := consult(t, wrapper...)
+	got := runDoctor(t, wrapper...)
 	assert.Equal(t, exitOK, got.status, got)
 	r := decode[doctorReport](t, got.stdout)
 	assert.True(t, r.OK)
@@ -81,8 +81,8 @@ func assertHealthy(t *testing.T, wrapper ...string) doctorReport {
 	return r
 }
 
-// mend runs the commands that doctor gave. The guest's user is root already.
-func mend(t *testing.T, c check) {
+// applyFix runs the commands that doctor gave. The guest's user is root already.
+func applyFix(t *testing.T, c check) {
 	t.Helper()
 	sh(t, strings.NewReplacer("sudo modprobe", "# built in:", "sudo ", "", "ADDRESS/PREFIX", "198.51.100.1/24").Replace(strings.Join(c.Fix, "\n")))
 }
@@ -115,49 +115,49 @@ func TestDoctorInAGuest(t *testing.T) {
 	})
 	t.Run("no libraries", func(t *testing.T) {
 		hide(t, "/usr/lib/*/librdmacm.so.1")
-		assertCause(t, consult(t), "libraries", "librdmacm.so.1", "apt install libibverbs1 librdmacm1")
+		assertCause(t, runDoctor(t), "libraries", "librdmacm.so.1", "apt install libibverbs1 librdmacm1")
 	})
 	t.Run("no provider", func(t *testing.T) {
 		hide(t, "/usr/lib/*/libibverbs/librxe-*.so")
-		assertCause(t, consult(t), "provider", "no provider library drives the RDMA device rxe0", "apt install ibverbs-providers")
+		assertCause(t, runDoctor(t), "provider", "no provider library drives the RDMA device rxe0", "apt install ibverbs-providers")
 	})
 	for _, node := range []string{"uverbs0", "rdma_cm"} {
 		t.Run("no permission for "+node, func(t *testing.T) {
 			change(t, "chmod 600 "+nodes+"/"+node, "chmod 666 "+nodes+"/"+node)
-			mend(t, assertCause(t, consult(t, "unprivileged"), "permissions", node+": permission denied", "chmod"))
+			applyFix(t, assertCause(t, runDoctor(t, "unprivileged"), "permissions", node+": permission denied", "chmod"))
 			assertHealthy(t, "unprivileged")
 		})
 	}
 	t.Run("no nodes", func(t *testing.T) {
 		change(t, "mount -t tmpfs none "+nodes, "umount "+nodes)
-		assertCause(t, consult(t), "permissions", "uverbs0 is missing", "--device /dev/infiniband")
+		assertCause(t, runDoctor(t), "permissions", "uverbs0 is missing", "--device /dev/infiniband")
 	})
 	t.Run("little locked memory", func(t *testing.T) {
-		assertCause(t, consult(t, "unprivileged", "--memlock", "64K"), "memlock", "limit is 64 KiB", "LimitMEMLOCK=infinity")
+		assertCause(t, runDoctor(t, "unprivileged", "--memlock", "64K"), "memlock", "limit is 64 KiB", "LimitMEMLOCK=infinity")
 	})
 	t.Run("a budget beyond the limit", func(t *testing.T) {
 		t.Setenv("SDP_MAX_PINNED", "64M")
-		assertCause(t, consult(t, "unprivileged", "--memlock", "4K"), "connection", "locked-memory limit", "prlimit")
+		assertCause(t, runDoctor(t, "unprivileged", "--memlock", "4K"), "connection", "locked-memory limit", "prlimit")
 	})
 	t.Run("a container's network", func(t *testing.T) {
-		assertCause(t, consult(t, "unshare", "--net"), "address", "no interface in this network namespace", "--network host")
+		assertCause(t, runDoctor(t, "unshare", "--net"), "address", "no interface in this network namespace", "--network host")
 	})
 	t.Run("settings", func(t *testing.T) {
-		assertCause(t, consult(t, "env", "SDP_DEVICE=mlx5_0"), "device", "names none", "SDP_DEVICE=rxe0")
-		assertCause(t, consult(t, "env", "SDP_TRANSPORTS=shm,tcp"), "settings", "rules rdma out", "unset SDP_TRANSPORTS")
+		assertCause(t, runDoctor(t, "env", "SDP_DEVICE=mlx5_0"), "device", "names none", "SDP_DEVICE=rxe0")
+		assertCause(t, runDoctor(t, "env", "SDP_TRANSPORTS=shm,tcp"), "settings", "rules rdma out", "unset SDP_TRANSPORTS")
 	})
 	t.Run("port down, then no address", func(t *testing.T) {
 		change(t, "ip link add second type dummy; rdma link add rxe1 type rxe netdev second", "rdma link delete rxe1; ip link delete second")
 		assert.Equal(t, statusWarn, assertHealthy(t).named(t, "port").Status, "the other device works")
 
 		t.Setenv("SDP_DEVICE", " RXE1 ")
-		mend(t, assertCause(t, consult(t), "port", "rxe1/1 is down", "ip link set second up"))
-		mend(t, assertCause(t, consult(t), "address", "no IP address on second", "ip address add"))
+		applyFix(t, assertCause(t, runDoctor(t), "port", "rxe1/1 is down", "ip link set second up"))
+		applyFix(t, assertCause(t, runDoctor(t), "address", "no IP address on second", "ip address add"))
 		assert.Equal(t, "rxe1/1 echoed 256 KiB over rdma at 198.51.100.1", assertHealthy(t).named(t, "connection").Detail)
 	})
 	t.Run("no device", func(t *testing.T) {
 		change(t, "rdma link delete rxe0", "[ -e /sys/class/infiniband/rxe0 ] || rdma link add rxe0 type rxe netdev eth0; chmod 666 "+nodes+"/*")
-		mend(t, assertCause(t, consult(t), "device", "no RDMA device", "rdma link add rxe0 type rxe netdev eth0"))
+		applyFix(t, assertCause(t, runDoctor(t), "device", "no RDMA device", "rdma link add rxe0 type rxe netdev eth0"))
 		assertHealthy(t)
 	})
 	t.Run("all is as it was", func(t *testing.T) {
@@ -169,7 +169,7 @@ func TestDoctorInAGuest(t *testing.T) {
 
 func TestDoctorNamesABadVariable(t *testing.T) {
 	t.Setenv("SDP_SPIN", "fast")
-	got := consult(t)
+	got := runDoctor(t)
 	assert.Equal(t, exitFailed, got.status)
 	r := decode[doctorReport](t, got.stdout)
 	assert.Equal(t, []string{"unset SDP_SPIN"}, r.named(t, "settings").Fix)
@@ -203,8 +203,8 @@ func TestChecksOfWhatAGuestLacks(t *testing.T) {
 	}
 }
 
-func TestDoctorForms(t *testing.T) {
-	assertForms(t, doctorReport{Checks: []check{
+func TestDoctorOutput(t *testing.T) {
+	assertOutput(t, doctorReport{Checks: []check{
 		{"build", statusOK, "with cgo", nil},
 		{"device", statusFail, "none", []string{"add one", "or two"}},
 		{"port", statusSkip, "", nil},

@@ -13,6 +13,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
@@ -63,7 +64,7 @@ func describeFlags(flags *flag.FlagSet) (rows [][]string) {
 func suggest(word, prefix string, names []string) string {
 	word = strings.ToLower(word)
 	best := slices.MinFunc(names, func(a, b string) int { return distance(word, a) - distance(word, b) })
-	if distance(word, best) <= 2 {
+	if distance(word, best) <= 2 { // two edits allow for a pair of swapped letters
 		return "; did you mean " + prefix + best + "?"
 	}
 	return "; the choices are " + prefix + strings.Join(names, ", "+prefix)
@@ -88,6 +89,14 @@ func distance(a, b string) int {
 	return row[len(b)]
 }
 
+// settingsErr returns a usage error if an SDP_ variable is not valid.
+func settingsErr() error {
+	if _, err := settings.Read(); err != nil {
+		return usageError{err}
+	}
+	return nil
+}
+
 func noArguments(args []string) error {
 	if len(args) > 0 {
 		return usagef("unexpected argument %q", args[0])
@@ -106,7 +115,8 @@ func peerArgument(args []string) (string, error) {
 	return args[0], noArguments(args[1:])
 }
 
-// hostName wants a letter or the like somewhere, so that a mistyped IP address isn't one.
+// hostName requires a letter or an underscore somewhere, so that a mistyped IP address
+// is not taken for a name.
 var hostName = regexp.MustCompile(`^[\w.-]*[A-Za-z_][\w.-]*$`)
 
 func checkAddress(address string, lowestPort uint64) error {

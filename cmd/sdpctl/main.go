@@ -1,7 +1,7 @@
 // Command sdpctl tells whether RDMA works on a host, why not, and how fast.
 //
 //	sdpctl devices                    list the RDMA devices
-//	sdpctl doctor                     check this host, and say how to mend it
+//	sdpctl doctor                     check this host, and say how to fix it
 //	sdpctl probe HOST:PORT            try each transport towards a listener
 //	sdpctl bench --listen HOST:PORT   serve benchmarks
 //	sdpctl bench HOST:PORT            measure each transport beside TCP

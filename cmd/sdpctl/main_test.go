@@ -89,20 +89,20 @@ func rdmaAddr(t *testing.T) string {
 	return addr
 }
 
-// here runs sdpctl in this process.
-func here(args ...string) outcome {
+// runInProcess runs sdpctl in this process.
+func runInProcess(args ...string) outcome {
 	var stdout, stderr strings.Builder
 	status := run(args, &stdout, &stderr)
 	return outcome{stdout.String(), stderr.String(), status}
 }
 
 func TestHelp(t *testing.T) {
-	for _, ask := range []string{"-h", "--help", "help"} {
-		overview := here(ask)
+	for _, sendRequest := range []string{"-h", "--help", "help"} {
+		overview := runInProcess(sendRequest)
 		assert.Equal(t, exitOK, overview.status)
 		for _, c := range commands {
 			assert.Contains(t, overview.stdout, c.summary)
-			for _, got := range []outcome{here(ask, c.name), here(c.name, "argument", "-help")} {
+			for _, got := range []outcome{runInProcess(sendRequest, c.name), runInProcess(c.name, "argument", "-help")} {
 				assert.Equal(t, exitOK, got.status)
 				assert.Regexp(t, `(?s)^Usage: sdpctl `+c.name+`.*Exit status.*--json`, got.stdout)
 				assert.Empty(t, got.stderr)
@@ -111,7 +111,7 @@ func TestHelp(t *testing.T) {
 	}
 }
 
-func TestMistakes(t *testing.T) {
+func TestUsageErrors(t *testing.T) {
 	for line, want := range map[string]string{
 		"":                                  "Commands:",
 		"--json":                            "give a command",
@@ -135,7 +135,7 @@ func TestMistakes(t *testing.T) {
 		"bench -transports rdma,,tcp":       `unknown transport ""`,
 		"bench --listen 127.0.0.1:99999999": "from 0 to 65535",
 	} {
-		got := here(strings.Fields(line)...)
+		got := runInProcess(strings.Fields(line)...)
 		assert.Equal(t, exitUsage, got.status, line)
 		assert.Contains(t, got.stderr, want, line)
 		assert.Empty(t, got.stdout, line)

@@ -47,28 +47,28 @@ func TestProbeOfAPlainListener(t *testing.T) {
 	defer ln.Close()
 	address := ln.Addr().String()
 
-	got := here("probe", address)
+	got := runInProcess("probe", address)
 	assert.Equal(t, exitOK, got.status)
 	assert.Regexp(t, `(?s)\nshm +\S+ \S+ +failed: .*Dial uses tcp.\n$`, got.stdout)
 
-	assert.Equal(t, exitUsage, here("probe", address, address).status)
+	assert.Equal(t, exitUsage, runInProcess("probe", address, address).status)
 
 	t.Setenv("SDP_TRANSPORTS", "shm")
-	got = here("probe", address)
+	got = runInProcess("probe", address)
 	assert.Equal(t, exitFailed, got.status)
 	assert.Contains(t, got.stdout, "Dial fails: ")
 
 	t.Setenv("SDP_TRANSPORTS", "pigeon")
 	for _, name := range []string{"probe", "bench"} {
-		got = here(name, address)
+		got = runInProcess(name, address)
 		assert.Equal(t, exitUsage, got.status)
 		assert.Contains(t, got.stderr, `SDP_TRANSPORTS="pigeon" is not valid`)
 	}
 }
 
-func TestProbeForms(t *testing.T) {
+func TestProbeOutput(t *testing.T) {
 	tcp := attempt{Transport: sdp.TCP, OK: true, Time: 1500 * time.Microsecond}
-	assertForms(t, probeReport{
+	assertOutput(t, probeReport{
 		Address: "192.0.2.1:80", Expect: sdp.RDMA, Dial: tcp,
 		Transports: []attempt{{Transport: sdp.RDMA, Time: 5 * time.Second, Error: "no answer"}, tcp},
 	}, `

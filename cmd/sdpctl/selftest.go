@@ -15,12 +15,12 @@ import (
 )
 
 const (
-	selfTestSize    = 256 << 10 // enough for buffers to grow, and packets to fill
-	selfTestTimeout = 15 * time.Second
+	selfTestSize    = 256 << 10        // enough for buffers to grow and for packets to reach the MTU
+	selfTestTimeout = 15 * time.Second // outlasts a queue pair's retries, whose error says more
 )
 
 func (d *doctor) checkConnections() check {
-	return sift(&d.ports, func(p devicePort) check {
+	return checkEach(&d.ports, func(p devicePort) check {
 		addr, _ := p.address()
 		err := echoToSelf(p.device, addr)
 		if err == nil {

@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp"
 	"github.com/sdpnet/sdpnet/verbs"
 )
@@ -24,7 +25,7 @@ func spellings(a, b string) []string {
 	return values
 }
 
-// listenErr returns why a listener on host goes without a transport.
+// listenErr returns why a listener on host lacks a transport.
 func listenErr(t *testing.T, host string, transport sdp.Transport) error {
 	t.Helper()
 	ln, err := sdp.Listen("tcp", net.JoinHostPort(host, "0"))
@@ -38,8 +39,10 @@ func TestTransportListsAreReadAsPackageSDPDoes(t *testing.T) {
 	atEachSite(t, func(t *testing.T, s site) {
 		for _, value := range append(spellings("shm", "tcp"), "all", "tcp,ALL") {
 			t.Setenv("SDP_TRANSPORTS", value)
+			env, err := settings.Read()
+			require.NoError(t, err)
 			for _, transport := range s.transports {
-				assert.Equal(t, listenErr(t, s.host, transport) == nil, allows("SDP_TRANSPORTS", transport.String(), "all"),
+				assert.Equal(t, listenErr(t, s.host, transport) == nil, env.Transports.Has(settings.Transport(transport)),
 					"%v in %q", transport, value)
 			}
 		}
@@ -62,6 +65,15 @@ func TestDoctorRejectsTheListsThatPackageSDPDoes(t *testing.T) {
 	}
 }
 
+func TestABadVariableDoesNotHideTheDeviceList(t *testing.T) {
+	t.Setenv("SDP_TRANSPORTS", "carrier-pigeon")
+	t.Setenv("SDP_DEVICE", "mlx5_0")
+	t.Setenv("SDP_SPIN", "fast")
+	assert.Equal(t, []string{"unset SDP_TRANSPORTS"}, checkSettings().Fix)
+	assert.True(t, deviceAllowed("MLX5_0"))
+	assert.False(t, deviceAllowed("mlx5_1"))
+}
+
 func TestDeviceListsAreReadAsPackageSDPDoes(t *testing.T) {
 	host := rdmaAddr(t)
 	devices, err := verbs.Devices()
@@ -76,6 +88,6 @@ func TestDeviceListsAreReadAsPackageSDPDoes(t *testing.T) {
 
 	for _, value := range append(spellings(name, "absent0"), name+"0", name[:len(name)-1], "all", "auto,", "auto,"+name) {
 		t.Setenv("SDP_DEVICE", value)
-		assert.Equal(t, listenErr(t, host, sdp.RDMA) == nil, allows("SDP_DEVICE", name), "%q", value)
+		assert.Equal(t, listenErr(t, host, sdp.RDMA) == nil, deviceAllowed(name), "%q", value)
 	}
 }

@@ -100,6 +100,6 @@ func TestUsersCompileInNothingButXSys(t *testing.T) {
 	require.Contains(t, paths, module+"sdp")
 	for _, path := range paths {
 		require.True(t, strings.HasPrefix(path, module) || strings.HasPrefix(path, "golang.org/x/sys/"), path)
-		require.NotContains(t, path, "fakecard")
+		require.NotContains(t, path, "rdma/fake")
 	}
 }

@@ -54,7 +54,9 @@ type reading struct {
 var last atomic.Pointer[reading]
 
 // Read returns the settings, which the caller must not change. It parses them
-// again only if the environment has changed.
+// again only if the environment has changed. The error names the first variable
+// that is not valid. The others are still read, so that sdpctl doctor can report
+// every problem in one run.
 func Read() (*Settings, error) {
 	var raw [len(variables)]string
 	for i := range variables {
@@ -69,19 +71,19 @@ func Read() (*Settings, error) {
 	return r.settings, r.err
 }
 
-func parse(raw [len(variables)]string) (*Settings, error) {
-	s := &Settings{Transports: AllTransports, Spin: Adaptive}
+func parse(raw [len(variables)]string) (s *Settings, err error) {
+	s = &Settings{Transports: AllTransports, Spin: Adaptive}
 	for i, v := range variables {
 		// Env files and unit files let quotes, line ends and byte order marks through.
 		value := strings.ToLower(strings.TrimFunc(raw[i], isPadding))
 		if value == "" || value == "auto" || value == "default" {
 			continue
 		}
-		if !v.set(s, value) {
-			return nil, fmt.Errorf("%s=%q is not valid: it takes %s", v.name, raw[i], v.accepts)
+		if !v.set(s, value) && err == nil {
+			err = fmt.Errorf("%s=%q is not valid: it takes %s", v.name, raw[i], v.accepts)
 		}
 	}
-	return s, nil
+	return s, err
 }
 
 func isPadding(r rune) bool { return unicode.IsSpace(r) || strings.ContainsRune("\"'\ufeff", r) }
