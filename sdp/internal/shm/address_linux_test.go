@@ -133,11 +133,11 @@ func TestWildcardCapturesNoOtherHost(t *testing.T) {
 	for _, other := range []string{"10.1.0.9:80", "10.9.9.9:80", "224.0.0.1:80", "[fd00::9]:80", "[fe80::1%v1]:80", "[fe80::9%v0]:80"} {
 		for range 2 { // the second is remembered
 			_, err := dialFrom(t.Context(), netip.AddrPort{}, netip.MustParseAddrPort(other))
-			require.ErrorIs(t, err, ErrNoListener, other)
+			require.ErrorIs(t, err, errNoListener, other)
 		}
 	}
 	lie := hello{version: version2, src: netip.MustParseAddrPort("10.1.0.1:2000"), dst: netip.MustParseAddrPort("10.1.0.9:80")}
-	fd := claim(t, netip.MustParseAddrPort("0.0.0.0:80"), lie, true)
+	fd := sendClaim(t, netip.MustParseAddrPort("0.0.0.0:80"), lie, true)
 	expectNext(t, l, netip.MustParseAddrPort("10.1.0.1:80"))
 	require.True(t, hungUp(fd))
 }

@@ -100,5 +100,5 @@ func BenchmarkFailingDial(b *testing.B) {
 		s, err = dialFrom(context.Background(), netip.AddrPort{}, addr)
 	}
 	require.Nil(b, s)
-	require.ErrorIs(b, err, ErrNoListener)
+	require.ErrorIs(b, err, errNoListener)
 }

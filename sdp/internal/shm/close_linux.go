@@ -13,9 +13,9 @@ import (
 // likes, such as a lingering TCP socket. Reading or closing the socket that
 // carries it is that last close, so whatever may carry one goes to the closer.
 
-// hangUp ends and closes a socket that a peer could write to. file is the
+// closeSafely ends and closes a socket that a peer could write to. file is the
 // socket's owner, if it has one.
-func hangUp(fd int, file *os.File) {
+func closeSafely(fd int, file *os.File) {
 	shutdown(fd) // nothing arrives after the look
 	switch safe := safeToClose(fd); {
 	case safe && file == nil:
@@ -23,7 +23,7 @@ func hangUp(fd int, file *os.File) {
 	case safe:
 		_ = file.Close()
 	case file == nil:
-		closeAside(fd)
+		closeInBackground(fd)
 	default:
 		closer.add(file.Close)
 	}
@@ -32,30 +32,30 @@ func hangUp(fd int, file *os.File) {
 // safeToClose reports whether a socket that has ended carries no descriptor.
 func safeToClose(fd int) bool {
 	var b [4 * helloSize]byte
-	n, plain := peekPlain(fd, b[:])
+	n, plain := peekData(fd, b[:])
 	return plain && n < len(b)
 }
 
-// closeDoor resets the clients in a listening socket's backlog, and closes it.
-func closeDoor(door int) {
-	shutdown(door) // no more come, even if a child between fork and exec shares it
+// closeListenSocket resets the clients in a listening socket's backlog, and closes it.
+func closeListenSocket(listening int) {
+	shutdown(listening) // no more come, even if a child between fork and exec shares it
 	for {
-		switch fd, _, err := unix.Accept4(door, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC); err {
+		switch fd, _, err := unix.Accept4(listening, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC); err {
 		case nil:
-			hangUp(fd, nil)
+			closeSafely(fd, nil)
 		case unix.EINTR, unix.ECONNABORTED:
 		case unix.EAGAIN, unix.EINVAL: // empty, or it never listened
-			closeSocket(door)
+			closeSocket(listening)
 			return
 		default:
-			closeAside(door)
+			closeInBackground(listening)
 			return
 		}
 	}
 }
 
-// closeAside closes a descriptor whose close may block.
-func closeAside(fd int) { closer.add(func() error { return unix.Close(fd) }) }
+// closeInBackground closes a descriptor whose close may block.
+func closeInBackground(fd int) { closer.add(func() error { return unix.Close(fd) }) }
 
 // There is one closer, so that peers can hold at most one thread.
 var closer closeQueue

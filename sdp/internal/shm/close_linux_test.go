@@ -21,7 +21,7 @@ func passLingering(t *testing.T, over int, message []byte, flags int) {
 	require.NoError(t, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, 1<<20))
 	require.NoError(t, unix.Connect(fd, &unix.SockaddrInet4{Addr: addr.Addr().As4(), Port: int(addr.Port())}))
 	for err == nil {
-		err = unix.Sendto(fd, parting, unix.MSG_DONTWAIT, nil)
+		err = unix.Sendto(fd, payload, unix.MSG_DONTWAIT, nil)
 	}
 	err = unix.Sendmsg(over, message, unix.UnixRights(fd), nil, flags)
 	if err == unix.EOPNOTSUPP {
@@ -37,24 +37,24 @@ func returns(t *testing.T, f func()) {
 }
 
 func TestPassedDescriptorBlocksNobody(t *testing.T) {
-	bell := []byte{0}
+	doorbell := []byte{0}
 	for name, run := range map[string]func(t *testing.T, flags int){
 		"Close": func(t *testing.T, flags int) {
 			a, b := pair(t)
-			passLingering(t, a.fd, bell, flags)
+			passLingering(t, a.fd, doorbell, flags)
 			returns(t, b.Close)
 			expectEnd(t, a, io.EOF)
 		},
-		"Close, behind many bells": func(t *testing.T, flags int) {
+		"Close, behind many doorbells": func(t *testing.T, flags int) {
 			a, b := pair(t)
 			require.NoError(t, unix.Sendto(a.fd, make([]byte, 1000), 0, nil))
-			passLingering(t, a.fd, bell, flags)
+			passLingering(t, a.fd, doorbell, flags)
 			returns(t, b.Close)
 		},
 		"Wait": func(t *testing.T, flags int) {
 			a, b := pair(t)
-			passLingering(t, a.fd, bell, flags)
-			b.sleep.bells.Store(bellBatch)
+			passLingering(t, a.fd, doorbell, flags)
+			b.sleep.doorbells.Store(doorbellBatch)
 			returns(t, func() { b.Wait(transport.In) })
 			expectEnd(t, b, errCorrupt)
 			returns(t, b.Close)
@@ -62,7 +62,7 @@ func TestPassedDescriptorBlocksNobody(t *testing.T) {
 		"Listener.Close, in the backlog": func(t *testing.T, flags int) {
 			l, addr := listen(t)
 			fd, _ := stalledClient(t, addr)
-			passLingering(t, fd, bell, flags)
+			passLingering(t, fd, doorbell, flags)
 			queued := dialTo(t, addr)
 			returns(t, func() { _ = l.Close() })
 			expectEnd(t, queued, unix.ECONNRESET)
@@ -72,13 +72,13 @@ func TestPassedDescriptorBlocksNobody(t *testing.T) {
 			l, addr := listen(t)
 			fd, _ := stalledClient(t, addr)
 			expectNext(t, l, addr)
-			passLingering(t, fd, bell, flags)
+			passLingering(t, fd, doorbell, flags)
 			returns(t, func() { _ = l.Close() })
 		},
 		"Accept": func(t *testing.T, flags int) {
 			l, addr := listen(t)
 			fd, h := stalledClient(t, addr)
-			passLingering(t, fd, bell, flags)
+			passLingering(t, fd, doorbell, flags)
 			require.NoError(t, sendHello(fd, h, memfdWith(t, version2.fileSize(), seals)))
 			dialTo(t, addr).Close()
 			var s transport.Stream
@@ -98,10 +98,10 @@ func TestPassedDescriptorBlocksNobody(t *testing.T) {
 	}
 }
 
-func TestBellsAloneAreClosedInPlace(t *testing.T) {
+func TestSocketWithOnlyDoorbellsIsClosedInPlace(t *testing.T) {
 	a, b := pair(t)
 	descriptors(t)
-	require.Zero(t, sendBell(a.fd))
+	require.Zero(t, sendDoorbell(a.fd))
 	b.Close()
 	require.ErrorIs(t, b.sleep.file.Close(), os.ErrClosed)
 }
@@ -110,11 +110,11 @@ func TestLentBytesCountAsReadAtClose(t *testing.T) {
 	for _, size := range []int{7, maxLoan / 2} { // in each ring
 		for unlent, want := range []error{io.EOF, unix.ECONNRESET} {
 			a, b := pair(t)
-			send(t, a, parting[:size])
+			send(t, a, payload[:size])
 			lent, err := b.Peek()
 			require.NoError(t, err)
 			require.Len(t, lent, size)
-			send(t, a, parting[:unlent])
+			send(t, a, payload[:unlent])
 			b.Close()
 			b.Consume(size)
 			expectEnd(t, a, want)
@@ -122,18 +122,18 @@ func TestLentBytesCountAsReadAtClose(t *testing.T) {
 	}
 }
 
-func TestLateBell(t *testing.T) {
+func TestLateDoorbell(t *testing.T) {
 	request := []byte("request")
 	for read, want := range map[int]error{len(request): io.EOF, 1: unix.ECONNRESET} {
 		a, b := pair(t)
 		before := a.out.tail.pack()
 		send(t, a, request)
 		expect(t, b, request[:read])
-		send(t, b, parting)
+		send(t, b, payload)
 		b.arm(transport.In)
 		shutdown(b.fd) // as an exit without Close does
-		a.ring(transport.In, before)
-		expect(t, a, parting)
+		a.ringDoorbell(transport.In, before)
+		expect(t, a, payload)
 		expectEnd(t, a, want)
 	}
 }

@@ -15,10 +15,10 @@ import (
 
 // What we have found out that the peer's state word does not say.
 const (
-	fateNone    = iota
-	fateExited  // it is gone, having read everything
-	fateReset   // it is gone with bytes unread, or never accepted
-	fateCorrupt // it published an impossible position
+	peerAlive   = iota
+	peerExited  // it is gone, having read everything
+	peerReset   // it is gone with bytes unread, or never accepted
+	peerCorrupt // it published an impossible position
 )
 
 var errCorrupt = fmt.Errorf("the peer corrupted the shared memory: %w", unix.ECONNRESET)
@@ -28,12 +28,12 @@ var errCorrupt = fmt.Errorf("the peer corrupted the shared memory: %w", unix.ECO
 // the orphans and sysmon's timer.
 type conn struct {
 	mem           memory
-	own, peer     *words
+	own, peer     *header
 	fd            int
 	role          role
 	version       version
-	fate          atomic.Uint32
-	holds         atomic.Int32 // on mem after Close, by loans
+	peerStatus    atomic.Uint32
+	refs          atomic.Int32 // on mem after Close, by loans
 	watched       atomic.Bool  // by the sweep
 	local, remote netip.AddrPort
 	pair          *openPair // on the acceptor
@@ -49,12 +49,12 @@ type conn struct {
 	_     [64]byte
 	out   writer
 	_     [64]byte
-	sleep sleeper
+	sleep sleepState
 }
 
 // newConn takes over the socket and the mapping, even if it fails.
 func newConn(fd int, mem memory, r role, h hello) (*conn, error) {
-	c := &conn{mem: mem, own: mem.words(r), peer: mem.words(r.other()), fd: fd, role: r, version: h.version}
+	c := &conn{mem: mem, own: mem.header(r), peer: mem.header(r.other()), fd: fd, role: r, version: h.version}
 	c.local, c.remote = withZone(fd, h.src, h.zone), withZone(fd, h.dst, h.zone)
 	c.in.rings, c.out.rings = mem.rings(r.other(), h.version), mem.rings(r, h.version)
 	c.out.chosen = inTurn
@@ -84,15 +84,15 @@ func (c *conn) Ready(s transport.Side) bool {
 func (c *conn) peerGone(tail uint64) {
 	unaccepted := c.role == dialler && c.peer.state.Load()&stateAccepted == 0
 	if head := c.peer.head.Load(); unaccepted || head != tail && head != c.own.tail.Load() {
-		c.fate.CompareAndSwap(fateNone, fateReset)
+		c.peerStatus.CompareAndSwap(peerAlive, peerReset)
 	} else {
-		c.fate.CompareAndSwap(fateNone, fateExited)
+		c.peerStatus.CompareAndSwap(peerAlive, peerExited)
 	}
 }
 
 // corrupt fails both sides. Ending the socket wakes whoever waits, at both ends.
 func (c *conn) corrupt() error {
-	if c.fate.Swap(fateCorrupt) != fateCorrupt {
+	if c.peerStatus.Swap(peerCorrupt) != peerCorrupt {
 		c.own.state.Or(stateReset)
 		shutdown(c.fd)
 	}
@@ -106,7 +106,7 @@ func (c *conn) Close() {
 	}
 	read := c.in.head
 	read.advance(c.in.lent, read.small == c.in.tail.small) // lent bytes count as read
-	if c.fate.Load() == fateCorrupt || c.peer.tail.Load() != read.pack() {
+	if c.peerStatus.Load() == peerCorrupt || c.peer.tail.Load() != read.pack() {
 		c.finish(stateReset)
 	} else {
 		c.finish(stateEnded)
@@ -127,26 +127,26 @@ func (c *conn) finish(how uint32) {
 	// Once the socket is closed it can't tell us whether anyone is left to read our blocks.
 	c.sweep.peerDead = c.out.held > 0 && hungUp(c.fd)
 	sweeper.remove(c)
-	c.pair.forget()
+	c.pair.remove()
 	if c.out.lent > 0 {
 		how |= stateWriting
 	}
 	raceRelease()
 	c.own.state.Or(stateClosed | how)
 	c.dropSysmonTimer()
-	hangUp(c.fd, c.sleep.file) // which wakes the peer
-	c.holds.Store(1)
+	closeSafely(c.fd, c.sleep.file) // which wakes the peer
+	c.refs.Store(1)
 	if c.in.lent > 0 {
-		c.holds.Add(1)
+		c.refs.Add(1)
 	}
 	if c.out.lent > 0 {
-		c.holds.Add(1)
+		c.refs.Add(1)
 	}
 	c.release()
 }
 
 func (c *conn) release() {
-	if c.holds.Add(-1) == 0 {
+	if c.refs.Add(-1) == 0 {
 		c.free()
 	}
 }
@@ -162,7 +162,7 @@ func (c *conn) Tune(t transport.Tuning) {
 	}
 	c.whileOpen(func() {
 		if c.own.readBuffer.Swap(read) != read {
-			c.ring(transport.Out, c.own.tail.Load())
+			c.ringDoorbell(transport.Out, c.own.tail.Load())
 		}
 	})
 }

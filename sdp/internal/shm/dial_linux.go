@@ -28,7 +28,14 @@ const (
 	ownerRecheck = 10 * time.Second
 )
 
-var errSignDown = fmt.Errorf("%w: it is short of memory or mappings, or is not allowed to receive a memfd", ErrNoListener)
+// errMemoryShort is Dial's error when the connection is better off on TCP.
+var errMemoryShort = transport.NewError(transport.NoMemory, "unread bytes have taken the memory that this process allows for buffers")
+
+// errNoListener is Dial's error when the address is another host's, or when no
+// listener of this wire version is there.
+var errNoListener = transport.NewError(transport.NoListener, "no shared-memory listener at that address")
+
+var errAdvertWithdrawn = fmt.Errorf("%w: it is short of memory or mappings, or is not allowed to receive a memfd", errNoListener)
 
 // Dial implements transport.Dialer. It needs nothing from the listener's program.
 func (driver Driver) Dial(ctx context.Context, config transport.DialConfig) (transport.Stream, error) {
@@ -38,15 +45,15 @@ func (driver Driver) Dial(ctx context.Context, config transport.DialConfig) (tra
 	d := dial{local: config.Local, remote: config.Remote, canFallBack: config.CanFallBack()}
 	host := peers.Key{Transport: settings.SharedMemory, Host: d.remote.Addr()}
 	if !d.remote.IsValid() || driver.Peers.Failure(host, d.remote.Port()) != nil {
-		return nil, ErrNoListener
+		return nil, errNoListener
 	}
-	if err := d.lookForSign(); err != nil {
+	if err := d.findAdvert(); err != nil {
 		return nil, err
 	}
-	if err := checkKernel(); err != nil && !exhausted(err) {
+	if err := checkKernel(); err != nil && !isShortage(err) {
 		return nil, err
 	}
-	if crowded() {
+	if mappingsShort() {
 		return nil, errTooManyMappings
 	}
 	s, err := d.connect(ctx)
@@ -64,15 +71,15 @@ func (d *dial) connect(ctx context.Context) (transport.Stream, error) {
 	if d.fd, err = newSocket(); err != nil {
 		return nil, err
 	}
-	if err := d.meet(ctx); err != nil {
-		hangUp(d.fd, nil)
+	if err := d.connectSocket(ctx); err != nil {
+		closeSafely(d.fd, nil)
 		return nil, err
 	}
-	c, err := d.offer()
+	c, err := d.sendMemory()
 	if err != nil {
 		return nil, err
 	}
-	if err := c.awaitVerdict(ctx); err != nil {
+	if err := c.awaitAcceptIfWarned(ctx); err != nil {
 		c.Abort()
 		return nil, err
 	}
@@ -89,8 +96,8 @@ type dial struct {
 	toSelf        bool // for the self-test, which must pass even as a user that checkOwner distrusts
 }
 
-// lookForSign is all that happens in the common case, in which nobody is there.
-func (d *dial) lookForSign() error {
+// findAdvert is all that happens in the common case, in which nobody is there.
+func (d *dial) findAdvert() error {
 	// The spare socket may be of another network namespace, and so miss a listener.
 	// Only a dial that can fall back uses it.
 	fd, kept, err := 0, false, error(nil)
@@ -110,20 +117,20 @@ func (d *dial) lookForSign() error {
 	h := &d.hello
 	h.dst = netip.AddrPortFrom(destination(bare(d.local.Addr()), bare(d.remote.Addr())), d.remote.Port())
 	if h.zone, err = zoneIndex(fd, d.remote.Addr()); err != nil {
-		return ErrNoListener
+		return errNoListener
 	}
 	var buf [maxName]byte
-	errno := connect(fd, signName(d.appendName(buf[:0], version1)))
+	errno := connect(fd, advertName(d.appendName(buf[:0], version1)))
 	if errno == unix.ECONNREFUSED {
 		d.wildcard = true
-		errno = connect(fd, signName(d.appendName(buf[:0], version1)))
+		errno = connect(fd, advertName(d.appendName(buf[:0], version1)))
 	}
 	if errno == unix.EPERM {
-		return errSignDown
+		return errAdvertWithdrawn
 	}
 	// Only a listener that serves TCP too has version 2's sign.
-	if errno == 0 && d.canFallBack && memoryShort() && connect(fd, signName(d.appendName(buf[:0], version2))) == 0 {
-		return ErrMemoryShort
+	if errno == 0 && d.canFallBack && memoryShort() && connect(fd, advertName(d.appendName(buf[:0], version2))) == 0 {
+		return errMemoryShort
 	}
 	return connectError(errno)
 }
@@ -141,14 +148,14 @@ func connectError(errno unix.Errno) error {
 	case 0:
 		return nil
 	case unix.ECONNREFUSED:
-		return ErrNoListener
+		return errNoListener
 	default:
 		return os.NewSyscallError("connect", errno)
 	}
 }
 
 // meet connects to a listener that has the right to the address, and fills in the hello.
-func (d *dial) meet(ctx context.Context) error {
+func (d *dial) connectSocket(ctx context.Context) error {
 	if err := d.chooseSource(); err != nil {
 		return err
 	}
@@ -184,7 +191,7 @@ func (d *dial) chooseSource() error {
 	h := &d.hello
 	src, err := localSource(h.dst.Addr(), h.zone)
 	if d.foreign = errors.Is(err, errNotLocal); d.foreign {
-		return ErrNoListener
+		return errNoListener
 	} else if err != nil {
 		return err
 	}
@@ -243,11 +250,11 @@ func (d *dial) awaitRoom(ctx context.Context, name []byte) (err error) {
 }
 
 // offer makes the memory and sends it. It takes over the socket, even if it fails.
-func (d *dial) offer() (*conn, error) {
+func (d *dial) sendMemory() (*conn, error) {
 	h := d.hello
 	memfd, err := newMemfd(h.version)
 	if err != nil {
-		hangUp(d.fd, nil)
+		closeSafely(d.fd, nil)
 		return nil, err
 	}
 	defer unix.Close(memfd) //nolint:errcheck // nothing to flush
@@ -257,7 +264,7 @@ func (d *dial) offer() (*conn, error) {
 		err = errLocked
 	}
 	if err != nil {
-		hangUp(d.fd, nil)
+		closeSafely(d.fd, nil)
 		return nil, err
 	}
 	c, err := newConn(d.fd, mem, dialler, h)
@@ -268,17 +275,17 @@ func (d *dial) offer() (*conn, error) {
 	if err := unix.Sendmsg(d.fd, message[:], unix.UnixRights(memfd), nil, unix.MSG_NOSIGNAL); err != nil {
 		c.Abort()
 		if errors.Is(err, unix.EPIPE) || errors.Is(err, unix.ECONNRESET) {
-			return nil, ErrNoListener // it closed just now
+			return nil, errNoListener // it closed just now
 		}
 		return nil, fmt.Errorf("passing the shared memory: %w", os.NewSyscallError("sendmsg", err))
 	}
 	return c, nil
 }
 
-// awaitVerdict returns at once, unless the listener has given notice (see
+// awaitAcceptIfWarned returns at once, unless the listener has given notice (see
 // dismiss). Then it may or may not have seen the hello, and we wait to learn which.
-func (c *conn) awaitVerdict(ctx context.Context) error {
-	if silent(c.fd) {
+func (c *conn) awaitAcceptIfWarned(ctx context.Context) error {
+	if nothingUnread(c.fd) {
 		return nil
 	}
 	for delay := firstRetry; ; delay = min(2*delay, longestRetry) {
@@ -287,7 +294,7 @@ func (c *conn) awaitVerdict(ctx context.Context) error {
 		case c.peer.state.Load()&stateAccepted != 0:
 			return nil
 		case gone:
-			return ErrNoListener
+			return errNoListener
 		case ctx.Err() != nil:
 			return ctx.Err()
 		}

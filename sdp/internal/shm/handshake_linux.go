@@ -18,7 +18,7 @@ var (
 
 // handshake checks a client's hello and maps its memory. After errNoHelloYet or
 // an exhausted resource the hello is still unread, and it can be called again.
-func (l *Listener) handshake(fd int) (hello, memory, error) {
+func (l *listener) handshake(fd int) (hello, memory, error) {
 	var buf [helloSize]byte
 	n, memfd, err := peekHello(fd, buf[:])
 	if err != nil {
@@ -29,7 +29,7 @@ func (l *Listener) handshake(fd int) (hello, memory, error) {
 		err = errBadMemory
 	}
 	if err != nil {
-		closeAside(memfd)
+		closeInBackground(memfd)
 		return hello{}, nil, err
 	}
 	l.received = true
@@ -45,7 +45,7 @@ func (l *Listener) handshake(fd int) (hello, memory, error) {
 		mem.unmap()
 		return hello{}, nil, err
 	}
-	skip(fd, buf[:])
+	discardPeeked(fd, buf[:])
 	return h, mem, nil
 }
 
@@ -67,7 +67,7 @@ func peekHello(fd int, buf []byte) (n, memfd int, err error) {
 			return n, fds[0], nil
 		}
 		for _, stray := range fds {
-			closeAside(stray)
+			closeInBackground(stray)
 		}
 		if len(fds) > 0 || !truncated {
 			return 0, -1, errBadMemory
@@ -94,7 +94,7 @@ func passedDescriptors(control []byte) []int {
 }
 
 // checkAddresses accepts only a pair that a local TCP client could have made.
-func (l *Listener) checkAddresses(fd int, h hello) error {
+func (l *listener) checkAddresses(fd int, h hello) error {
 	var name [maxName]byte
 	if !l.serves(h.dst, h.zone) || !peerIsNamed(fd, h.appendDialName(name[:0])) {
 		return errBadAddress
@@ -112,9 +112,9 @@ func (l *Listener) checkAddresses(fd int, h hello) error {
 	return err
 }
 
-func (l *Listener) serves(dst netip.AddrPort, zone uint32) bool {
+func (l *listener) serves(dst netip.AddrPort, zone uint32) bool {
 	wildcard := netip.AddrPortFrom(wildcardOf(dst.Addr()), dst.Port())
-	for _, d := range l.doors {
+	for _, d := range l.sockets {
 		if d.addr == wildcard || d.addr == dst && d.zone == zone {
 			return true
 		}

@@ -25,11 +25,11 @@ const (
 	overflowSize = (maxBlocks - baseBlocks) * blockSize
 
 	firstBytes = 1536 // of each small ring, in the header's page
-	wordsSize  = 512
+	headerSize = 512
 
 	diallerSmall  = firstBytes
 	headerOffset  = diallerSmall + smallSize
-	acceptorSmall = headerOffset + 2*wordsSize
+	acceptorSmall = headerOffset + 2*headerSize
 	diallerLarge  = 5 * pageSize
 	acceptorLarge = diallerLarge + largeSize
 	memorySize    = acceptorLarge + largeSize
@@ -62,7 +62,7 @@ const (
 
 // words is one end's half of the header. The four groups change at different
 // times, and are 128 bytes apart because processors fetch lines in pairs.
-type words struct {
+type header struct {
 	tail atomic.Uint64 // the position written
 	base atomic.Uint32 // the large count that lies at the large ring's start
 	_    [116]byte
@@ -161,8 +161,8 @@ func (r role) other() role { return r ^ 1 }
 // check on a pointer to an array would touch the first page.
 type memory []byte
 
-func (m memory) words(r role) *words {
-	return (*words)(unsafe.Pointer(&m[headerOffset+int(r)*wordsSize]))
+func (m memory) header(r role) *header {
+	return (*header)(unsafe.Pointer(&m[headerOffset+int(r)*headerSize]))
 }
 
 // rings returns the rings that r writes.
@@ -173,7 +173,7 @@ func (m memory) rings(r role, v version) rings {
 	}
 	all.small, all.large = m[all.smallOffset:][:smallSize], m[diallerLarge+int(r)*largeSize:][:largeSize]
 	if v != version1 {
-		all.table = &m.words(r).table
+		all.table = &m.header(r).table
 	}
 	return all
 }

@@ -37,9 +37,9 @@ const (
 
 // A Listener accepts shared-memory connections. It has no goroutine: until
 // Accept takes them, connections wait in the kernel's backlog.
-type Listener struct {
-	doors   []door
-	signs   []sign
+type listener struct {
+	sockets []listenSocket
+	adverts []advert
 	epoll   int // the doors and the pending clients
 	file    *os.File
 	raw     syscall.RawConn
@@ -50,19 +50,19 @@ type Listener struct {
 	limit       *transport.ConnLimit
 	pairs       openPairs
 
-	mu          sync.Mutex
-	pending     []client // oldest first
-	deadline    time.Time
-	downUntil   time.Time // zero while the signs are up
-	received    bool      // a memfd has reached us
-	lastFailure error     // of a handshake
-	turn        int
-	events      [64]unix.EpollEvent
+	mu             sync.Mutex
+	pending        []client // oldest first
+	deadline       time.Time
+	withdrawnUntil time.Time // zero while the signs are up
+	received       bool      // a memfd has reached us
+	lastFailure    error     // of a handshake
+	turn           int
+	events         [64]unix.EpollEvent
 }
 
 // A door is a listening socket, for one version. Dual stack has them for each
 // family, which saves every failing dial a third attempt.
-type door struct {
+type listenSocket struct {
 	fd      int
 	version version
 	addr    netip.AddrPort
@@ -71,7 +71,7 @@ type door struct {
 
 // A sign tells diallers that the doors are there, or if it has version 2's name,
 // that the listener serves TCP too.
-type sign struct {
+type advert struct {
 	fd   int
 	name []byte
 }
@@ -104,16 +104,16 @@ func (Driver) Listen(config transport.ListenConfig) (transport.Listener, error) 
 // allowFallback says that the listener's clients can use TCP too, so that either
 // end may send them there while its buffer memory is short. Diallers learn of it from
 // a sign with version 2's name. It must be called before Accept.
-func (l *Listener) allowFallback() {
+func (l *listener) allowFallback() {
 	l.hasFallback = true
-	for _, d := range l.doors {
+	for _, d := range l.sockets {
 		if d.version == version2 {
-			_ = l.openSign(d.version.appendListenName(nil, d.addr, d.zone)) // without it they stay with us
+			_ = l.openAdvert(d.version.appendListenName(nil, d.addr, d.zone)) // without it they stay with us
 		}
 	}
 }
 
-func newListener(addr netip.AddrPort, v6only bool, backlog int) (*Listener, error) {
+func newListener(addr netip.AddrPort, v6only bool, backlog int) (*listener, error) {
 	if backlog <= 0 || backlog > math.MaxInt32 {
 		backlog = math.MaxInt32 // the kernel lowers it to somaxconn
 	}
@@ -130,7 +130,7 @@ func newListener(addr netip.AddrPort, v6only bool, backlog int) (*Listener, erro
 		return nil, os.NewSyscallError("epoll_create1", err)
 	}
 	_ = unix.SetNonblock(epoll, true) // register fails if this did
-	l := &Listener{epoll: epoll, timeout: helloTimeout}
+	l := &listener{epoll: epoll, timeout: helloTimeout}
 	if l.file, l.raw, err = register(epoll); err != nil {
 		return nil, err
 	}
@@ -147,35 +147,35 @@ func newListener(addr netip.AddrPort, v6only bool, backlog int) (*Listener, erro
 
 // open takes the names of one family. Version 1's comes first, because that is the
 // one for which listeners of every release compete.
-func (l *Listener) open(addr netip.AddrPort, backlog int) error {
-	name, err := l.openDoor(version1, addr, backlog)
+func (l *listener) open(addr netip.AddrPort, backlog int) error {
+	name, err := l.openListenSocket(version1, addr, backlog)
 	if err == nil {
-		_, err = l.openDoor(version2, addr, backlog)
+		_, err = l.openListenSocket(version2, addr, backlog)
 	}
 	if err != nil {
 		return err
 	}
-	return l.openSign(name)
+	return l.openAdvert(name)
 }
 
-func (l *Listener) openSign(listenName []byte) (err error) {
-	s := sign{name: signName(listenName)}
+func (l *listener) openAdvert(listenName []byte) (err error) {
+	s := advert{name: advertName(listenName)}
 	if s.fd, err = unixSocket(unix.SOCK_DGRAM); err != nil {
 		return err
 	}
-	l.signs = append(l.signs, s)
+	l.adverts = append(l.adverts, s)
 	_ = unix.Shutdown(s.fd, unix.SHUT_RD) // so that nobody can queue anything on it
 	return takeName(s.fd, s.name)
 }
 
-func (l *Listener) openDoor(v version, addr netip.AddrPort, backlog int) (name []byte, err error) {
+func (l *listener) openListenSocket(v version, addr netip.AddrPort, backlog int) (name []byte, err error) {
 	fd, err := newSocket()
 	if err != nil {
 		return nil, err
 	}
-	d := door{fd: fd, version: v, addr: netip.AddrPortFrom(bare(addr.Addr()), addr.Port())}
+	d := listenSocket{fd: fd, version: v, addr: netip.AddrPortFrom(bare(addr.Addr()), addr.Port())}
 	d.zone, err = zoneIndex(fd, addr.Addr())
-	l.doors = append(l.doors, d)
+	l.sockets = append(l.sockets, d)
 	if err != nil {
 		return nil, err
 	}
@@ -186,7 +186,7 @@ func (l *Listener) openDoor(v version, addr netip.AddrPort, backlog int) (name [
 	if err := unix.Listen(fd, backlog); err != nil {
 		return nil, os.NewSyscallError("listen", err)
 	}
-	return name, l.watch(fd)
+	return name, l.addToEpoll(fd)
 }
 
 func takeName(fd int, name []byte) error {
@@ -196,41 +196,41 @@ func takeName(fd int, name []byte) error {
 	return nil
 }
 
-// lowerSigns sends diallers to other transports for at least d. A datagram socket
+// withdrawAdverts sends diallers to other transports for at least d. A datagram socket
 // that is connected to itself refuses all others, and keeps its name.
-func (l *Listener) lowerSigns(d time.Duration) {
-	if l.downUntil.IsZero() {
-		for _, s := range l.signs {
+func (l *listener) withdrawAdverts(d time.Duration) {
+	if l.withdrawnUntil.IsZero() {
+		for _, s := range l.adverts {
 			_ = connect(s.fd, s.name)
 		}
 	}
-	if until := time.Now().Add(d); until.After(l.downUntil) {
-		l.downUntil = until
+	if until := time.Now().Add(d); until.After(l.withdrawnUntil) {
+		l.withdrawnUntil = until
 	}
 }
 
-func (l *Listener) raiseSignsIfDue() {
-	if l.downUntil.IsZero() || time.Now().Before(l.downUntil) {
+func (l *listener) restoreAdvertsIfDue() {
+	if l.withdrawnUntil.IsZero() || time.Now().Before(l.withdrawnUntil) {
 		return
 	}
-	for _, s := range l.signs {
+	for _, s := range l.adverts {
 		disconnect(s.fd)
 	}
-	l.downUntil = time.Time{}
+	l.withdrawnUntil = time.Time{}
 }
 
-func (l *Listener) watch(fd int) error {
+func (l *listener) addToEpoll(fd int) error {
 	event := unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(fd)}
 	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(l.epoll, unix.EPOLL_CTL_ADD, fd, &event))
 }
 
 // Accept waits for a connection. Its errors are net.ErrClosed, and EMFILE or
 // ENFILE, after which a later call may succeed. It waits out other shortages.
-func (l *Listener) Accept() (transport.Stream, error) {
+func (l *listener) Accept() (transport.Stream, error) {
 	var c *conn
 	var err error
 	try := func(uintptr) bool {
-		c, err = l.next()
+		c, err = l.tryAccept()
 		return c != nil || err != nil
 	}
 	for {
@@ -255,7 +255,7 @@ func (l *Listener) Accept() (transport.Stream, error) {
 	}
 }
 
-func (l *Listener) setDeadline(t time.Time) {
+func (l *listener) setDeadline(t time.Time) {
 	if !t.Equal(l.deadline) {
 		l.deadline = t
 		_ = l.file.SetReadDeadline(t) // fails only after Close
@@ -263,22 +263,22 @@ func (l *Listener) setDeadline(t time.Time) {
 }
 
 // next returns nil, nil once there is nothing to do but wait.
-func (l *Listener) next() (*conn, error) {
+func (l *listener) tryAccept() (*conn, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for !l.closed.Load() {
-		if crowded() || l.hasFallback && memoryShort() {
-			l.lowerSigns(shortageRetry)
+		if mappingsShort() || l.hasFallback && memoryShort() {
+			l.withdrawAdverts(shortageRetry)
 		}
 		n, err := unix.EpollWait(l.epoll, l.events[:], 0)
 		if err == nil && n == 0 && (len(l.pending) == 0 || time.Now().Before(l.pending[0].expires)) {
-			l.rest()
+			l.prepareToWait()
 			return nil, nil
 		}
 		var c *conn
 		if err == nil {
 			err = spare.Retry(func() (err error) {
-				c, err = l.step(l.events[:n])
+				c, err = l.serveOne(l.events[:n])
 				return err
 			})
 		}
@@ -288,10 +288,10 @@ func (l *Listener) next() (*conn, error) {
 		case err == nil || errors.Is(err, unix.EINTR):
 		case !spare.OutOfDescriptors(err):
 			l.lastFailure = err
-			l.lowerSigns(shortageRetry)
+			l.withdrawAdverts(shortageRetry)
 			l.setDeadline(time.Now().Add(shortageRetry))
 			return nil, nil
-		case !l.shed():
+		case !l.dropOneSilent():
 			return nil, err
 		}
 	}
@@ -299,9 +299,9 @@ func (l *Listener) next() (*conn, error) {
 }
 
 // rest prepares to wait, when every client that could be served has been.
-func (l *Listener) rest() {
-	l.raiseSignsIfDue()
-	wake := l.downUntil
+func (l *listener) prepareToWait() {
+	l.restoreAdvertsIfDue()
+	wake := l.withdrawnUntil
 	if len(l.pending) > 0 && (wake.IsZero() || l.pending[0].expires.Before(wake)) {
 		wake = l.pending[0].expires
 	}
@@ -309,34 +309,34 @@ func (l *Listener) rest() {
 }
 
 // step deals with one client. Those that connected first come first.
-func (l *Listener) step(events []unix.EpollEvent) (*conn, error) {
+func (l *listener) serveOne(events []unix.EpollEvent) (*conn, error) {
 	ready := func(fd int) bool {
 		return slices.ContainsFunc(events, func(e unix.EpollEvent) bool { return int(e.Fd) == fd })
 	}
 	for i, p := range l.pending {
 		overdue := i == 0 && (len(l.pending) > maxPending || !time.Now().Before(p.expires))
-		if overdue && l.dismiss(i) {
+		if overdue && l.dropIfSilent(i) {
 			return nil, nil
 		}
 		if overdue || ready(p.fd) {
 			h, mem, err := l.handshake(p.fd)
-			if exhausted(err) {
+			if isShortage(err) {
 				return nil, err
 			}
-			l.forget(i)
-			return l.conclude(p.fd, h, mem, err)
+			l.removePending(i)
+			return l.finishHandshake(p.fd, h, mem, err)
 		}
 	}
-	for range l.doors {
-		l.turn = (l.turn + 1) % len(l.doors)
-		if fd := l.doors[l.turn].fd; ready(fd) {
-			return l.admit(fd)
+	for range l.sockets {
+		l.turn = (l.turn + 1) % len(l.sockets)
+		if fd := l.sockets[l.turn].fd; ready(fd) {
+			return l.acceptFrom(fd)
 		}
 	}
 	return nil, nil
 }
 
-func (l *Listener) forget(i int) {
+func (l *listener) removePending(i int) {
 	_ = unix.EpollCtl(l.epoll, unix.EPOLL_CTL_DEL, l.pending[i].fd, nil)
 	l.pending = slices.Delete(l.pending, i, i+1)
 }
@@ -344,24 +344,24 @@ func (l *Listener) forget(i int) {
 // dismiss drops a client unless it has sent something. We give notice before the
 // last look, and a dialler looks for notice after its hello, so at least one sees
 // the other. Shutting the socket instead would ruin it for a hello that got in.
-func (l *Listener) dismiss(i int) bool {
+func (l *listener) dropIfSilent(i int) bool {
 	fd := l.pending[i].fd
-	if !silent(fd) {
+	if !nothingUnread(fd) {
 		return false
 	}
-	_ = sendBell(fd)
-	if !silent(fd) {
+	_ = sendDoorbell(fd)
+	if !nothingUnread(fd) {
 		return false
 	}
-	l.forget(i)
-	hangUp(fd, nil)
+	l.removePending(i)
+	closeSafely(fd, nil)
 	return true
 }
 
 // shed frees the descriptor of a client that has sent nothing, if there is one.
-func (l *Listener) shed() bool {
+func (l *listener) dropOneSilent() bool {
 	for i := range l.pending {
-		if l.dismiss(i) {
+		if l.dropIfSilent(i) {
 			return true
 		}
 	}
@@ -369,18 +369,18 @@ func (l *Listener) shed() bool {
 }
 
 // admit takes a client from a door's backlog.
-func (l *Listener) admit(door int) (*conn, error) {
-	fd, _, err := unix.Accept4(door, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
+func (l *listener) acceptFrom(listening int) (*conn, error) {
+	fd, _, err := unix.Accept4(listening, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
 	if errors.Is(err, unix.EAGAIN) || errors.Is(err, unix.EINTR) || errors.Is(err, unix.ECONNABORTED) {
 		return nil, nil
 	} else if err != nil {
 		return nil, os.NewSyscallError("accept4", err)
 	}
 	h, mem, err := l.handshake(fd)
-	if !errors.Is(err, errNoHelloYet) && !exhausted(err) {
-		return l.conclude(fd, h, mem, err)
+	if !errors.Is(err, errNoHelloYet) && !isShortage(err) {
+		return l.finishHandshake(fd, h, mem, err)
 	}
-	if err := l.watch(fd); err != nil {
+	if err := l.addToEpoll(fd); err != nil {
 		l.pending = slices.Insert(l.pending, 0, client{fd: fd}) // overdue, so it needs no event
 		return nil, err
 	}
@@ -389,16 +389,16 @@ func (l *Listener) admit(door int) (*conn, error) {
 }
 
 // conclude makes a connection, or drops a client whose handshake failed.
-func (l *Listener) conclude(fd int, h hello, mem memory, failure error) (*conn, error) {
+func (l *listener) finishHandshake(fd int, h hello, mem memory, failure error) (*conn, error) {
 	switch withheld := errors.Is(failure, errWithheld); {
 	case withheld && l.received:
-		l.lowerSigns(withheldRetry)
+		l.withdrawAdverts(withheldRetry)
 	case withheld:
-		l.lowerSigns(forever)
+		l.withdrawAdverts(forever)
 	}
 	if failure != nil {
 		l.lastFailure = failure
-		hangUp(fd, nil)
+		closeSafely(fd, nil)
 		return nil, nil
 	}
 	c, err := newConn(fd, mem, acceptor, h)
@@ -409,21 +409,21 @@ func (l *Listener) conclude(fd int, h hello, mem memory, failure error) (*conn, 
 }
 
 // Close frees the names and resets the connections that were not accepted.
-func (l *Listener) Close() error {
+func (l *listener) Close() error {
 	if l.closed.Swap(true) {
 		return net.ErrClosed
 	}
 	err := l.file.Close()
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for _, s := range l.signs {
+	for _, s := range l.adverts {
 		closeSocket(s.fd)
 	}
 	for _, p := range l.pending {
-		hangUp(p.fd, nil)
+		closeSafely(p.fd, nil)
 	}
-	for _, d := range l.doors {
-		closeDoor(d.fd)
+	for _, d := range l.sockets {
+		closeListenSocket(d.fd)
 	}
 	l.pending = nil
 	return err

@@ -20,8 +20,8 @@ func rawDial(addr netip.AddrPort) (int, hello, error) {
 		return -1, hello{}, err
 	}
 	d := dial{fd: fd, remote: addr}
-	if err = d.lookForSign(); err == nil {
-		err = d.meet(context.Background())
+	if err = d.findAdvert(); err == nil {
+		err = d.connectSocket(context.Background())
 	}
 	return fd, d.hello, err
 }
@@ -55,7 +55,7 @@ func memfdWith(t *testing.T, size int64, seals int) int {
 }
 
 // expectNext checks that the listener's next connection is a new one.
-func expectNext(t *testing.T, l *Listener, addr netip.AddrPort) {
+func expectNext(t *testing.T, l *listener, addr netip.AddrPort) {
 	t.Helper()
 	a := dialTo(t, addr)
 	b := accept(t, l)
@@ -111,7 +111,7 @@ func TestFalseAddressesAreDropped(t *testing.T) {
 		"other port":                  {h: hello{version: version2, src: at("127.0.0.1:2000"), dst: netip.AddrPortFrom(loopback4, addr.Port()^1)}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			fd := claim(t, addr, c.h, !c.unnamed)
+			fd := sendClaim(t, addr, c.h, !c.unnamed)
 			if c.accepted {
 				require.Equal(t, c.h.src, accept(t, l).remote)
 			}
@@ -121,11 +121,11 @@ func TestFalseAddressesAreDropped(t *testing.T) {
 	}
 }
 
-// claim sends any hello to the name of door.
-func claim(t *testing.T, door netip.AddrPort, h hello, named bool) int {
+// claim sends any hello to the abstract name of addr.
+func sendClaim(t *testing.T, addr netip.AddrPort, h hello, named bool) int {
 	t.Helper()
 	fd, err := newSocket()
-	require.Zero(t, connect(closeLater(t, fd, err), version2.appendListenName(nil, door, 0)))
+	require.Zero(t, connect(closeLater(t, fd, err), version2.appendListenName(nil, addr, 0)))
 	if named {
 		require.Zero(t, bind(fd, h.appendDialName(nil)))
 	}
@@ -133,22 +133,22 @@ func claim(t *testing.T, door netip.AddrPort, h hello, named bool) int {
 	return fd
 }
 
-func TestOtherVersionIsNotMet(t *testing.T) {
+func TestUnknownVersionIsNotFound(t *testing.T) {
 	addr := reserve(t)
 	fd, err := newSocket()
 	require.Zero(t, bind(closeLater(t, fd, err), []byte("\x00sdpnet/3/"+addr.String())))
 	require.NoError(t, unix.Listen(fd, 1))
-	sign, err := unixSocket(unix.SOCK_DGRAM)
-	require.Zero(t, bind(closeLater(t, sign, err), []byte("\x00sdpnet/3/"+addr.String()+"?")))
+	advert, err := unixSocket(unix.SOCK_DGRAM)
+	require.Zero(t, bind(closeLater(t, advert, err), []byte("\x00sdpnet/3/"+addr.String()+"?")))
 	_, err = dialFrom(t.Context(), netip.AddrPort{}, addr)
-	require.ErrorIs(t, err, ErrNoListener)
+	require.ErrorIs(t, err, errNoListener)
 }
 
 func TestFailingDialLeavesNoTrace(t *testing.T) {
 	addr, before := reserve(t), descriptors(t)
 	var err error
 	require.Zero(t, testing.AllocsPerRun(100, func() { _, err = dialFrom(context.Background(), netip.AddrPort{}, addr) }))
-	require.ErrorIs(t, err, ErrNoListener)
+	require.ErrorIs(t, err, errNoListener)
 	require.Equal(t, before, descriptors(t))
 }
 
@@ -193,17 +193,17 @@ func TestListenerClose(t *testing.T) {
 	require.ErrorIs(t, err, net.ErrClosed)
 	expectEnd(t, queued, unix.ECONNRESET)
 	_, err = dialFrom(t.Context(), netip.AddrPort{}, addr)
-	require.ErrorIs(t, err, ErrNoListener)
+	require.ErrorIs(t, err, errNoListener)
 	expectNext(t, listenOn(t, addr, false, 0), addr)
-	send(t, a, parting)
-	expect(t, b, parting)
+	send(t, a, payload)
+	expect(t, b, payload)
 }
 
 func TestFullBacklogMakesDialWait(t *testing.T) {
 	addr := reserve(t)
 	l := listenOn(t, addr, false, 1)
 	first := dialTo(t, addr)
-	send(t, first, parting)
+	send(t, first, payload)
 	first.Close()
 	dialTo(t, addr)
 
@@ -224,7 +224,7 @@ func TestFullBacklogMakesDialWait(t *testing.T) {
 	time.Sleep(5 * time.Millisecond)
 	require.Empty(t, done)
 	c := accept(t, l)
-	expect(t, c, parting)
+	expect(t, c, payload)
 	expectEnd(t, c, io.EOF)
 	require.NoError(t, result(done))
 }
@@ -259,7 +259,7 @@ func exhaust(t *testing.T) (free func()) {
 func TestOutOfDescriptors(t *testing.T) {
 	t.Run("Accept keeps the connection", func(t *testing.T) {
 		l, addr := listen(t)
-		send(t, dialTo(t, addr), parting)
+		send(t, dialTo(t, addr), payload)
 		free := exhaust(t)
 		for range 2 { // for the socket, and then for the memfd
 			for range 2 {
@@ -268,7 +268,7 @@ func TestOutOfDescriptors(t *testing.T) {
 			}
 			free()
 		}
-		expect(t, accept(t, l), parting)
+		expect(t, accept(t, l), payload)
 	})
 	t.Run("stalled clients make way", func(t *testing.T) {
 		l, addr := listen(t)

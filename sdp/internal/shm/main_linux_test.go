@@ -116,13 +116,13 @@ func dialWithFallback(ctx context.Context, remote netip.AddrPort) (transport.Str
 	return driver.Dial(ctx, transport.DialConfig{Config: transport.Config{Allowed: settings.AllTransports}, Remote: remote})
 }
 
-func listenAt(addr netip.AddrPort, v6only bool, backlog int) (*Listener, error) {
+func listenAt(addr netip.AddrPort, v6only bool, backlog int) (*listener, error) {
 	ln, err := driver.Listen(transport.ListenConfig{Addr: addr, V6Only: v6only, Backlog: backlog})
-	l, _ := ln.(*Listener)
+	l, _ := ln.(*listener)
 	return l, err
 }
 
-func listenOn(t testing.TB, addr netip.AddrPort, v6only bool, backlog int) *Listener {
+func listenOn(t testing.TB, addr netip.AddrPort, v6only bool, backlog int) *listener {
 	t.Helper()
 	l, err := listenAt(addr, v6only, backlog)
 	require.NoError(t, err)
@@ -130,7 +130,7 @@ func listenOn(t testing.TB, addr netip.AddrPort, v6only bool, backlog int) *List
 	return l
 }
 
-func listen(t testing.TB) (*Listener, netip.AddrPort) {
+func listen(t testing.TB) (*listener, netip.AddrPort) {
 	t.Helper()
 	addr := reserve(t)
 	return listenOn(t, addr, false, 0), addr
@@ -151,7 +151,7 @@ func dialTo(t testing.TB, addr netip.AddrPort) *conn {
 	return own(t, s, err)
 }
 
-func accept(t testing.TB, l *Listener) *conn {
+func accept(t testing.TB, l *listener) *conn {
 	t.Helper()
 	defer time.AfterFunc(patience, func() { _ = l.Close() }).Stop()
 	s, err := l.Accept()
@@ -173,13 +173,13 @@ func pairOf(t testing.TB, v version) (client, server *conn) {
 	return client, server
 }
 
-func listenUpTo(t testing.TB, v version) (*Listener, netip.AddrPort) {
+func listenUpTo(t testing.TB, v version) (*listener, netip.AddrPort) {
 	t.Helper()
 	l, addr := listen(t)
-	for _, d := range l.doors[v:] {
-		closeDoor(d.fd)
+	for _, d := range l.sockets[v:] {
+		closeListenSocket(d.fd)
 	}
-	l.doors = l.doors[:v]
+	l.sockets = l.sockets[:v]
 	return l, addr
 }
 
@@ -249,7 +249,7 @@ func expectEnd(t testing.TB, s transport.Stream, want error) {
 }
 
 // stuff writes zeros until Write would have to sleep, and returns how many.
-func stuff(t testing.TB, c *conn) (total int) {
+func writeUntilFull(t testing.TB, c *conn) (total int) {
 	t.Helper()
 	for zeros := make([]byte, 2*largeSize); ; {
 		c.allowOverflow()
@@ -264,7 +264,7 @@ func stuff(t testing.TB, c *conn) (total int) {
 
 func fillUp(t testing.TB, c *conn) {
 	t.Helper()
-	require.GreaterOrEqual(t, stuff(t, c), int(c.version.capacity()))
+	require.GreaterOrEqual(t, writeUntilFull(t, c), int(c.version.capacity()))
 }
 
 // wakingRoom is how much must be read from a full ring to wake its writer.
@@ -291,16 +291,16 @@ func result(done <-chan error) error {
 func park(t *testing.T, c *conn, s transport.Side, how uint8) <-chan error {
 	t.Helper()
 	done := background(func() error { c.Wait(s); return nil })
-	awaitDoing(t, c, s, how)
+	awaitState(t, c, s, how)
 	return done
 }
 
-func awaitDoing(t *testing.T, c *conn, s transport.Side, how uint8) {
+func awaitState(t *testing.T, c *conn, s transport.Side, how uint8) {
 	t.Helper()
 	require.Eventually(t, func() bool {
 		c.sleep.mu.Lock()
 		defer c.sleep.mu.Unlock()
-		return c.sleep.doing[s] == how && c.own.asleep[s].Load() == 1
+		return c.sleep.state[s] == how && c.own.asleep[s].Load() == 1
 	}, patience, time.Millisecond)
 }
 

@@ -41,7 +41,7 @@ var (
 
 // crowded reports whether new connections should use another transport. The last
 // quarter of each limit is for clients in a backlog, who no longer can.
-func crowded() bool {
+func mappingsShort() bool {
 	return mapped.Load() >= maxMapped()-maxMapped()/4 || mappedBytes.Load() >= maxMappedBytes()-maxMappedBytes()/4
 }
 

@@ -58,7 +58,7 @@ func mapMemory(fd int) (memory, error) {
 	// A transparent huge page would make the first byte cost megabytes. This
 	// fails only where the kernel has none.
 	_ = unix.Madvise(m, unix.MADV_NOHUGEPAGE)
-	if err := populate(m[headerOffset:][:2*wordsSize]); err != nil {
+	if err := populate(m[headerOffset:][:2*headerSize]); err != nil {
 		memory(m).unmap()
 		return nil, err
 	}
@@ -67,10 +67,11 @@ func mapMemory(fd int) (memory, error) {
 
 var errLocked = errors.New("this process locks its memory (mlockall), so the rings could never give theirs back")
 
-// locked reports whether the kernel has locked, and so filled, a new mapping.
+// locked reports whether the kernel has locked a new mapping, which also gives memory
+// to all of it. MADV_DONTNEED fails on locked pages, and loses nothing of a shared file.
 func (m memory) locked() bool {
 	start := uintptr(unsafe.Pointer(&m[0]))
-	return madvise(start, start+1, unix.MADV_DONTNEED) == unix.EINVAL // which loses nothing of a shared file
+	return madvise(start, start+1, unix.MADV_DONTNEED) == unix.EINVAL
 }
 
 func (m memory) unmap() {
@@ -98,7 +99,7 @@ func (o *overflow) mapIn() error {
 	if err != nil {
 		return os.NewSyscallError("mremap", err)
 	}
-	countMapping(size) // a reader has no choice, and a writer has asked crowded
+	countMapping(size) // A reader must map it even past the limit, and a writer has checked mappingsShort.
 	o.view = unsafe.Slice((*byte)(p), size)
 	return nil
 }
@@ -128,7 +129,7 @@ func populate(b []byte) error {
 	}
 }
 
-// punch frees the memory of the pages that lie wholly in b, at both ends.
+// punch makes a hole in the memfd, which frees the pages that lie wholly in b for both processes.
 func punch(b []byte) error {
 	page, start := uintptr(os.Getpagesize()), uintptr(unsafe.Pointer(&b[0]))
 	from, to := (start+page-1)&^(page-1), (start+uintptr(len(b)))&^(page-1)

@@ -78,7 +78,7 @@ func nameOwner(name []byte) (uint32, error) {
 		}
 	})
 	if err == nil && len(uid) != 4 {
-		err = ErrNoListener
+		err = errNoListener
 	}
 	if err != nil {
 		return 0, fmt.Errorf("looking up the owner of a full shared-memory backlog: %w", err)

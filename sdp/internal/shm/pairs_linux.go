@@ -49,7 +49,7 @@ func (o *openPairs) add(c *conn, h hello) {
 }
 
 // forget may be called twice, and on nil.
-func (p *openPair) forget() {
+func (p *openPair) remove() {
 	if p != nil {
 		p.of.mu.Lock()
 		defer p.of.mu.Unlock()
@@ -79,6 +79,6 @@ func (p *openPair) takeOverName() {
 	c.Wake(transport.In)
 	c.Wake(transport.Out)
 	if unix.Dup3(fd, c.fd, unix.O_CLOEXEC) == nil {
-		p.forget()
+		p.remove()
 	}
 }

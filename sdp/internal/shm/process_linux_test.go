@@ -21,7 +21,7 @@ import (
 
 const otherUser = 54321
 
-var parting = noise(4, 100000)
+var payload = noise(4, 100000)
 
 // children are the jobs of second processes, by name.
 var children = map[string]func(netip.AddrPort){
@@ -38,7 +38,7 @@ var children = map[string]func(netip.AddrPort){
 		c, _ := childDial(addr).(*conn)
 		_, err := rw(c).Read(make([]byte, 1))
 		must(err)
-		for rng := rand.NewChaCha8([32]byte{}); !hungUp(c.fd); sendBell(c.fd) {
+		for rng := rand.NewChaCha8([32]byte{}); !hungUp(c.fd); sendDoorbell(c.fd) {
 			_, _ = rng.Read(c.mem)
 		}
 	},
@@ -73,7 +73,7 @@ func childDial(addr netip.AddrPort) transport.Stream {
 }
 
 func childWrite(s transport.Stream) {
-	_, err := rw(s).Write(parting)
+	_, err := rw(s).Write(payload)
 	must(err)
 }
 
@@ -125,7 +125,7 @@ func TestAnotherUserWhoOwnsThePortIsTrusted(t *testing.T) {
 		owner := startChild(t, "own", netip.MustParseAddrPort(bound))
 		addr := netip.MustParseAddrPort(owner.line(t))
 		require.NoError(t, owner.cmd.Process.Signal(unix.SIGSTOP))
-		send(t, dialTo(t, addr), parting)
+		send(t, dialTo(t, addr), payload)
 		c := dialTo(t, addr)
 		ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
 		_, err := dialFrom(ctx, netip.AddrPort{}, addr)
@@ -142,7 +142,7 @@ func TestExitBeforeAccept(t *testing.T) {
 	c := accept(t, l)
 	_, err := c.Write([]byte("banner"))
 	require.ErrorIs(t, err, transport.ErrPeerClosed)
-	expect(t, c, parting)
+	expect(t, c, payload)
 	expectEnd(t, c, io.EOF)
 }
 
@@ -156,8 +156,8 @@ func TestPeerIsKilled(t *testing.T) {
 	}
 	t.Run("during Read", func(t *testing.T) {
 		c, peer := start(t)
-		expect(t, c, parting)
-		done := park(t, c, transport.In, leading)
+		expect(t, c, payload)
+		done := park(t, c, transport.In, inPoller)
 		peer.kill()
 		require.NoError(t, result(done))
 		expectEnd(t, c, io.EOF)
@@ -165,12 +165,12 @@ func TestPeerIsKilled(t *testing.T) {
 	t.Run("during Write", func(t *testing.T) {
 		c, peer := start(t)
 		fillUp(t, c)
-		done := park(t, c, transport.Out, leading)
+		done := park(t, c, transport.Out, inPoller)
 		peer.kill()
 		require.NoError(t, result(done))
 		_, err := c.Write([]byte("x"))
 		require.ErrorIs(t, err, unix.ECONNRESET)
-		expect(t, c, parting)
+		expect(t, c, payload)
 		expectEnd(t, c, unix.ECONNRESET)
 	})
 	t.Run("between writes that never block", func(t *testing.T) {
@@ -198,15 +198,15 @@ func TestRubbishEndsOnlyItsOwnConnection(t *testing.T) {
 	require.NoError(t, result(background(func() error { _, _ = io.Copy(io.Discard, rw(c)); return nil })))
 	c.Close()
 	require.NoError(t, peer.cmd.Wait())
-	send(t, a, parting)
-	expect(t, b, parting)
+	send(t, a, payload)
+	expect(t, b, payload)
 }
 
 func TestPeerCannotShrinkTheMemory(t *testing.T) {
 	l, addr := listen(t)
 	peer := startChild(t, "shrink", addr)
 	c := accept(t, l)
-	require.Zero(t, sendBell(c.fd))
+	require.Zero(t, sendDoorbell(c.fd))
 	require.Equal(t, unix.EPERM.Error(), peer.line(t))
 	fillUp(t, c)
 }

@@ -19,11 +19,11 @@ const (
 	// In version 1 a sleeping writer is woken once this much is free.
 	usefulRoom = largeSize / 4
 
-	// A reader hangs back after a read of less than trickle bytes, once longRun
+	// A reader hangs back after a read of less than trickle bytes, once oneWayReads
 	// reads have had no write between them.
-	trickle       = 2 << 10
-	longRun       = 32
-	hangBackSteps = 512
+	smallRead    = 2 << 10
+	oneWayReads  = 32
+	backOffSteps = 512
 )
 
 type reader struct {
@@ -33,7 +33,7 @@ type reader struct {
 	lent int      // the length of the loan
 	err  error
 
-	crowding bool // the last read caught up with a one-way stream
+	caughtUp bool // the last read caught up with a one-way stream
 	ownTail  uint64
 	run      int
 
@@ -42,21 +42,21 @@ type reader struct {
 	entered    bool        // since the last sweep; under mu
 	overflowed bool        // the peer has used its overflow; under mu
 
-	touched byte // keeps the compiler from dropping readable's loads and hangBack's steps
+	touched byte // keeps the compiler from dropping readable's loads and backOff's steps
 }
 
 // Read implements transport.Stream.
 func (c *conn) Read(p []byte) (int, error) {
 	r := &c.in
-	if r.crowding && r.head == r.tail {
-		r.hangBack()
+	if r.caughtUp && r.head == r.tail {
+		r.backOff()
 	}
 	if err := c.fill(len(p)); err != nil {
 		return 0, err
 	}
 	n := 0
 	for n < len(p) && r.head != r.tail {
-		b := c.next(chunkSize)
+		b := c.nextBytes(chunkSize)
 		if b == nil && n == 0 {
 			return 0, r.err
 		} else if b == nil {
@@ -66,7 +66,7 @@ func (c *conn) Read(p []byte) (int, error) {
 		c.consume(k)
 		n += k
 	}
-	r.crowding = n > 0 && n < trickle && r.oneWay(c.own.tail.Load())
+	r.caughtUp = n > 0 && n < smallRead && r.oneWay(c.own.tail.Load())
 	return n, nil
 }
 
@@ -75,15 +75,15 @@ func (r *reader) oneWay(ownTail uint64) bool {
 	if ownTail != r.ownTail {
 		r.ownTail, r.run = ownTail, 0
 	}
-	r.run = min(r.run+1, longRun)
-	return r.run == longRun
+	r.run = min(r.run+1, oneWayReads)
+	return r.run == oneWayReads
 }
 
-// hangBack lets a fraction of a microsecond pass. Each look at the tail takes its
+// backOff lets a fraction of a microsecond pass. Each look at the tail takes its
 // cache line from the writer, so a reader on the heels of a stream of small
 // writes slows every one of them.
-func (r *reader) hangBack() {
-	for range hangBackSteps {
+func (r *reader) backOff() {
+	for range backOffSteps {
 		r.touched = r.touched*3 + 1
 	}
 }
@@ -93,7 +93,7 @@ func (c *conn) Peek() ([]byte, error) {
 	if err := c.fill(maxLoan); err != nil {
 		return nil, err
 	}
-	b := c.next(maxLoan)
+	b := c.nextBytes(maxLoan)
 	c.in.lent = len(b)
 	return b[:len(b):len(b)], c.in.err
 }
@@ -114,7 +114,7 @@ func (c *conn) Consume(n int) {
 }
 
 // next returns the oldest unread bytes, or nil if there are none or it has failed.
-func (c *conn) next(limit uint32) []byte {
+func (c *conn) nextBytes(limit uint32) []byte {
 	r := &c.in
 	unread := r.tail.minus(r.head)
 	if unread.small > 0 {
@@ -151,7 +151,7 @@ func (r *reader) leaveOverflow() {
 	}
 	r.inOverflow.Store(false)
 	// We had no choice but to map it, so past the limit we keep it no longer than we must.
-	if crowded() {
+	if mappingsShort() {
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		r.overflow.unmap()
@@ -164,7 +164,7 @@ func (c *conn) consume(n int) {
 	r.head.advance(n, r.head.small == r.tail.small)
 	c.own.head.Store(r.head.pack())
 	if c.peer.asleep[transport.Out].Load() != 0 && c.writerWantsWaking() {
-		c.ring(transport.Out, c.own.tail.Load())
+		c.ringDoorbell(transport.Out, c.own.tail.Load())
 	}
 }
 
@@ -202,16 +202,16 @@ func (c *conn) fill(want int) error {
 
 // readEnd returns what follows the unread bytes, or nil if more may come.
 func (c *conn) readEnd() error {
-	fate := c.fate.Load() // first: once the peer is gone, its state is final
+	status := c.peerStatus.Load() // first: once the peer is gone, its state is final
 	state := c.peer.state.Load()
 	switch {
-	case fate == fateCorrupt:
+	case status == peerCorrupt:
 		return errCorrupt
 	case state&stateEnded != 0:
 		return io.EOF
-	case state&(stateClosed|stateReset) != 0 || fate == fateReset:
+	case state&(stateClosed|stateReset) != 0 || status == peerReset:
 		return unix.ECONNRESET
-	case fate == fateExited:
+	case status == peerExited:
 		return io.EOF
 	}
 	return nil

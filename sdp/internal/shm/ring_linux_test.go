@@ -18,7 +18,7 @@ import (
 func startAt(from, to *conn, count uint32) {
 	p := position{count, count}
 	from.out.tail, from.out.head, to.in.tail, to.in.head = p, p, p, p
-	from.out.smallBacked = true
+	from.out.smallPopulated = true
 	from.own.tail.Store(p.pack())
 	to.own.head.Store(p.pack())
 }
@@ -194,11 +194,11 @@ func TestSmallMessagesStayInFewPages(t *testing.T) {
 func TestImpossiblePositionsFailBothSides(t *testing.T) { eachVersion(t, testImpossiblePositions) }
 
 func testImpossiblePositions(t *testing.T, v version) {
-	for name, lie := range map[string]func(*words){
-		"tail beyond the small ring": func(w *words) { w.tail.Store(position{smallSize + 100, 0}.pack()) },
-		"tail beyond the large ring": func(w *words) { w.tail.Store(position{2, v.capacity() + 1}.pack()) },
-		"tail moves back":            func(w *words) { w.tail.Store(position{1, 0}.pack()) },
-		"head passes the tail":       func(w *words) { w.head.Store(position{0, largeSize + 1}.pack()) },
+	for name, lie := range map[string]func(*header){
+		"tail beyond the small ring": func(w *header) { w.tail.Store(position{smallSize + 100, 0}.pack()) },
+		"tail beyond the large ring": func(w *header) { w.tail.Store(position{2, v.capacity() + 1}.pack()) },
+		"tail moves back":            func(w *header) { w.tail.Store(position{1, 0}.pack()) },
+		"head passes the tail":       func(w *header) { w.head.Store(position{0, largeSize + 1}.pack()) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			a, b := pairOf(t, v)

@@ -57,10 +57,10 @@ func (c *conn) findRoom(want uint32) {
 
 func (c *conn) smallRoom(want, free uint32) []byte {
 	w := &c.out
-	if w.smallBacked {
+	if w.smallPopulated {
 		return w.smallSpan(w.tail.small, free)
 	}
-	if b := w.smallSpan(w.tail.small, min(want, free)); c.backSmall(len(b)) {
+	if b := w.smallSpan(w.tail.small, min(want, free)); c.populateSmall(len(b)) {
 		return b
 	}
 	return nil
@@ -78,13 +78,13 @@ func (c *conn) largeRoom(want uint32) []byte {
 		return nil
 	}
 	end := min(at+min(want, window-used), blockSize)
-	if end > w.backedBytes(i) {
-		backed := c.back(i, end)
+	if end > w.populatedBytes(i) {
+		populated := c.populateBlock(i, end)
 		// Bytes in the large ring bar the small one, so when memory is short that is filled first.
-		if backed <= at || backed < end && used == 0 && w.tail.small-w.head.small < smallSize {
+		if populated <= at || populated < end && used == 0 && w.tail.small-w.head.small < smallSize {
 			return nil
 		}
-		end = min(end, backed)
+		end = min(end, populated)
 	}
 	if used == 0 {
 		// Rewind, so that only as many pages are touched as were ever in use at once.
@@ -110,14 +110,14 @@ func (c *conn) nextBlock() (i uint8, at uint32, ok bool) {
 	free := w.blocksBetween(w.head.large, w.tail.large).complement()
 	// Using the base blocks in turn leaves the table unchanged, and keeps the writer off
 	// cache lines that the reader has only just had.
-	if i = inTurn[slot(at)]; free.has(i) && (!w.refused || w.backed.has(i)) {
+	if i = inTurn[slot(at)]; free.has(i) && (!w.refused || w.populated.has(i)) {
 		return i, 0, true
 	}
 	if w.overflowLeft == 0 {
 		free = free.and(baseSet)
 	}
-	if backed := free.and(w.backed); !backed.empty() {
-		free = backed
+	if populated := free.and(w.populated); !populated.empty() {
+		free = populated
 	}
 	return free.lowest(), 0, !free.empty()
 }
@@ -165,5 +165,5 @@ func (c *conn) writable() bool {
 		return !w.smallRefused
 	}
 	i, at, ok := c.nextBlock()
-	return ok && (!w.refused || w.backedBytes(i) > at)
+	return ok && (!w.refused || w.populatedBytes(i) > at)
 }

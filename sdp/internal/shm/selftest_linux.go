@@ -35,7 +35,7 @@ func checkKernel() error {
 		if kernel.err = selfTest(); kernel.err != nil {
 			kernel.err = fmt.Errorf("shared memory failed its self-test on this kernel or sandbox: %w", kernel.err)
 		}
-		kernel.checked = !exhausted(kernel.err) && !errors.Is(kernel.err, unix.ETOOMANYREFS) && !errors.Is(kernel.err, unix.EADDRINUSE)
+		kernel.checked = !isShortage(kernel.err) && !errors.Is(kernel.err, unix.ETOOMANYREFS) && !errors.Is(kernel.err, unix.EADDRINUSE)
 	}
 	return kernel.err
 }
@@ -53,7 +53,7 @@ func selfTest() error {
 	ctx, cancel := context.WithTimeout(context.Background(), selfTestTimeout)
 	defer cancel()
 	d := dial{remote: addr, toSelf: true}
-	if err := d.lookForSign(); err != nil {
+	if err := d.findAdvert(); err != nil {
 		return err
 	}
 	s, err := d.connect(ctx)
@@ -61,7 +61,7 @@ func selfTest() error {
 		return err
 	}
 	defer s.Close()
-	accepted, err := l.next()
+	accepted, err := l.tryAccept()
 	if accepted == nil {
 		return cmp.Or(err, l.lastFailure, errors.New("the listener never saw the hello"))
 	}
@@ -90,7 +90,7 @@ func testMemory(a, b *conn) error {
 // testSocket checks that wake-ups arrive and can be read, and that a peer's death shows.
 func testSocket(a, b int) error {
 	switch {
-	case !silent(b) || sendBell(a) != 0 || silent(b) || !discard(b) || !silent(b):
+	case !nothingUnread(b) || sendDoorbell(a) != 0 || nothingUnread(b) || !discardDoorbells(b) || !nothingUnread(b):
 		return errors.New("wake-ups do not cross a Unix socket")
 	case hungUp(b):
 		return errors.New("ppoll reports the end of a Unix socket that is open")

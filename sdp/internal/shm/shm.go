@@ -7,7 +7,6 @@ package shm
 import (
 	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/peers"
-	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // A Driver implements the shm transport.
@@ -18,10 +17,3 @@ type Driver struct {
 
 // Transports implements transport.Driver.
 func (Driver) Transports() settings.TransportSet { return settings.SharedMemory.Only() }
-
-// ErrMemoryShort is Dial's error when the connection is better off on TCP.
-var ErrMemoryShort = transport.NewError(transport.NoMemory, "unread bytes have taken the memory that this process allows for buffers")
-
-// ErrNoListener is Dial's error when the address is another host's, or when no
-// listener of this wire version is there.
-var ErrNoListener = transport.NewError(transport.NoListener, "no shared-memory listener at that address")

@@ -22,14 +22,14 @@ func pretendMapped(t *testing.T, n int64) (undo func()) {
 	return undo
 }
 
-func awaitSign(t *testing.T, addr netip.AddrPort, want error) {
+func awaitAdvert(t *testing.T, addr netip.AddrPort, want error) {
 	t.Helper()
 	require.Eventually(t, func() bool {
-		return errors.Is((&dial{remote: addr}).lookForSign(), want)
+		return errors.Is((&dial{remote: addr}).findAdvert(), want)
 	}, patience, time.Millisecond)
 }
 
-func acceptAndClose(l *Listener) <-chan error {
+func acceptAndClose(l *listener) <-chan error {
 	return background(func() error {
 		s, err := l.Accept()
 		if err == nil {
@@ -50,7 +50,7 @@ func TestMappingsAreCounted(t *testing.T) {
 	require.Equal(t, before, mapped.Load())
 }
 
-func TestCrowdedListenerServesOnlyItsBacklog(t *testing.T) {
+func TestListenerShortOfMappingsServesOnlyItsBacklog(t *testing.T) {
 	l, addr := listen(t)
 	queued := dialTo(t, addr)
 	undo := pretendMapped(t, maxMapped()-maxMapped()/4)
@@ -58,26 +58,26 @@ func TestCrowdedListenerServesOnlyItsBacklog(t *testing.T) {
 	require.ErrorContains(t, err, "vm.max_map_count")
 	require.Equal(t, queued.local, accept(t, l).remote)
 	_, err = dialFrom(t.Context(), netip.AddrPort{}, addr)
-	require.ErrorIs(t, err, errSignDown)
+	require.ErrorIs(t, err, errAdvertWithdrawn)
 
 	done := acceptAndClose(l)
 	undo()
-	awaitSign(t, addr, nil)
+	awaitAdvert(t, addr, nil)
 	dialTo(t, addr)
 	require.NoError(t, result(done))
 }
 
 func TestAcceptWaitsOutAShortage(t *testing.T) {
 	l, addr := listen(t)
-	send(t, dialTo(t, addr), parting)
+	send(t, dialTo(t, addr), payload)
 	undo := pretendMapped(t, maxMapped())
-	c, err := l.next()
+	c, err := l.tryAccept()
 	require.NoError(t, err)
 	require.Nil(t, c)
-	awaitSign(t, addr, errSignDown)
+	awaitAdvert(t, addr, errAdvertWithdrawn)
 	require.False(t, l.deadline.IsZero(), "no event will say that it has passed")
 	undo()
-	expect(t, accept(t, l), parting)
+	expect(t, accept(t, l), payload)
 }
 
 func TestClientThatCannotBeWatchedIsKept(t *testing.T) {
@@ -85,82 +85,82 @@ func TestClientThatCannotBeWatchedIsKept(t *testing.T) {
 	fd, h := stalledClient(t, addr)
 	epoll := l.epoll
 	l.epoll = -1
-	_, err := l.admit(l.doors[1].fd)
+	_, err := l.acceptFrom(l.sockets[1].fd)
 	l.epoll = epoll
 	require.ErrorContains(t, err, "epoll_ctl")
 	require.NoError(t, sendHello(fd, h, memfdWith(t, version2.fileSize(), seals)))
 	require.Equal(t, h.src, accept(t, l).remote)
 }
 
-func TestWithheldMemfdTakesTheSignsDown(t *testing.T) {
+func TestWithheldMemfdWithdrawsTheAdverts(t *testing.T) {
 	for _, served := range []bool{false, true} {
 		l, addr := listen(t)
 		if served {
 			expectNext(t, l, addr)
 		}
 		fd, h := stalledClient(t, addr)
-		_, err := l.next()
+		_, err := l.tryAccept()
 		require.NoError(t, err)
 		// Credentials crowd the memfd out of the control buffer, which looks the same.
 		require.NoError(t, unix.SetsockoptInt(l.pending[0].fd, unix.SOL_SOCKET, unix.SO_PASSCRED, 1))
 		require.NoError(t, sendHello(fd, h, memfdWith(t, version2.fileSize(), seals)))
 		done := acceptAndClose(l)
-		awaitSign(t, addr, errSignDown)
+		awaitAdvert(t, addr, errAdvertWithdrawn)
 		require.NoError(t, l.Close())
 		require.ErrorIs(t, result(done), net.ErrClosed)
-		require.Equal(t, served, time.Until(l.downUntil) <= withheldRetry)
+		require.Equal(t, served, time.Until(l.withdrawnUntil) <= withheldRetry)
 	}
 }
 
-func TestDismissedClientGetsNotice(t *testing.T) {
-	for _, drop := range []func(*Listener){
-		func(l *Listener) { l.shed() },
-		func(l *Listener) { l.pending[0].expires = time.Now(); _, _ = l.next() },
+func TestDroppedClientIsWarned(t *testing.T) {
+	for _, drop := range []func(*listener){
+		func(l *listener) { l.dropOneSilent() },
+		func(l *listener) { l.pending[0].expires = time.Now(); _, _ = l.tryAccept() },
 	} {
 		l, addr := listen(t)
 		fd, _ := stalledClient(t, addr)
 		expectNext(t, l, addr)
 		drop(l)
 		require.True(t, hungUp(fd))
-		require.False(t, silent(fd))
+		require.False(t, nothingUnread(fd))
 	}
 }
 
-func TestHelloThatCrossesTheNotice(t *testing.T) {
-	for _, want := range []error{nil, ErrNoListener} {
+func TestHelloThatCrossesTheWarning(t *testing.T) {
+	for _, want := range []error{nil, errNoListener} {
 		l, addr := listen(t)
 		fd, h, err := rawDial(addr)
 		require.NoError(t, err)
 		expectNext(t, l, addr)
 		theirs := l.pending[0].fd
-		require.Zero(t, sendBell(theirs))
-		a, err := (&dial{fd: fd, hello: h}).offer()
+		require.Zero(t, sendDoorbell(theirs))
+		a, err := (&dial{fd: fd, hello: h}).sendMemory()
 		own(t, a, err)
-		done := background(func() error { return a.awaitVerdict(t.Context()) })
+		done := background(func() error { return a.awaitAcceptIfWarned(t.Context()) })
 		if want != nil { // the last look came too early
-			l.forget(0)
-			hangUp(theirs, nil)
+			l.removePending(0)
+			closeSafely(theirs, nil)
 			require.ErrorIs(t, result(done), want)
 			continue
 		}
-		require.False(t, l.dismiss(0))
+		require.False(t, l.dropIfSilent(0))
 		b := accept(t, l)
 		require.NoError(t, result(done))
-		woken := park(t, b, transport.In, leading)
-		send(t, a, parting)
+		woken := park(t, b, transport.In, inPoller)
+		send(t, a, payload)
 		require.NoError(t, result(woken))
-		expect(t, b, parting)
+		expect(t, b, payload)
 	}
 }
 
-func TestFailedBellIsSentAgain(t *testing.T) {
+func TestFailedDoorbellIsSentAgain(t *testing.T) {
 	a, b := pair(t)
 	queued := 0
-	for sendBell(a.fd) == 0 {
+	for sendDoorbell(a.fd) == 0 {
 		queued++
 	}
 	b.arm(transport.In)
 	send(t, a, []byte("request"))
-	skip(b.fd, make([]byte, queued))
-	require.Eventually(t, func() bool { return !silent(b.fd) }, patience, time.Millisecond)
+	discardPeeked(b.fd, make([]byte, queued))
+	require.Eventually(t, func() bool { return !nothingUnread(b.fd) }, patience, time.Millisecond)
 }

@@ -19,10 +19,10 @@ const (
 	sweepInterval = time.Second
 	// quietSweeps is how many pass without traffic before the rest goes too.
 	quietSweeps = 3
-	// hurriedInterval is the wait for a sweep once a writer has been refused. It is at
-	// least hurriedFactor times what the last sweep took, which bounds their cost.
-	hurriedInterval = 10 * time.Millisecond
-	hurriedFactor   = 10
+	// earlySweepDelay is the wait for a sweep once a writer has been refused. It is at
+	// least earlySweepFactor times what the last sweep took, which bounds their cost.
+	earlySweepDelay  = 10 * time.Millisecond
+	earlySweepFactor = 10
 )
 
 // sweepState is what the sweep knows of a connection. It is under the connection's lock.
@@ -52,7 +52,7 @@ type sweepList struct {
 
 // memoryShort reports whether unread bytes have taken so much of the account that
 // a new connection would be better off on TCP.
-func memoryShort() bool { return sweeper.short.Load() && !hasMemoryFor(modestHolding, blockSize) }
+func memoryShort() bool { return sweeper.short.Load() && !hasMemoryFor(assumedBuffer, blockSize) }
 
 func (c *conn) watch() {
 	if !c.watched.Load() {
@@ -83,10 +83,10 @@ func (s *sweepList) remove(c *conn) {
 	}
 }
 
-func (s *sweepList) hurry() {
+func (s *sweepList) scheduleSoon() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.schedule(max(hurriedInterval, hurriedFactor*s.took))
+	s.schedule(max(earlySweepDelay, earlySweepFactor*s.took))
 }
 
 // schedule makes sure of a sweep within d. It needs the lock.
@@ -130,11 +130,11 @@ func (s *sweepList) run() {
 // again. ageing is false for a hurried sweep, which says nothing of who is idle.
 func (s *sweepList) sweep(conns []*conn, ageing bool) {
 	orphans.review(int(orphans.count.Load()))
-	scarce := !hasMemoryFor(modestHolding, blockSize)
+	scarce := !hasMemoryFor(assumedBuffer, blockSize)
 	for _, c := range conns {
 		c.whileOpen(func() { c.trim(ageing, scarce) })
 	}
-	s.short.Store(!hasMemoryFor(modestHolding, blockSize))
+	s.short.Store(!hasMemoryFor(assumedBuffer, blockSize))
 	for _, c := range conns {
 		c.whileOpen(c.retryIfRefused)
 	}
@@ -153,7 +153,7 @@ func (c *conn) trim(ageing, scarce bool) {
 	}
 	if c.trimWriter(ageing, scarce) {
 		st.quiet = 0
-		c.discardIdleBells()
+		c.drainIdleDoorbells()
 		c.trimReader()
 	} else if ageing {
 		c.in.unmapIfUnused()
@@ -181,7 +181,7 @@ func (c *conn) trimWriter(ageing, scarce bool) bool {
 	if c.sweep.quiet < quietSweeps || w.held > 0 && !c.peerReadsNoMore() || w.refused || w.smallRefused {
 		return false
 	}
-	if w.smallBacked && c.peer.head.Load() == w.tail.pack() {
+	if w.smallPopulated && c.peer.head.Load() == w.tail.pack() {
 		w.freeSmall(c.mem)
 	}
 	sweeper.remove(c) // from here on, traffic has it watched again
@@ -197,7 +197,7 @@ func (c *conn) unreadBlocks() blockSet {
 	w := &c.out
 	unread := w.tail.large - unpack(c.peer.head.Load()).large
 	if unread > c.version.capacity() {
-		return w.backed // the writer will find that the peer lies
+		return w.populated // the writer will find that the peer lies
 	}
 	head := w.tail.large - unread
 	if c.peerReadsNoMore() {

@@ -82,8 +82,8 @@ func TestMemoryFollowsTraffic(t *testing.T) {
 func TestTheSweepRunsByItselfAndThenStops(t *testing.T) {
 	emptyAccount(t)
 	a, b := pair(t)
-	send(t, a, parting)
-	expect(t, b, parting)
+	send(t, a, payload)
+	expect(t, b, payload)
 	require.Eventually(t, func() bool {
 		sweeper.mu.Lock()
 		defer sweeper.mu.Unlock()
@@ -116,12 +116,12 @@ func TestLentMemoryIsNotFreed(t *testing.T) {
 	require.NoError(t, err)
 	out, err := a.Reserve()
 	require.NoError(t, err)
-	n := copy(out, parting)
+	n := copy(out, payload)
 	idle(a, b)
 	require.NoError(t, a.Commit(n))
 	require.Equal(t, data[1<<19:][:len(in)], in)
 	b.Consume(len(in))
-	expect(t, b, append(data[1<<19+len(in):], parting[:n]...))
+	expect(t, b, append(data[1<<19+len(in):], payload[:n]...))
 
 	send(t, a, data)
 	in, err = b.Peek()
@@ -146,30 +146,30 @@ func TestAShortageIsBackPressure(t *testing.T) {
 		_, stalls := a.Stalls()
 		require.NotZero(t, stalls)
 
-		require.Equal(t, smallSize, stuff(t, a))
-		wrote = background(func() error { _, err := rw(a).Write(parting); return err })
-		awaitDoing(t, a, transport.Out, leading)
+		require.Equal(t, smallSize, writeUntilFull(t, a))
+		wrote = background(func() error { _, err := rw(a).Write(payload); return err })
+		awaitState(t, a, transport.Out, inPoller)
 		undo()
-		sweeper.hurry()
+		sweeper.scheduleSoon()
 		require.NoError(t, result(wrote), "memory that comes free wakes the writer")
-		expect(t, b, append(make([]byte, smallSize), parting...))
+		expect(t, b, append(make([]byte, smallSize), payload...))
 	})
 }
 
 func TestStalledReadersLeaveMemoryForOthers(t *testing.T) {
 	emptyAccount(t)
-	leaveMemory(t, 4*modestHolding)
+	leaveMemory(t, 4*assumedBuffer)
 	for range 4 {
 		a, _ := pair(t)
-		require.Equal(t, modestHolding, stuff(t, a))
+		require.Equal(t, assumedBuffer, writeUntilFull(t, a))
 	}
 }
 
-func TestAShortageCallsBackUnusedBlocks(t *testing.T) {
+func TestAShortageFreesUnusedBlocks(t *testing.T) {
 	emptyAccount(t)
 	a, b := pair(t)
-	send(t, a, parting)
-	expect(t, b, parting)
+	send(t, a, payload)
+	expect(t, b, payload)
 	leaveMemory(t, 0)
 	sweeper.sweep([]*conn{a}, false)
 	require.Equal(t, pageSize, resident(t, a))
@@ -188,13 +188,13 @@ func TestAShortageSendsNewConnectionsToTCP(t *testing.T) {
 	if fd, ok := spare.Take(); ok {
 		closeSocket(fd)
 	}
-	require.ErrorIs(t, err, ErrMemoryShort)
+	require.ErrorIs(t, err, errMemoryShort)
 	expectNext(t, l, addr) // a dial that has no fallback goes ahead
-	awaitSign(t, addr, errSignDown)
+	awaitAdvert(t, addr, errAdvertWithdrawn)
 
 	done := acceptAndClose(l)
 	undo()
-	awaitSign(t, addr, nil)
+	awaitAdvert(t, addr, nil)
 	dialTo(t, addr)
 	require.NoError(t, result(done))
 }
@@ -239,7 +239,7 @@ func TestBuffersBoundWhatIsUnread(t *testing.T) {
 		a, b := pair(t)
 		a.Tune(transport.Tuning{WriteBuffer: c.write})
 		b.Tune(transport.Tuning{ReadBuffer: c.read})
-		require.Equal(t, c.want, stuff(t, a), "%+v", c)
+		require.Equal(t, c.want, writeUntilFull(t, a), "%+v", c)
 		b.Close()
 		a.Close()
 		a.Tune(transport.Tuning{ReadBuffer: 1}) // which must not touch the mapping
@@ -251,31 +251,31 @@ func TestBuffersBoundWhatIsUnread(t *testing.T) {
 		a, b := pair(t)
 		a.Tune(transport.Tuning{WriteBuffer: 1})
 		a.Wait(transport.Out) // uses up Tune's wake-up
-		stuff(t, a)
-		done := park(t, a, transport.Out, leading)
+		writeUntilFull(t, a)
+		done := park(t, a, transport.Out, inPoller)
 		raise(a, b)
 		require.NoError(t, result(done))
 		require.True(t, a.Ready(transport.Out))
 	}
 }
 
-func TestIdleConnectionsKeepNoBells(t *testing.T) {
+func TestIdleConnectionsKeepNoDoorbells(t *testing.T) {
 	a, b := pair(t)
-	for range idleBells + 1 {
-		done := park(t, b, transport.In, leading)
+	for range idleDoorbells + 1 {
+		done := park(t, b, transport.In, inPoller)
 		send(t, a, []byte("x"))
 		require.NoError(t, result(done))
 		expect(t, b, []byte("x"))
 	}
 	require.True(t, b.watched.Load())
-	done := park(t, b, transport.In, leading)
+	done := park(t, b, transport.In, inPoller)
 	idle(b)
-	require.Zero(t, unreadBells(t, b))
+	require.Zero(t, unreadDoorbells(t, b))
 	require.Empty(t, done, "the sweep woke a side that nobody had rung")
 
 	// This is a bell that the sweep takes before the poller has seen it.
 	b.own.asleep[transport.In].Store(0)
-	b.discardIdleBells()
+	b.drainIdleDoorbells()
 	require.NoError(t, result(done))
 }
 
@@ -283,7 +283,7 @@ func TestTheAcceptorTakesOverAClosedDiallersName(t *testing.T) {
 	l, addr := listen(t)
 	a := dialTo(t, addr)
 	b := accept(t, l)
-	send(t, a, parting)
+	send(t, a, payload)
 	a.Close()
 	fds := descriptors(t)
 	l.pairs.accepted += takeOverAge
@@ -291,7 +291,7 @@ func TestTheAcceptorTakesOverAClosedDiallersName(t *testing.T) {
 	_, err := dialFrom(t.Context(), a.local, addr)
 	require.ErrorIs(t, err, unix.EADDRINUSE)
 	require.Equal(t, fds, descriptors(t))
-	expect(t, b, parting)
+	expect(t, b, payload)
 	expectEnd(t, b, io.EOF)
 
 	b.Close()
@@ -328,7 +328,7 @@ func TestAShortageLeavesTheSmallRingInUse(t *testing.T) {
 	a.mu.Lock() // keeps the sweep from taking that page
 	defer a.mu.Unlock()
 	leaveMemory(t, 0)
-	require.Equal(t, smallSize+pageSize, stuff(t, a))
+	require.Equal(t, smallSize+pageSize, writeUntilFull(t, a))
 }
 
 func TestAWriteLoanOutlivesCloseAndTheReadersSweep(t *testing.T) {

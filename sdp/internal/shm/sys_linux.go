@@ -48,9 +48,9 @@ func peerIsNamed(fd int, name []byte) bool {
 	return errno == 0 && int(size) == nameOffset+len(name) && string(sa.name[:len(name)]) == string(name)
 }
 
-func sendBell(fd int) unix.Errno {
-	var bell byte
-	_, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(&bell)), 1,
+func sendDoorbell(fd int) unix.Errno {
+	var doorbell byte
+	_, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(&doorbell)), 1,
 		unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, 0, 0)
 	return errno
 }
@@ -66,14 +66,14 @@ func disconnect(fd int) {
 }
 
 // silent reports whether the socket has nothing unread.
-func silent(fd int) bool {
+func nothingUnread(fd int) bool {
 	var unread int32
 	_, _, _ = unix.RawSyscall(unix.SYS_IOCTL, uintptr(fd), unix.SIOCINQ, uintptr(unsafe.Pointer(&unread)))
 	return unread == 0
 }
 
-// peekPlain peeks, and reports whether reading as much would drop no descriptor.
-func peekPlain(fd int, b []byte) (n int, plain bool) {
+// peekData peeks, and reports whether reading as much would drop no descriptor.
+func peekData(fd int, b []byte) (n int, plain bool) {
 	iov := unix.Iovec{Base: &b[0]}
 	iov.SetLen(len(b))
 	msg := unix.Msghdr{Iov: &iov, Iovlen: 1}
@@ -94,16 +94,16 @@ func hasUrgent(fd int) bool {
 }
 
 // skip reads bytes that have been peeked at. The kernel closes descriptors sent with them.
-func skip(fd int, b []byte) {
+func discardPeeked(fd int, b []byte) {
 	_, _, _ = unix.RawSyscall(unix.SYS_READ, uintptr(fd), uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)))
 }
 
 // discard drops some bells. It reports false, and drops none, if it finds anything else.
-func discard(fd int) bool {
-	var b [4 * bellBatch]byte
-	n, plain := peekPlain(fd, b[:])
+func discardDoorbells(fd int) bool {
+	var b [4 * doorbellBatch]byte
+	n, plain := peekData(fd, b[:])
 	if plain && n > 0 {
-		skip(fd, b[:n])
+		discardPeeked(fd, b[:n])
 	}
 	return plain
 }
@@ -117,7 +117,7 @@ func hungUp(fd int) bool {
 		if errno == unix.EINVAL {
 			// poll refuses even one descriptor under a limit of none. A send
 			// tells us too, at the price of waking the peer.
-			return disconnected(sendBell(fd))
+			return disconnected(sendDoorbell(fd))
 		}
 		if errno != unix.EINTR {
 			return p.Revents != 0
@@ -131,6 +131,6 @@ func disconnected(errno unix.Errno) bool {
 }
 
 // exhausted reports whether err is a shortage of ours, which may pass.
-func exhausted(err error) bool {
+func isShortage(err error) bool {
 	return spare.OutOfDescriptors(err) || errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.ENOBUFS)
 }

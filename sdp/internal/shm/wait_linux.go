@@ -18,39 +18,39 @@ import (
 // Go's poller is edge-triggered, so a new bell wakes it even if old ones are
 // unread. Bells are therefore read in batches, far smaller than a socket's
 // buffer. That also spares the peer's poller the event that each read causes.
-const bellBatch = 16
+const doorbellBatch = 16
 
 // An unread bell takes nearly 1 KiB of the kernel's memory. So in a process with
 // many connections the batches shrink, to keep the total near this many.
-const maxUnreadBells = 2048
+const maxUnreadDoorbells = 2048
 
 func batchSize() int32 {
-	return int32(min(max(maxUnreadBells/max(mapped.Load(), 1), idleBells), bellBatch))
+	return int32(min(max(maxUnreadDoorbells/max(mapped.Load(), 1), idleDoorbells), doorbellBatch))
 }
 
-// idleBells is how many may stay unread on an idle connection.
-const idleBells = 2
+// idleDoorbells is how many may stay unread on an idle connection.
+const idleDoorbells = 2
 
 // What a side is doing in Wait.
 const (
 	running   = iota
-	leading   // parked in the poller, on behalf of both sides
-	following // parked on sleeper.nudge
+	inPoller  // parked in the poller, on behalf of both sides
+	onChannel // parked on sleeper.nudge
 )
 
 // A sleeper lets both sides wait on one socket.
-type sleeper struct {
+type sleepState struct {
 	file       *os.File
 	raw        syscall.RawConn
 	poll       [2]func(uintptr) bool // by side; made once, so that Wait doesn't allocate
-	nudge      [2]chan struct{}
-	bells      atomic.Int32  // asked for since the socket was last read
+	wakeUp     [2]chan struct{}
+	doorbells  atomic.Int32  // asked for since the socket was last read
 	lastWakeUp time.Duration // of the side that leads
 	wakeUps    int           // those that made a system call or renewed the timer; under sysmonTimer.mu
-	owing      atomic.Bool   // a timer will send a bell that failed
+	retrying   atomic.Bool   // a timer will send a bell that failed
 
 	mu          sync.Mutex
-	doing       [2]uint8
+	state       [2]uint8
 	woken       [2]bool
 	interrupted bool // the file's deadline has passed
 }
@@ -63,7 +63,7 @@ func register(fd int) (*os.File, syscall.RawConn, error) {
 		err = file.SetReadDeadline(time.Time{}) // fails if the poller refused it
 	}
 	if err != nil {
-		hangUp(fd, file)
+		closeSafely(fd, file)
 		return nil, nil, fmt.Errorf("the poller has no room for another descriptor: %w", unix.ENOMEM)
 	}
 	return file, raw, nil
@@ -85,60 +85,60 @@ func (c *conn) Wait(s transport.Side) {
 	}
 	z.mu.Lock()
 	for !z.woken[s] && !c.Ready(s) {
-		if z.doing[s^1] == leading {
-			c.follow(s)
+		if z.state[s^1] == inPoller {
+			c.waitOnChannel(s)
 		} else {
-			c.lead(s)
+			c.waitInPoller(s)
 		}
 	}
 	z.woken[s] = false
 	z.mu.Unlock()
 	c.own.asleep[s].Store(0)
-	if z.bells.Load() > idleBells {
+	if z.doorbells.Load() > idleDoorbells {
 		c.watch()
 	}
 }
 
 // lead parks in the poller. It is called with the lock, and drops it meanwhile.
-func (c *conn) lead(s transport.Side) {
+func (c *conn) waitInPoller(s transport.Side) {
 	z := &c.sleep
-	z.doing[s] = leading
+	z.state[s] = inPoller
 	z.mu.Unlock()
 	if err := z.raw.Read(z.poll[s]); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
-		c.fate.CompareAndSwap(fateNone, fateReset)
+		c.peerStatus.CompareAndSwap(peerAlive, peerReset)
 	}
 	c.keepSysmonAwake()
 	z.mu.Lock()
-	z.doing[s] = running
+	z.state[s] = running
 	if z.interrupted {
 		z.interrupted = false
 		_ = z.file.SetReadDeadline(time.Time{})
 	}
-	z.nudgeFollower(s ^ 1)
+	z.wakeChannel(s ^ 1)
 }
 
 // follow parks until the leader passes on a bell or leaves. It locks as lead does.
-func (c *conn) follow(s transport.Side) {
+func (c *conn) waitOnChannel(s transport.Side) {
 	z := &c.sleep
 	c.arm(s)
 	if c.Ready(s) {
 		return
 	}
-	if z.nudge[s] == nil {
-		realtime.Do(func() { z.nudge[s] = make(chan struct{}, 1) })
+	if z.wakeUp[s] == nil {
+		realtime.Do(func() { z.wakeUp[s] = make(chan struct{}, 1) })
 	}
-	z.doing[s] = following
+	z.state[s] = onChannel
 	z.mu.Unlock()
-	<-z.nudge[s]
+	<-z.wakeUp[s]
 	wakeSysmon() // the leader may have gone back to sleep without doing so
 	z.mu.Lock()
 }
 
-// nudgeFollower needs the lock. It sends once for each sleep, so never blocks.
-func (z *sleeper) nudgeFollower(s transport.Side) {
-	if z.doing[s] == following {
-		z.doing[s] = running
-		z.nudge[s] <- struct{}{}
+// wakeChannel needs the lock. It sends once for each sleep, so never blocks.
+func (z *sleepState) wakeChannel(s transport.Side) {
+	if z.state[s] == onChannel {
+		z.state[s] = running
+		z.wakeUp[s] <- struct{}{}
 	}
 }
 
@@ -148,15 +148,15 @@ func (z *sleeper) nudgeFollower(s transport.Side) {
 func (c *conn) poll(s transport.Side) bool {
 	z := &c.sleep
 	batch := batchSize()
-	if z.bells.Load() < 2*batch && c.Ready(s) {
+	if z.doorbells.Load() < 2*batch && c.Ready(s) {
 		return true // reading bells can wait until there is nothing better to do
 	}
 	z.mu.Lock()
-	if z.bells.Load() >= batch {
-		c.discardBells()
+	if z.doorbells.Load() >= batch {
+		c.drainDoorbells()
 	}
 	if c.own.asleep[s^1].Load() == 0 {
-		z.nudgeFollower(s ^ 1)
+		z.wakeChannel(s ^ 1)
 	}
 	z.mu.Unlock()
 	// The flag is set before we look, and the peer publishes before it reads
@@ -172,23 +172,23 @@ func (c *conn) poll(s transport.Side) bool {
 	return false
 }
 
-// discardBells needs the lock, so that nobody reads between our peek and our read.
-func (c *conn) discardBells() {
-	c.sleep.bells.Store(0)
-	if !discard(c.fd) {
+// drainDoorbells needs the lock, so that nobody reads between our peek and our read.
+func (c *conn) drainDoorbells() {
+	c.sleep.doorbells.Store(0)
+	if !discardDoorbells(c.fd) {
 		_ = c.corrupt() // the sides find out from the fate
 	}
 }
 
-// discardIdleBells is for the sweep. The poller may never report a bell that is
+// drainIdleDoorbells is for the sweep. The poller may never report a bell that is
 // gone by the time it looks, so a side that has been rung is woken from here.
-func (c *conn) discardIdleBells() {
+func (c *conn) drainIdleDoorbells() {
 	z := &c.sleep
 	z.mu.Lock()
 	defer z.mu.Unlock()
-	c.discardBells()
+	c.drainDoorbells()
 	for _, s := range []transport.Side{transport.In, transport.Out} {
-		if z.doing[s] != running && c.own.asleep[s].Load() == 0 {
+		if z.state[s] != running && c.own.asleep[s].Load() == 0 {
 			z.wake(s)
 		}
 	}
@@ -201,7 +201,7 @@ func (c *conn) arm(s transport.Side) {
 		c.own.wakeAt.Store((unread.small + unread.large) / 4 * 3)
 	}
 	if c.own.asleep[s].Swap(1) == 0 {
-		c.sleep.bells.Add(1)
+		c.sleep.doorbells.Add(1)
 	}
 }
 
@@ -214,10 +214,10 @@ func (c *conn) Wake(s transport.Side) {
 }
 
 // wake needs the lock.
-func (z *sleeper) wake(s transport.Side) {
+func (z *sleepState) wake(s transport.Side) {
 	z.woken[s] = true
-	z.nudgeFollower(s)
-	if z.doing[s] == leading && !z.interrupted {
+	z.wakeChannel(s)
+	if z.state[s] == inPoller && !z.interrupted {
 		z.interrupted = true
 		_ = z.file.SetReadDeadline(time.Unix(1, 0))
 	}
@@ -225,30 +225,30 @@ func (z *sleeper) wake(s transport.Side) {
 
 // ring wakes the peer's side if it sleeps. Should the peer prove to be dead,
 // it had the chance to read up to tail.
-func (c *conn) ring(s transport.Side, tail uint64) {
+func (c *conn) ringDoorbell(s transport.Side, tail uint64) {
 	if c.peer.asleep[s].Swap(0) == 0 {
 		return
 	}
-	switch errno := sendBell(c.fd); {
+	switch errno := sendDoorbell(c.fd); {
 	case errno == 0:
 	case disconnected(errno):
 		c.peerGone(tail)
 	default:
-		c.sleep.ringLater(firstRetry)
+		c.sleep.retryDoorbell(firstRetry)
 	}
 }
 
-// ringLater sends a bell for which the kernel had no room. It needs a timer,
+// retryDoorbell sends a bell for which the kernel had no room. It needs a timer,
 // because a caller that now waits for a reply makes no other call.
-func (z *sleeper) ringLater(delay time.Duration) {
-	if z.owing.Swap(true) {
+func (z *sleepState) retryDoorbell(delay time.Duration) {
+	if z.retrying.Swap(true) {
 		return
 	}
 	realtime.AfterFunc(delay, func() {
-		z.owing.Store(false)
+		z.retrying.Store(false)
 		_ = z.raw.Control(func(fd uintptr) { // not after Close
-			if errno := sendBell(int(fd)); errno != 0 && !disconnected(errno) {
-				z.ringLater(min(2*delay, longestRetry))
+			if errno := sendDoorbell(int(fd)); errno != 0 && !disconnected(errno) {
+				z.retryDoorbell(min(2*delay, longestRetry))
 			}
 		})
 	})

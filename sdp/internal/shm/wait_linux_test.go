@@ -15,7 +15,7 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
-func unreadBells(t *testing.T, c *conn) int {
+func unreadDoorbells(t *testing.T, c *conn) int {
 	t.Helper()
 	n, err := unix.IoctlGetInt(c.fd, unix.SIOCINQ)
 	require.NoError(t, err)
@@ -26,7 +26,7 @@ func TestWakeBeforeWaitIsKept(t *testing.T) {
 	a, _ := pair(t)
 	a.Wake(transport.In)
 	require.NoError(t, result(background(func() error { a.Wait(transport.In); return nil })))
-	done := park(t, a, transport.In, leading) // and is used up
+	done := park(t, a, transport.In, inPoller) // and is used up
 	a.Wake(transport.In)
 	require.NoError(t, result(done))
 }
@@ -51,11 +51,11 @@ func testBothSidesWait(t *testing.T, v version) {
 				a, b := pairOf(t, v)
 				fillUp(t, a)
 				var done [2]<-chan error
-				done[leader] = park(t, a, leader, leading)
-				done[leader^1] = park(t, a, leader^1, following)
+				done[leader] = park(t, a, leader, inPoller)
+				done[leader^1] = park(t, a, leader^1, onChannel)
 				release(t, a, b, first)
 				require.NoError(t, result(done[first]))
-				awaitDoing(t, a, first^1, leading)
+				awaitState(t, a, first^1, inPoller)
 				release(t, a, b, first^1)
 				require.NoError(t, result(done[first^1]))
 			}
@@ -63,27 +63,27 @@ func testBothSidesWait(t *testing.T, v version) {
 	}
 }
 
-func TestOneBellForEachSleep(t *testing.T) { eachVersion(t, testOneBellForEachSleep) }
+func TestOneDoorbellForEachSleep(t *testing.T) { eachVersion(t, testOneDoorbellForEachSleep) }
 
-func testOneBellForEachSleep(t *testing.T, v version) {
+func testOneDoorbellForEachSleep(t *testing.T, v version) {
 	a, b := pairOf(t, v)
 	send(t, a, []byte("awake"))
-	require.Zero(t, unreadBells(t, b))
+	require.Zero(t, unreadDoorbells(t, b))
 	b.arm(transport.In)
 	for range 10 {
 		send(t, a, []byte("asleep"))
 	}
-	require.Equal(t, 1, unreadBells(t, b))
+	require.Equal(t, 1, unreadDoorbells(t, b))
 
 	fillUp(t, b)
 	b.arm(transport.Out)
 	expect(t, a, make([]byte, v.wakingRoom()-1))
-	require.Equal(t, 1, unreadBells(t, b))
+	require.Equal(t, 1, unreadDoorbells(t, b))
 	expect(t, a, make([]byte, 1))
-	require.Equal(t, 2, unreadBells(t, b))
+	require.Equal(t, 2, unreadDoorbells(t, b))
 }
 
-func TestEndBehindUnreadBellsIsSeen(t *testing.T) {
+func TestEndBehindUnreadDoorbellsIsSeen(t *testing.T) {
 	a, b := pair(t)
 	b.arm(transport.In)
 	send(t, a, []byte("x"))
@@ -108,7 +108,7 @@ func TestSteadyTrafficDoesNotAllocate(t *testing.T) {
 		c.Wait(transport.In)
 	}))
 	require.NoError(t, err)
-	require.LessOrEqual(t, unreadBells(t, c), 2*bellBatch+2)
+	require.LessOrEqual(t, unreadDoorbells(t, c), 2*doorbellBatch+2)
 }
 
 func pause(rng *rand.Rand) {

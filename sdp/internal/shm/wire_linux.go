@@ -99,10 +99,10 @@ func (v version) appendListenName(b []byte, addr netip.AddrPort, zone uint32) []
 	return b
 }
 
-// signName extends a listener's name to that of its sign: a datagram socket
+// advertName extends a listener's name to that of its sign: a datagram socket
 // that only shows that the listener is there. A failing connect is several times
 // cheaper on datagram sockets, and every plain TCP dial pays for two.
-func signName(listenName []byte) []byte { return append(listenName, '?') }
+func advertName(listenName []byte) []byte { return append(listenName, '?') }
 
 // appendDialName appends the abstract name that reserves the pair of addresses.
 // It is the same in every version, since a listener's clients share the ports.

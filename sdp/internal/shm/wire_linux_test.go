@@ -35,7 +35,7 @@ func TestGoldenNames(t *testing.T) {
 	require.Equal(t, "\x00sdpnet/1/127.0.0.2:8080", string(version1.appendListenName(nil, goldenHello.dst, 0)))
 	require.Equal(t, "\x00sdpnet/1/[fe80::1]:80%3", string(version1.appendListenName(nil, netip.MustParseAddrPort("[fe80::1]:80"), 3)))
 	require.Equal(t, "\x00sdpnet/1/127.0.0.1:61000>127.0.0.2:8080", string(goldenHello.appendDialName(nil)))
-	require.Equal(t, "\x00sdpnet/1/127.0.0.2:8080?", string(signName(version1.appendListenName(nil, goldenHello.dst, 0))))
+	require.Equal(t, "\x00sdpnet/1/127.0.0.2:8080?", string(advertName(version1.appendListenName(nil, goldenHello.dst, 0))))
 	require.Equal(t, "\x00sdpnet/2/127.0.0.2:8080", string(version2.appendListenName(nil, goldenHello.dst, 0)))
 	longest := netip.MustParseAddrPort("[1111:2222:3333:4444:5555:6666:7777:8888]:65535")
 	require.LessOrEqual(t, len(hello{src: longest, dst: longest}.appendDialName(nil)), maxName)
@@ -47,9 +47,9 @@ func testGoldenLayout(t *testing.T, v version) {
 	a, b := pairOf(t, v)
 	require.Len(t, a.mem, 544768)
 	for _, end := range []struct {
-		from, to            *conn
-		words, small, large int
-		state               string
+		from, to             *conn
+		header, small, large int
+		state                string
 	}{{a, b, 9728, 8192, 20480, "02"}, {b, a, 10240, 10752, 282624, "03"}} {
 		big := noise(5, 0x3000)
 		send(t, end.from, []byte("hi"))
@@ -61,9 +61,9 @@ func testGoldenLayout(t *testing.T, v version) {
 		at := func(offset, n int) string { return hex.EncodeToString(a.mem[offset:][:n]) }
 		require.Equal(t, "6869", at(end.small, 2))
 		require.Equal(t, hex.EncodeToString(big[1:9]), at(end.large, 8))
-		require.Equal(t, "02000000"+"ff5f0000"+"00300000", at(end.words, 12))
-		require.Equal(t, "02000000"+"00300000", at(9728+10240-end.words+128, 8))
-		require.Equal(t, end.state+"000000"+"00000000"+"01000000", at(end.words+256, 12))
+		require.Equal(t, "02000000"+"ff5f0000"+"00300000", at(end.header, 12))
+		require.Equal(t, "02000000"+"00300000", at(9728+10240-end.header+128, 8))
+		require.Equal(t, end.state+"000000"+"00000000"+"01000000", at(end.header+256, 12))
 	}
 }
 
@@ -72,8 +72,8 @@ func TestGoldenOverflow(t *testing.T) {
 	require.EqualValues(t, 8409088, version2.fileSize())
 	a, b := pair(t)
 	for _, end := range []struct {
-		from, to        *conn
-		words, overflow int
+		from, to         *conn
+		header, overflow int
 	}{{a, b, 9728, 544768}, {b, a, 10240, 4476928}} {
 		data := noise(7, 0x48000)
 		send(t, end.from, data)
@@ -82,8 +82,8 @@ func TestGoldenOverflow(t *testing.T) {
 		end.from.Tune(transport.Tuning{ReadBuffer: 0x123456})
 		end.from.arm(transport.Out)
 		at := func(offset, n int) string { return hex.EncodeToString(end.from.out.overflow.view[offset:][:n]) }
-		require.Equal(t, "00000300"+"56341200", at(end.words+268, 8))
-		require.Equal(t, "000102030405060708"+"00", at(end.words+384, 10))
+		require.Equal(t, "00000300"+"56341200", at(end.header+268, 8))
+		require.Equal(t, "000102030405060708"+"00", at(end.header+384, 10))
 		require.Equal(t, hex.EncodeToString(data[0x40000:][:8]), at(end.overflow, 8))
 		expect(t, end.to, append(data[0x8000:], "hi"...))
 	}

@@ -109,7 +109,7 @@ func (c *conn) Commit(n int) error {
 
 // CloseWrite implements transport.Stream.
 func (c *conn) CloseWrite() error {
-	if c.fate.Load() == fateCorrupt {
+	if c.peerStatus.Load() == peerCorrupt {
 		return errCorrupt
 	}
 	if c.out.err == nil {
@@ -117,7 +117,7 @@ func (c *conn) CloseWrite() error {
 	}
 	raceRelease()
 	c.own.state.Or(stateEnded)
-	c.ring(transport.In, c.out.tail.pack())
+	c.ringDoorbell(transport.In, c.out.tail.pack())
 	return nil
 }
 
@@ -142,7 +142,7 @@ func (c *conn) publish(n int) {
 	raceRelease()
 	c.own.tail.Store(w.tail.pack())
 	if c.peer.asleep[transport.In].Load() != 0 {
-		c.ring(transport.In, before.pack())
+		c.ringDoorbell(transport.In, before.pack())
 	}
 }
 
@@ -174,13 +174,13 @@ func (c *conn) checkPeer() {
 
 func (c *conn) writeErr() error {
 	w := &c.out
-	fate := c.fate.Load()
+	status := c.peerStatus.Load()
 	state := c.peer.state.Load() & (stateClosed | stateReset)
 	switch {
-	case w.err != nil || fate|state == 0:
-	case fate == fateCorrupt:
+	case w.err != nil || status|state == 0:
+	case status == peerCorrupt:
 		w.err = errCorrupt
-	case state == stateClosed || state == 0 && fate == fateExited:
+	case state == stateClosed || state == 0 && status == peerExited:
 		w.err = transport.ErrPeerClosed
 	default:
 		w.err = unix.ECONNRESET
