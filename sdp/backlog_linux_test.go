@@ -14,7 +14,7 @@ import (
 
 	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/backlog"
-	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 )
@@ -96,7 +96,7 @@ func TestDialsThatWaitForRoomShareTheirTries(t *testing.T) {
 		t.Run(want.String(), func(t *testing.T) {
 			r := fakeSetup{card: ordinary}.rig(t, want)
 			counter := &idCounter{Host: r.client.card}
-			r.client.useRDMA(counter, fabric.Config{MaxPinned: 1 << 30, Account: unconfined{}})
+			r.client.useRDMA(counter, cm.Config{MaxPinned: 1 << 30, Account: unconfined{}})
 			ln := r.fullListener(t)
 			before, start := counter.add(0), time.Now()
 			acceptAll := r.startDials(t, ln, dials)

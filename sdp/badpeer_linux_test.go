@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
@@ -126,14 +126,14 @@ func TestHellosThatAreTurnedDown(t *testing.T) {
 	future.Oldest, future.Newest, probe.Probe, stingy.Bufs = 2, 3, true, 1
 	for _, c := range []struct {
 		hello []byte
-		want  sdpwire.Reason
+		want  cm.Reason
 	}{
-		{nil, sdpwire.BadHello}, {[]byte("GET / HTTP/1.1"), sdpwire.BadHello}, {stingy.Bytes(), sdpwire.BadHello},
-		{future.Bytes(), sdpwire.BadVersion}, {probe.Bytes(), sdpwire.ProbeAnswered},
+		{nil, cm.BadHello}, {[]byte("GET / HTTP/1.1"), cm.BadHello}, {stingy.Bytes(), cm.BadHello},
+		{future.Bytes(), cm.BadVersion}, {probe.Bytes(), cm.ProbeAnswered},
 	} {
 		answer := p.dial(ln.l.bound, c.hello)
 		require.Equal(t, verbs.EventRejected, answer.Type)
-		reason, _ := sdpwire.ParseReject(answer.PrivateData)
+		reason, _ := cm.ParseReject(answer.PrivateData)
 		assert.Equal(t, c.want, reason)
 	}
 	r.connect(t, ln, RDMA)
@@ -163,8 +163,8 @@ func TestAListenerThatWeCannotUnderstandMeansTCP(t *testing.T) {
 	future := goodHello(sdpwire.KindHelloAck)
 	future.Oldest, future.Newest = 2, 2
 	for name, answer := range map[string]func(id provider.ID) error{
-		"too new":        func(id provider.ID) error { return id.Reject(sdpwire.BadVersion.Bytes()) },
-		"unknown reason": func(id provider.ID) error { return id.Reject(sdpwire.Reason(200).Bytes()) },
+		"too new":        func(id provider.ID) error { return id.Reject(cm.BadVersion.Bytes()) },
+		"unknown reason": func(id provider.ID) error { return id.Reject(cm.Reason(200).Bytes()) },
 		"wrong version":  func(id provider.ID) error { return id.Accept(verbs.ConnParams{PrivateData: future.Bytes()}) },
 		"rubbish":        func(id provider.ID) error { return id.Accept(verbs.ConnParams{PrivateData: pattern(1, 100)}) },
 	} {
@@ -191,7 +191,7 @@ func TestAListenerThatWeCannotUnderstandMeansTCP(t *testing.T) {
 }
 
 func TestStalledHandshakesAreBoundedAndTimeOut(t *testing.T) {
-	timeout := func(c *fabric.Config) { c.HandshakeTimeout = time.Second }
+	timeout := func(c *cm.Config) { c.HandshakeTimeout = time.Second }
 	r := fakeSetup{card: ordinary, tweak: timeout}.rig(t, RDMA)
 	lc := r.listenConfig()
 	lc.Backlog = 4

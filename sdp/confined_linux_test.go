@@ -13,7 +13,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 )
 
 // ownWindow is what an rdma connection takes unread without the account's help.
@@ -41,7 +41,7 @@ func confinedRig(t *testing.T, want Transport, limit int64) (*rig, *account) {
 	a.limit.Store(limit)
 	t.Cleanup(func() { eventually(t, "the account to be empty", func() bool { return a.taken.Load() == 0 }) })
 	r := fakeSetup{card: ordinary}.rig(t, want)
-	r.server.useRDMA(r.server.card, fabric.Config{
+	r.server.useRDMA(r.server.card, cm.Config{
 		MaxPinned: 1 << 30, MemoryTick: 20 * time.Millisecond, Account: a,
 	})
 	return r, a

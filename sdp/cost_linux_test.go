@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"reflect"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -14,7 +15,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 	"github.com/sdpnet/sdpnet/verbs"
@@ -124,6 +125,33 @@ func TestWritesThatOutrunTheFabricAreJoined(t *testing.T) {
 	require.Equal(t, data, got)
 }
 
+// lockShared takes the mutexes that v leads to within the RDMA packages, in the order
+// of their fields, and adds them to held. It follows pointers and maps. That reaches what
+// a whole process or device shares, but no worker, since those are kept in a slice.
+func lockShared(v reflect.Value, held map[*sync.Mutex]bool) {
+	switch {
+	case v.Kind() == reflect.Pointer:
+		lockShared(v.Elem(), held)
+	case v.Kind() == reflect.Map:
+		for _, value := range v.Seq2() {
+			lockShared(value, held)
+		}
+	case v.Kind() == reflect.Struct && strings.Contains(v.Type().PkgPath(), "/internal/rdma/"):
+		for _, field := range v.Fields() {
+			if field.Type() != reflect.TypeFor[sync.Mutex]() {
+				lockShared(field, held)
+				continue
+			}
+			mu := (*sync.Mutex)(field.Addr().UnsafePointer())
+			if held[mu] {
+				return // we have been here
+			}
+			mu.Lock()
+			held[mu] = true
+		}
+	}
+}
+
 func TestConnectionsShareNoLockOnTheDataPath(t *testing.T) {
 	eachRig(t, func(t *testing.T, r *rig) {
 		c, s := r.pair(t)
@@ -133,9 +161,16 @@ func TestConnectionsShareNoLockOnTheDataPath(t *testing.T) {
 		defer r.client.counters.mu.Unlock()
 		r.client.log.mu.Lock()
 		defer r.client.log.mu.Unlock()
-		field := reflect.ValueOf(r.client.drivers[1]).Elem().FieldByName("fabric")
-		if f := (*atomic.Pointer[fabric.Fabric])(field.Addr().UnsafePointer()).Load(); f != nil {
-			defer f.Freeze()()
+		field := reflect.ValueOf(r.client.drivers[1]).Elem().FieldByName("manager")
+		if m := (*atomic.Pointer[cm.Manager])(field.Addr().UnsafePointer()).Load(); r.want == RDMA {
+			held := map[*sync.Mutex]bool{}
+			defer func() {
+				for mu := range held {
+					mu.Unlock()
+				}
+			}()
+			lockShared(reflect.ValueOf(m), held)
+			require.GreaterOrEqual(t, len(held), 4, "the manager, the endpoint group, a device and the memory have one each")
 		}
 		for range 1000 {
 			roundTrip(t, c, b)

@@ -7,14 +7,14 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 )
 
 func TestAFloodStarvesNeitherItsWorkerNorNewConnections(t *testing.T) {
 	t.Setenv("SDP_SPIN", "0") // so that every wait depends on the worker
 	for _, want := range []Transport{RDMA, Rsocket} {
 		t.Run(want.String(), func(t *testing.T) {
-			r := fakeSetup{card: ordinary, tweak: func(c *fabric.Config) { c.Workers = 1 }}.rig(t, want)
+			r := fakeSetup{card: ordinary, tweak: func(c *cm.Config) { c.Workers = 1 }}.rig(t, want)
 			ln := r.listen(t)
 			source, sink := r.connect(t, ln, want)
 			var flood sync.WaitGroup

@@ -16,8 +16,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sdpnet/sdpnet/internal/settings"
-	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
 	"github.com/sdpnet/sdpnet/sdp/internal/peers"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
 	"github.com/sdpnet/sdpnet/verbs"
 )
@@ -80,7 +80,7 @@ func TestASilentHostIsRememberedAndProbed(t *testing.T) {
 	silence := func() error {
 		return r.client.peers.Failure(peers.Key{Transport: settings.RDMA, Host: ln.l.bound.Addr()}, ln.l.bound.Port())
 	}
-	require.ErrorIs(t, silence(), fabric.ErrSilent)
+	require.ErrorIs(t, silence(), cm.ErrSilent)
 
 	// A dial that asked the card would now fail.
 	r.client.card.FailOpen(syscall.EMFILE)
@@ -247,7 +247,7 @@ func TestDevicesKeepBothEndsToThoseNamed(t *testing.T) {
 
 	t.Setenv("SDP_DEVICE", "fake1")
 	_, err = dial(other.String(), both)
-	require.ErrorIs(t, err, fabric.ErrWrongDevice)
+	require.ErrorIs(t, err, cm.ErrWrongDevice)
 	require.ErrorContains(t, err, "the route gives fake0")
 }
 

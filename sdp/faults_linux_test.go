@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
 )
 
@@ -52,7 +52,7 @@ func TestTheHandshakesLastPacketIsLost(t *testing.T) {
 	t.Parallel()
 	for _, transport := range []Transport{RDMA, Rsocket} {
 		lossy := func(t *testing.T) *rig {
-			soon := func(c *fabric.Config) { c.HandshakeTimeout = 2 * time.Second }
+			soon := func(c *cm.Config) { c.HandshakeTimeout = 2 * time.Second }
 			r := fakeSetup{card: fake.Options{LateEstablished: true}, tweak: soon}.rig(t, transport)
 			r.server.card.SetTiming(fake.Timing{Send: patience, Resend: time.Hour})
 			return r

@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
 	"github.com/sdpnet/sdpnet/verbs"
 )
@@ -134,7 +134,7 @@ func TestConnectionsAreSpreadOverWorkersAndVectors(t *testing.T) {
 	t.Setenv("SDP_WORKERS", " 3 ")
 	t.Setenv("SDP_TOS", "0x6A")
 	t.Setenv("SDP_MAX_PINNED", "2 mb")
-	fromEnv := func(c *fabric.Config) { *c = fabric.Config{} }
+	fromEnv := func(c *cm.Config) { *c = cm.Config{} }
 	r := fakeSetup{card: fake.Options{Vectors: 4}, tweak: fromEnv}.rig(t, RDMA)
 	ln := r.listen(t)
 	for range 6 {

@@ -11,14 +11,14 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 )
 
 // baseSlab is the memory of up to eight idle connections.
 const baseSlab = 64 << 10
 
-func tickEvery(d time.Duration) func(*fabric.Config) {
-	return func(c *fabric.Config) { c.MemoryTick = d }
+func tickEvery(d time.Duration) func(*cm.Config) {
+	return func(c *cm.Config) { c.MemoryTick = d }
 }
 
 func (n node) pinned() int64 { return n.card.Live().Pinned }

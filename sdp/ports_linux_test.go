@@ -11,14 +11,14 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 )
 
 // vetBinds has each Bind on the node's card fail with vet's error, if it has one.
 func (n node) vetBinds(vet func(netip.AddrPort) error) {
-	n.useRDMA(vettedHost{n.card, vet}, fabric.Config{MaxPinned: 1 << 30, Fault: n.log.fault})
+	n.useRDMA(vettedHost{n.card, vet}, cm.Config{MaxPinned: 1 << 30, Fault: n.log.fault})
 }
 
 type vettedHost struct {

@@ -14,9 +14,10 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/mem"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 	"github.com/sdpnet/sdpnet/sdp/internal/shm"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
@@ -51,11 +52,11 @@ type rig struct {
 type fakeSetup struct {
 	card   fake.Options
 	budget int64 // 0 means plenty
-	tweak  func(*fabric.Config)
+	tweak  func(*cm.Config)
 }
 
 // unconfined keeps a memory limit on the tests from changing what fake nodes do.
-type unconfined struct{ fabric.Account }
+type unconfined struct{ mem.Account }
 
 func (unconfined) Confined() bool { return false }
 
@@ -67,7 +68,7 @@ func (f fakeSetup) node(t testing.TB, network *fake.Network, addr netip.Addr) no
 		// The peer hears of an early close only when the id goes, and must not time out first.
 		n.card.SetTiming(fake.Timing{Send: patience})
 	}
-	config := fabric.Config{MaxPinned: 1 << 30, Account: unconfined{}}
+	config := cm.Config{MaxPinned: 1 << 30, Account: unconfined{}}
 	if f.budget > 0 {
 		config.MaxPinned = f.budget
 	}
@@ -87,10 +88,10 @@ func (f fakeSetup) node(t testing.TB, network *fake.Network, addr netip.Addr) no
 }
 
 // useRDMA gives the node the drivers of a real process, but with RDMA on host.
-func (n node) useRDMA(host provider.Host, config fabric.Config) {
+func (n node) useRDMA(host provider.Host, config cm.Config) {
 	n.drivers = []transport.Driver{
 		shm.Driver{Peers: &n.peers},
-		rdma.NewDriver(rdma.Config{Host: host, Peers: &n.peers, Fault: n.log.fault, Fabric: config}),
+		rdma.NewDriver(rdma.Config{Host: host, Peers: &n.peers, Fault: n.log.fault, Manager: config}),
 	}
 }
 

@@ -14,11 +14,11 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/mem"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/rsocket"
-	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
@@ -53,12 +53,12 @@ func TestRsocketIsChosenOnlyWhenItMustBe(t *testing.T) {
 
 	_, err := r.dialer().Dial("tcp", r.allowing(RDMA).listen(t).Addr().String())
 	require.ErrorIs(t, err, syscall.ECONNREFUSED)
-	require.ErrorContains(t, err, sdpwire.NotOffered.String())
+	require.ErrorContains(t, err, cm.NotOffered.String())
 }
 
 func TestRsocketDeclinesIWARP(t *testing.T) {
 	faults := make(chan error, 1)
-	r := fakeSetup{card: fake.Options{IWARP: true}, tweak: func(c *fabric.Config) {
+	r := fakeSetup{card: fake.Options{IWARP: true}, tweak: func(c *cm.Config) {
 		c.Fault = func(_ netip.AddrPort, err error) { faults <- err }
 	}}.rig(t, Rsocket)
 	ln := r.listen(t)
@@ -80,10 +80,10 @@ func TestRsocketLeavesHalfTheBudgetToSDP(t *testing.T) {
 		r.connect(t, ln, Rsocket)
 	}
 	_, err := r.dialer().Dial("tcp", ln.Addr().String())
-	require.ErrorIs(t, err, fabric.ErrNoMemory)
+	require.ErrorIs(t, err, mem.ErrNoMemory)
 	require.ErrorContains(t, err, "half the budget")
-	reason, _ := sdpwire.ParseReject(dialAsC(t, r, ln, ordinary, nil).answer.PrivateData)
-	require.Equal(t, sdpwire.NoMemory, reason)
+	reason, _ := cm.ParseReject(dialAsC(t, r, ln, ordinary, nil).answer.PrivateData)
+	require.Equal(t, cm.NoMemory, reason)
 
 	for range 20 {
 		c, s := r.allowing(RDMA).connect(t, ln, RDMA)
@@ -108,7 +108,7 @@ func TestRsocketSurvivesTheLockedMemoryLimit(t *testing.T) {
 	for _, limit := range []int64{4 << 10, 192 << 10} { // neither region fits, and one does
 		r.server.card.SetMaxPinned(limit)
 		_, err := r.dialer().Dial("tcp", ln.Addr().String())
-		require.ErrorContains(t, err, sdpwire.NoMemory.String())
+		require.ErrorContains(t, err, cm.NoMemory.String())
 	}
 	r.server.card.SetMaxPinned(0)
 	r.connect(t, ln, Rsocket)
@@ -397,6 +397,6 @@ func TestRsocketAcceptWaitsForOurDiallersFirstMessage(t *testing.T) {
 func TestRsocketBadHelloIsRejected(t *testing.T) {
 	r := fakeSetup{card: ordinary}.rig(t, Rsocket)
 	p := dialAsC(t, r, r.listen(t), ordinary, func(hello []byte) { hello[3] = 0 })
-	reason, _ := sdpwire.ParseReject(p.answer.PrivateData)
-	require.Equal(t, sdpwire.BadHello, reason)
+	reason, _ := cm.ParseReject(p.answer.PrivateData)
+	require.Equal(t, cm.BadHello, reason)
 }

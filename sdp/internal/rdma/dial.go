@@ -10,10 +10,9 @@ import (
 
 	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/backlog"
-	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
 	"github.com/sdpnet/sdpnet/sdp/internal/peers"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/rsocket"
-	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
 	"github.com/sdpnet/sdpnet/sdp/internal/spare"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 	"github.com/sdpnet/sdpnet/verbs"
@@ -30,10 +29,10 @@ const (
 func (d *Driver) Dial(ctx context.Context, config transport.DialConfig) (s transport.Stream, err error) {
 	remote, table := config.Remote, d.config.Peers
 	if remote.Addr().IsUnspecified() || d.config.Host.IsLoopback(remote.Addr()) {
-		return nil, fabric.ErrLoopback
+		return nil, cm.ErrLoopback
 	}
 	host, allHosts := peers.Key{Transport: settings.RDMA, Host: remote.Addr()}, peers.Key{Transport: settings.RDMA}
-	route, start := fabric.Route{Local: config.Local, Remote: remote, Devices: config.Devices}, time.Now()
+	route, start := cm.Route{Local: config.Local, Remote: remote, Devices: config.Devices}, time.Now()
 	if route.Local.Addr().IsUnspecified() {
 		route.Local = netip.AddrPortFrom(netip.Addr{}, route.Local.Port()) // it may be of the other family
 	}
@@ -43,7 +42,7 @@ func (d *Driver) Dial(ctx context.Context, config transport.DialConfig) (s trans
 				return nil, err
 			}
 		}
-		route.Patience = func() time.Duration { return table.Timeout(host) }
+		route.Timeout = func() time.Duration { return table.Timeout(host) }
 		s, err = d.dialProtocols(ctx, route, config.Allowed)
 	} else {
 		s, err = d.dialOrWait(ctx, route, config.Allowed)
@@ -55,33 +54,33 @@ func (d *Driver) Dial(ctx context.Context, config transport.DialConfig) (s trans
 	case reject != nil:
 		table.Answered(host)
 		err = &transport.Error{Reason: rejectReason(reject), Err: err}
-	case errors.Is(err, fabric.ErrUnavailable):
+	case errors.Is(err, cm.ErrUnavailable):
 		if !spare.OutOfDescriptors(err) {
 			table.Failed(allHosts, err)
 		}
 	case errors.Is(err, verbs.ErrNoDevice):
 		err = &transport.Error{Reason: transport.NoRoute, Err: err}
-	case errors.Is(err, fabric.ErrSilent) && !errors.Is(err, context.Canceled) && config.CanFallBack():
+	case errors.Is(err, cm.ErrSilent) && !errors.Is(err, context.Canceled) && config.CanFallBack():
 		from := netip.AddrPortFrom(route.Local.Addr(), 0)
-		table.Silent(host, remote.Port(), start, fabric.ErrSilent, func(ctx context.Context, port uint16) error {
-			return Probe(ctx, d.use(), fabric.Route{Local: from, Remote: netip.AddrPortFrom(host.Host, port), Devices: config.Devices})
+		table.Silent(host, remote.Port(), start, cm.ErrSilent, func(ctx context.Context, port uint16) error {
+			return probeHost(ctx, d.use(), cm.Route{Local: from, Remote: netip.AddrPortFrom(host.Host, port), Devices: config.Devices})
 		})
 	}
 	return s, err
 }
 
-func rejectReason(reject *fabric.RejectError) transport.Reason {
+func rejectReason(reject *cm.RejectError) transport.Reason {
 	switch reject.Reason {
 	case 0:
 		return transport.NoListener
-	case sdpwire.NoMemory:
+	case cm.NoMemory:
 		return transport.NoMemory
 	}
 	return transport.Refused
 }
 
 // dialOrWait waits for room if the backlog is full, as a TCP dial does.
-func (d *Driver) dialOrWait(ctx context.Context, route fabric.Route, allowed settings.TransportSet) (s transport.Stream, err error) {
+func (d *Driver) dialOrWait(ctx context.Context, route cm.Route, allowed settings.TransportSet) (s transport.Stream, err error) {
 	// Both protocols share the listener's one backlog.
 	key := backlog.Key{Transport: settings.RDMA, Addr: route.Remote, From: route.Local.Addr()}
 	try := func() (done bool) {
@@ -91,29 +90,29 @@ func (d *Driver) dialOrWait(ctx context.Context, route fabric.Route, allowed set
 			backlog.Dismiss(key) // or each would wait out the silence in turn
 		}
 		reject := rejection(err)
-		return reject == nil || reject.Reason != sdpwire.BacklogFull
+		return reject == nil || reject.Reason != cm.BacklogFull
 	}
 	// Each try makes a queue pair, so a dial that finds others waiting joins them without one.
 	if !backlog.Hurry(key) && try() {
 		return s, err
 	}
 	if ended := backlog.Wait(ctx, key, firstBacklogPause, longestBacklogPause, try); ended != nil {
-		return nil, fmt.Errorf("%w: %s", ended, (&fabric.RejectError{Reason: sdpwire.BacklogFull}).Error())
+		return nil, fmt.Errorf("%w: %s", ended, (&cm.RejectError{Reason: cm.BacklogFull}).Error())
 	}
 	return s, err
 }
 
 // dialProtocols speaks SDP first. It tries rsockets only if SDP is not allowed, or was
 // rejected by a listener that is not one of ours.
-func (d *Driver) dialProtocols(ctx context.Context, route fabric.Route, allowed settings.TransportSet) (transport.Stream, error) {
+func (d *Driver) dialProtocols(ctx context.Context, route cm.Route, allowed settings.TransportSet) (transport.Stream, error) {
 	if !allowed.Has(settings.RDMA) {
-		return rsocket.Dial(ctx, d.use(), route)
+		return d.use().Dial(ctx, route, newRsocket)
 	}
-	s, err := Dial(ctx, d.use(), route)
+	s, err := d.use().Dial(ctx, route, newSDP)
 	if reject := rejection(err); reject == nil || !reject.Foreign || !allowed.Has(settings.Rsocket) {
 		return s, err
 	}
-	s, second := rsocket.Dial(ctx, d.use(), route)
+	s, second := d.use().Dial(ctx, route, newRsocket)
 	if errors.Is(second, rsocket.ErrIWARP) {
 		return nil, err // the reject says more than that we could not try again
 	}

@@ -1,3 +1,10 @@
+// Package rdma implements the two RDMA transports: rdma, which is SDP's buffered copy,
+// and rsocket. Both have the same stream, in stream.go, over a protocol: SDP's is in the
+// sdp files, and the other in package rsocket. This package also decides which one a
+// dial speaks, and what it does when the peer is silent or its backlog is full.
+//
+// The layers below are package cm, which connects; package endpoint, which runs one
+// queue pair; package mem, which shares out memory; and package provider, the device.
 package rdma
 
 import (
@@ -8,12 +15,10 @@ import (
 	"sync/atomic"
 
 	"github.com/sdpnet/sdpnet/internal/settings"
-	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
 	"github.com/sdpnet/sdpnet/sdp/internal/limits"
 	"github.com/sdpnet/sdpnet/sdp/internal/peers"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
-	"github.com/sdpnet/sdpnet/sdp/internal/rdma/rsocket"
-	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
@@ -31,15 +36,16 @@ type Config struct {
 	Peers *peers.Table
 	// Fault hears of connections that fail. It must not block.
 	Fault func(remote netip.AddrPort, err error)
-	// Fabric's budget, workers and traffic class come from the environment if they are zero.
-	Fabric fabric.Config
+	// Manager's budget and workers come from the environment if they are zero, and its
+	// traffic class always does.
+	Manager cm.Config
 }
 
 // A Driver implements the rdma and rsocket transports, which share a listener's port.
 type Driver struct {
-	config Config
-	once   sync.Once
-	fabric atomic.Pointer[fabric.Fabric]
+	config  Config
+	once    sync.Once
+	manager atomic.Pointer[cm.Manager]
 }
 
 // NewDriver opens nothing. The settings that apply are those in force at the first Dial or Listen.
@@ -53,13 +59,13 @@ func (*Driver) Transports() settings.TransportSet {
 	return settings.RDMA.Only() | settings.Rsocket.Only()
 }
 
-func (d *Driver) use() *fabric.Fabric {
-	d.once.Do(func() { d.fabric.Store(fabric.New(d.config.Host, d.fabricConfig())) })
-	return d.fabric.Load()
+func (d *Driver) use() *cm.Manager {
+	d.once.Do(func() { d.manager.Store(cm.New(d.config.Host, d.managerConfig())) })
+	return d.manager.Load()
 }
 
-func (d *Driver) fabricConfig() fabric.Config {
-	c := d.config.Fabric
+func (d *Driver) managerConfig() cm.Config {
+	c := d.config.Manager
 	if c.Fault == nil {
 		c.Fault = d.config.Fault
 	}
@@ -73,37 +79,20 @@ func (d *Driver) fabricConfig() fabric.Config {
 
 // AddUsage implements transport.UsageReporter.
 func (d *Driver) AddUsage(u *transport.Usage) {
-	if f := d.fabric.Load(); f != nil {
-		u.PinnedBytes, u.PinnedBudget = f.Pinned()
-		u.Workers = f.Workers()
+	if m := d.manager.Load(); m != nil {
+		m.AddUsage(u)
 	} else {
-		u.PinnedBudget = d.fabricConfig().MaxPinned
+		u.PinnedBudget = d.managerConfig().MaxPinned
 	}
 }
 
 // Listen implements transport.Driver.
 func (d *Driver) Listen(config transport.ListenConfig) (transport.Listener, error) {
-	ln, err := d.use().Listen(fabric.ListenConfig{
-		Addr: config.Addr, V6Only: config.V6Only, Devices: config.Devices, Backlog: cmp.Or(config.Backlog, defaultBacklog), Gate: config.Limit,
-		Greet: func(hello []byte) (fabric.Factory, sdpwire.Reason) {
-			switch {
-			case rsocket.IsHello(hello) && config.Allowed.Has(settings.Rsocket):
-				return rsocket.Greet(hello) // on iWARP it then declines, and the log says why
-			case rsocket.IsHello(hello):
-				return nil, sdpwire.NotOffered
-			case !config.Allowed.Has(settings.RDMA):
-				return nil, 0 // a reject that isn't ours makes the dialler try rsockets
-			}
-			return Greet(hello)
-		},
-	})
-	if err != nil {
-		return nil, err
-	}
-	return ln, nil
+	config.Backlog = cmp.Or(config.Backlog, defaultBacklog)
+	return d.use().Listen(config, func(hello []byte) (cm.Conn, cm.Reason) { return answerHello(hello, config.Allowed) })
 }
 
-func rejection(err error) *fabric.RejectError {
-	reject, _ := errors.AsType[*fabric.RejectError](err)
+func rejection(err error) *cm.RejectError {
+	reject, _ := errors.AsType[*cm.RejectError](err)
 	return reject
 }

@@ -4,37 +4,50 @@ import (
 	"context"
 	"errors"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+	"github.com/sdpnet/sdpnet/internal/settings"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/endpoint"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/rsocket"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
-	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
-// Dial connects over the fabric.
-func Dial(ctx context.Context, f *fabric.Fabric, route fabric.Route) (transport.Stream, error) {
-	return f.Dial(ctx, route, func(l *fabric.Link) fabric.Protocol { return newConn(l, nil) })
-}
+// These make a dialler's end of each kind of connection.
+func newSDP() cm.Conn     { return &stream{kind: settings.RDMA, protocol: &sdpConn{}} }
+func newRsocket() cm.Conn { return &stream{kind: settings.Rsocket, protocol: &rsocket.Conn{}} }
+func newProbe() cm.Conn   { return &stream{protocol: &probe{}} }
 
-// Greet reads a dialler's hello, and returns the protocol that will serve it or
-// why it is turned down.
-func Greet(data []byte) (fabric.Factory, sdpwire.Reason) {
-	hello, err := sdpwire.ParseHello(data, sdpwire.KindHello)
-	switch {
-	case errors.Is(err, sdpwire.ErrNoCommonVersion):
-		return nil, sdpwire.BadVersion
-	case err != nil:
-		return nil, sdpwire.BadHello
-	case hello.Probe:
-		return nil, sdpwire.ProbeAnswered
+// answerHello returns the acceptor's end for a dialler's hello, or why there is none.
+func answerHello(data []byte, allowed settings.TransportSet) (cm.Conn, cm.Reason) {
+	if rsocket.IsHello(data) {
+		switch conn, err := rsocket.Accept(data); {
+		case !allowed.Has(settings.Rsocket):
+			return nil, cm.NotOffered
+		case err != nil:
+			return nil, cm.BadHello
+		default:
+			return &stream{kind: settings.Rsocket, protocol: conn}, 0 // on iWARP its Open fails, and the log says why
+		}
 	}
-	return func(l *fabric.Link) fabric.Protocol { return newConn(l, &hello) }, 0
+	switch hello, err := sdpwire.ParseHello(data, sdpwire.KindHello); {
+	case !allowed.Has(settings.RDMA):
+		return nil, 0 // a reject that isn't ours makes the dialler try rsockets
+	case errors.Is(err, sdpwire.ErrNoCommonVersion):
+		return nil, cm.BadVersion
+	case err != nil:
+		return nil, cm.BadHello
+	case hello.Probe:
+		return nil, cm.ProbeAnswered
+	default:
+		return &stream{kind: settings.RDMA, protocol: &sdpConn{hello: &hello}}, 0
+	}
 }
 
-// Probe returns nil if the route's host answers over RDMA, whether or not it
-// has a listener. No program there sees a connection.
-func Probe(ctx context.Context, f *fabric.Fabric, route fabric.Route) error {
-	_, err := f.Dial(ctx, route, func(l *fabric.Link) fabric.Protocol { return prober{newConn(l, nil)} })
-	if reject := (*fabric.RejectError)(nil); errors.As(err, &reject) || errors.Is(err, errProbeAccepted) {
+// probeHost returns nil if the route's host answers over RDMA, whether or not it has
+// a listener. No program there sees a connection.
+func probeHost(ctx context.Context, m *cm.Manager, route cm.Route) error {
+	_, err := m.Dial(ctx, route, newProbe)
+	if rejection(err) != nil || errors.Is(err, errProbeAccepted) {
 		return nil
 	}
 	return err
@@ -42,12 +55,13 @@ func Probe(ctx context.Context, f *fabric.Fabric, route fabric.Route) error {
 
 var errProbeAccepted = errors.New("a probe was accepted")
 
-// A prober is a connection that has no memory and never starts.
-type prober struct{ *conn }
+// A probe is an SDP connection that has no memory, and fails if it is accepted.
+type probe struct{ sdpConn }
 
-func (p prober) Open(ctx context.Context) (verbs.ConnParams, error) {
+func (*probe) Open(ctx context.Context, ep *endpoint.Endpoint) (verbs.ConnParams, error) {
 	hello := sdpwire.Hello{Newest: sdpwire.Version, Oldest: sdpwire.Version, Probe: true}
-	return verbs.ConnParams{PrivateData: hello.Bytes()}, p.NewQP(ctx, nil, verbs.QPConfig{SendDepth: 1, RecvDepth: 1})
+	_, err := ep.NewQP(ctx, nil, verbs.QPConfig{SendDepth: 1, RecvDepth: 1})
+	return verbs.ConnParams{PrivateData: hello.Bytes()}, err
 }
 
-func (prober) Start([]byte) error { return errProbeAccepted }
+func (*probe) Established([]byte) error { return errProbeAccepted }

@@ -2,7 +2,8 @@ package rdma
 
 import "sync"
 
-// A ring is a queue with room for every receive of a connection.
+// A ring is a queue with room for every receive of a connection. Its size is a power
+// of two, so that the counters may wrap.
 type ring[T any] struct {
 	items      [32]T
 	head, tail uint32
@@ -23,7 +24,8 @@ func (r *ring[T]) pop() T {
 	return v
 }
 
-// A chunkQueue holds unread bytes in ordinary memory, and no more than it needs.
+// A chunkQueue holds unread bytes in ordinary memory. It frees each chunk as soon as
+// that has been read.
 type chunkQueue struct {
 	chunks     *sync.Pool
 	head, tail *chunk

@@ -9,8 +9,8 @@ const (
 	ourCredits = 128
 )
 
-// A ledger keeps what each end has granted the other, and holds the peer's
-// messages to it. It does no I/O.
+// A ledger keeps what each end has granted the other, and checks the peer's
+// messages against that. It does no I/O.
 type ledger struct {
 	peer hello
 
@@ -124,7 +124,7 @@ func (l *ledger) advertise() (offset, slot uint64) {
 
 // credits returns how many data messages may be sent. librdmacm keeps no
 // receives for other messages and reposts only inside its program's calls, so a
-// few credits are left unused: our grants and last words then never wait for it.
+// few credits are left unused: our grants and closing messages then never wait for it.
 func (l *ledger) credits() int { return int(l.limit-l.sent) - min(int(l.peer.credits)/4, 8) }
 
 // room returns the most bytes that the next data message may carry.

@@ -8,7 +8,7 @@ import (
 	"syscall"
 
 	"github.com/sdpnet/sdpnet/bufpool"
-	"github.com/sdpnet/sdpnet/sdp/internal/fabric"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/mem"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 	"github.com/sdpnet/sdpnet/verbs"
 )
@@ -16,7 +16,7 @@ import (
 const (
 	// The peer may write to the ring and to the table that follows it.
 	exposedSize = ringSize + tableSlots*entryLen
-	// Only we use the stage and, in case the card can't send one inline, an entry
+	// Only we use the stage and, in case the device can't send one inline, an entry
 	// for each send slot.
 	privateSize = 64 << 10
 	stageSize   = privateSize - sendSlots*entryLen
@@ -38,8 +38,8 @@ type region struct {
 
 func (r *region) take(b *bufpool.Budget, pd provider.PD, size int, access verbs.Access) (err error) {
 	if r.Region == nil {
-		r.Region, err = bufpool.NewRegion(b, func(mem []byte) (_ bufpool.Registration, err error) {
-			r.mr, err = pd.Register(mem, access)
+		r.Region, err = bufpool.NewRegion(b, func(pages []byte) (_ bufpool.Registration, err error) {
+			r.mr, err = pd.Register(pages, access)
 			return r.mr, err
 		}, size)
 	}
@@ -55,33 +55,31 @@ func (r *region) lacks(size int) int64 {
 	return int64((size + page - 1) / page * page)
 }
 
-func (m *memory) open(ctx context.Context, l *fabric.Link) error {
+func (m *memory) open(ctx context.Context, client *mem.Client, device provider.Device) (err error) {
 	size := m.exposed.lacks(exposedSize) + m.private.lacks(privateSize)
-	if l.Confined() && !l.AwaitTeardowns(ctx, func() bool { return l.RaiseCharge(size, fabric.Needed) }) {
+	if client.Confined() && !client.AwaitReleases(ctx, func() bool { return client.RaiseCharge(size, mem.Needed) }) {
 		return fmt.Errorf("%w (%w): an rsocket connection needs %d KiB, which the process's memory limit does not leave",
-			fabric.ErrNoMemory, syscall.ENOMEM, size>>10)
+			mem.ErrNoMemory, syscall.ENOMEM, size>>10)
 	}
-	pd, err := l.Device().NewPD()
-	if err != nil {
+	if m.pd, err = device.NewPD(); err != nil {
 		return err
 	}
-	m.pd = pd
-	share := l.Budget(fabric.Fixed)
-	err = l.Reclaim(ctx, func() error {
-		// Calling back others' memory can't help with this, so it isn't tried.
+	share := client.Budget(mem.Fixed)
+	err = client.Reclaim(ctx, func() error {
+		// Recalling other connections' memory can't help with this, so it isn't tried.
 		need := m.exposed.lacks(exposedSize) + m.private.lacks(privateSize)
-		if !l.AwaitTeardowns(ctx, func() bool { return share.Used()+need <= share.Limit() }) {
+		if !client.AwaitReleases(ctx, func() bool { return share.Used()+need <= share.Limit() }) {
 			return errShareSpent
 		}
-		if err := m.exposed.take(share, pd, exposedSize, verbs.AccessRemoteWrite); err != nil {
+		if err := m.exposed.take(share, m.pd, exposedSize, verbs.AccessRemoteWrite); err != nil {
 			return err
 		}
-		return m.private.take(share, pd, privateSize, verbs.AccessLocal)
+		return m.private.take(share, m.pd, privateSize, verbs.AccessLocal)
 	})
 	if errors.Is(err, errShareSpent) {
 		return fmt.Errorf("%w (%w): rsocket connections may have half the budget, and use %d of those %d KiB; "+
 			"raise the locked-memory limit (ulimit -l) or SDP_MAX_PINNED",
-			fabric.ErrNoMemory, syscall.ENOMEM, share.Used()>>10, share.Limit()>>10)
+			mem.ErrNoMemory, syscall.ENOMEM, share.Used()>>10, share.Limit()>>10)
 	}
 	return err
 }

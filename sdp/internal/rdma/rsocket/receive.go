@@ -1,7 +1,6 @@
 package rsocket
 
 import (
-	"io"
 	"slices"
 
 	"github.com/sdpnet/sdpnet/verbs"
@@ -26,23 +25,22 @@ var receives = func() (r [recvSlots]verbs.RecvRequest) {
 type inbox struct {
 	ring     []byte
 	spilled  bool // ring is what was unread, in order and in ordinary memory
-	lent     int
 	unposted int
 }
 
-func (c *conn) repost() error {
+func (c *Conn) repost() error {
 	n := c.in.unposted
 	c.in.unposted = 0
-	return c.QP().PostRecv(receives[:n])
+	return c.qp.PostRecv(receives[:n])
 }
 
-// spill saves the unread bytes of a link that is down, whose ring is about to go.
-// The copy is outside the budget, so it is no larger than they are.
-func (c *conn) spill() {
+// spill saves the unread bytes of a connection that is down, whose ring is about to
+// be freed. The copy is outside the budget, so it is no larger than they are.
+func (c *Conn) spill() {
 	switch {
 	case c.in.spilled:
-	case c.unread() > 0 && !c.Closing():
-		first := c.next()
+	case c.unread() > 0 && c.out.state != closed:
+		first := c.Next()
 		c.in.ring = slices.Concat(first, c.in.ring[:c.unread()-len(first)])
 	default:
 		c.in.ring = nil
@@ -50,24 +48,9 @@ func (c *conn) spill() {
 	c.in.spilled = true
 }
 
-// fetch makes sure that there are unread bytes, or says why there are none.
-func (c *conn) fetch() (ok bool, err error) {
-	c.Reading()
-	if c.unread() == 0 {
-		c.out.coalescing = false // the program may be waiting for the answer to what is held
-		c.Poll()
-	}
-	switch {
-	case c.unread() > 0:
-		return true, nil
-	case c.peerEnded:
-		return false, io.EOF
-	}
-	return false, c.Err()
-}
+func (c *Conn) Unread() int { return c.unread() }
 
-// next returns the oldest unread bytes that lie together.
-func (c *conn) next() []byte {
+func (c *Conn) Next() []byte {
 	if c.in.spilled {
 		return c.in.ring[len(c.in.ring)-c.unread():]
 	}
@@ -75,52 +58,24 @@ func (c *conn) next() []byte {
 	return rest[:min(len(rest), c.unread())]
 }
 
-func (c *conn) consumed(n int) {
-	if c.read += uint64(n); c.halfFree() {
-		c.Link.Advance()
-	}
-}
-
-// Read implements transport.Stream.
-func (c *conn) Read(p []byte) (int, error) {
-	c.Lock()
-	defer c.Unlock()
-	if ok, err := c.fetch(); !ok {
-		return 0, err
-	}
-	n := 0
-	for n < len(p) && c.unread() > 0 {
-		k := copy(p[n:], c.next())
-		c.consumed(k)
-		n += k
-	}
-	return n, nil
-}
-
-// Peek implements transport.Stream.
-func (c *conn) Peek() ([]byte, error) {
-	c.Lock()
-	defer c.Unlock()
-	if ok, err := c.fetch(); !ok {
-		return nil, err
-	}
-	if c.Err() == nil {
-		c.Hold()
-	} else {
+func (c *Conn) Lend() (data []byte, registered bool) {
+	if c.ep.Err() != nil {
 		c.spill()
 	}
-	data := c.next()
-	c.in.lent = len(data)
-	return data, nil
+	return c.Next(), !c.in.spilled
 }
 
-// Consume implements transport.Stream.
-func (c *conn) Consume(n int) {
-	c.Lock()
-	defer c.Unlock()
-	c.in.lent = 0
-	c.consumed(n)
-	if !c.in.spilled {
-		c.Drop()
+// Consume advertises a half of the ring as soon as it is free, so that the peer can
+// fill it while the rest of a long read is being copied.
+func (c *Conn) Consume(n int) {
+	c.ep.NoteRead()
+	if c.read += uint64(n); c.halfFree() {
+		c.ep.Advance()
 	}
 }
+
+// Idle has nothing to do, since receives have no buffers and are posted in large batches.
+func (c *Conn) Idle() error { return nil }
+
+// SetReadBuffer has no effect, since the ring has one size.
+func (c *Conn) SetReadBuffer(int) {}

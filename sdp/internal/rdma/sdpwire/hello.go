@@ -12,7 +12,6 @@ const Version = 1
 const (
 	magic     = "SDPN"
 	helloLen  = HeaderLen + 12
-	rejectLen = len(magic) + 2
 	flagProbe = 0x01
 )
 
@@ -78,52 +77,4 @@ func ParseHello(data []byte, kind Kind) (Hello, error) {
 		return h, violation("the hello's window of %d bytes is out of range", h.Window)
 	}
 	return h, nil
-}
-
-// Reason says why a listener of ours turned a request down.
-type Reason uint8
-
-// The reasons. A dialler takes one that it doesn't know as NotOffered.
-const (
-	ProbeAnswered Reason = 1 + iota
-	BadVersion
-	BadHello
-	NotOffered
-	BacklogFull
-	TooManyConns
-	NoMemory
-	NoResources
-)
-
-func (r Reason) String() string {
-	switch r {
-	case ProbeAnswered:
-		return "it answered a probe"
-	case BadVersion:
-		return "it speaks no version of the protocol that we do"
-	case BadHello:
-		return "it could not read our hello"
-	case NotOffered:
-		return "it does not offer this transport at that address"
-	case BacklogFull:
-		return "its backlog is full"
-	case TooManyConns:
-		return "it is at its connection limit"
-	case NoMemory:
-		return "it is out of registered memory"
-	case NoResources:
-		return "it could not make a queue pair"
-	}
-	return fmt.Sprintf("reason %d", uint8(r))
-}
-
-// Bytes encodes the private data of a reject.
-func (r Reason) Bytes() []byte { return append([]byte(magic), byte(r), Version) }
-
-// ParseReject reads the private data of a reject, and reports whether it is ours.
-func ParseReject(data []byte) (Reason, bool) {
-	if len(data) < rejectLen || string(data[:len(magic)]) != magic {
-		return 0, false
-	}
-	return Reason(data[len(magic)]), true
 }

@@ -24,7 +24,6 @@ const (
 	goldenHello  = "00 00 000c 0000002c 00000000 00000000 00040000 00 00 0000 0000000000000000 5344504e 01 01 00 00 00000000"
 	goldenProbe  = "00 00 0000 0000002c 00000000 00000000 00000000 00 00 0000 0000000000000000 5344504e 01 01 01 00 00000000"
 	goldenHeader = "02 80 0014 00000020 01020304 05060708 090a0b0c 02 03 0000 000000ffe4000001"
-	goldenReject = "5344504e 07 01"
 )
 
 func fresh() Machine {
@@ -40,11 +39,8 @@ func TestGoldenBytes(t *testing.T) {
 	assert.Equal(t, unhex(t, goldenHello), m.Hello(KindHello).Bytes())
 	assert.Equal(t, unhex(t, "01"+goldenHello[2:]), m.Hello(KindHelloAck).Bytes())
 	assert.Equal(t, unhex(t, goldenProbe), Hello{Newest: Version, Oldest: Version, Probe: true}.Bytes())
-	assert.Equal(t, unhex(t, goldenReject), NoMemory.Bytes())
 	assert.Equal(t, [Classes]int{512, 4160, 16448, 65600},
 		[Classes]int{Class(0).BufferSize(), Class(1).BufferSize(), Class(2).BufferSize(), Class(3).BufferSize()})
-	assert.Equal(t, []Reason{1, 2, 3, 4, 5, 6, 7, 8},
-		[]Reason{ProbeAnswered, BadVersion, BadHello, NotOffered, BacklogFull, TooManyConns, NoMemory, NoResources})
 
 	want := Header{KindDisConn, flagConfirm, 20, 32, 0x01020304, 0x05060708, 0x090a0b0c, 2, 3, 0xffe4000001}
 	b := make([]byte, HeaderLen)
@@ -120,13 +116,10 @@ func TestBadMessages(t *testing.T) {
 }
 
 func FuzzHello(f *testing.F) {
-	for _, s := range []string{goldenHello, goldenProbe, goldenReject} {
+	for _, s := range []string{goldenHello, goldenProbe} {
 		f.Add(unhex(f, s))
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
-		if reason, ok := ParseReject(data); ok {
-			require.Equal(t, data[:5], reason.Bytes()[:5])
-		}
 		if h, err := ParseHello(data, KindHello); err == nil {
 			again, err := ParseHello(h.Bytes(), KindHello)
 			require.NoError(t, err)

@@ -9,64 +9,58 @@ import (
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
-// An outbox holds accepted bytes until the card is done with them.
+// maxSendBuffers is how many buffers of one class a connection can put to use: one for
+// each message that is posted before writes start to share messages, and one that is
+// being filled. With fewer, the writer would wait while the send queue has room.
+var maxSendBuffers = sendSlots - sdpwire.Standard.CoalesceSlots + 1
+
+// An outbox holds accepted bytes until the device is done with them.
 type outbox struct {
-	stock      stock
-	used       [sdpwire.Classes]bool // since the last tick
-	open       *buffer               // has the machine's held bytes, unless scratch does
+	cache      bufferCache
+	used       [sdpwire.Classes]bool // the classes that were sent since the last tick
+	open       *buffer               // has the machine's buffered bytes, unless scratch does
 	lent       *buffer
 	lentRoom   int
-	flying     [sendSlots]*buffer // by request id
-	done       uint32
-	lastData   uint32 // sequence number of the last message with stream bytes
-	needBuffer bool   // the writer waits for a completion to free one
-	stalls     uint64
+	inFlight   [sendSlots]*buffer // by request id
+	done       uint32             // the id of the last request that has completed
+	lastData   uint32             // the sequence number of the last message with stream bytes
+	needBuffer bool               // the writer is waiting for a completion to free one
 
 	inline  int
 	scratch [256]byte // for messages that go inline at once
 	request [1]verbs.SendRequest
 }
 
-func (c *conn) writeErr() error {
-	err := c.Err()
+func (c *sdpConn) WriteErr() error {
+	err := c.ep.Err()
 	switch {
 	case err == nil || !c.m.PeerEnded() || !errors.Is(err, syscall.ECONNRESET):
 		return err
 	case c.m.Acked(c.out.lastData):
 		return transport.ErrPeerClosed
 	}
-	return syscall.EPIPE // some bytes have met the closed peer already
+	return syscall.EPIPE // some bytes have been sent to the closed peer already
 }
 
-// Write implements transport.Stream.
-func (c *conn) Write(p []byte) (int, error) {
-	c.Lock()
-	defer c.Unlock()
-	n := c.fill(p)
-	if n < len(p) && c.Err() == nil {
-		c.stall()
-		n += c.fill(p[n:])
+func (c *sdpConn) CloseWrite() error {
+	if err := c.WriteErr(); err != nil && !errors.Is(err, transport.ErrPeerClosed) {
+		return syscall.ENOTCONN
 	}
-	c.Flush()
-	if n < len(p) {
-		return n, c.writeErr()
-	}
-	return n, nil
+	c.end(sdpwire.KindDisConn)
+	return nil
 }
 
-// stall looks for credit, slots and buffers when the writer has run out.
-func (c *conn) stall() {
-	c.out.stalls++
+func (c *sdpConn) Push() { c.m.Flush() }
+
+func (c *sdpConn) Stall() {
 	c.m.StartCoalescing()
 	if c.m.PeerLowOnCredit() {
 		c.spill() // the peer needs credit in order to send us ours
 	}
-	c.Poll()
 }
 
-// fill accepts what it can of p, posting each message as soon as it is ready.
-func (c *conn) fill(p []byte) (accepted int) {
-	for room := c.m.Available(); room > 0 && len(p) > 0 && c.Err() == nil; room = c.m.Available() {
+func (c *sdpConn) Write(p []byte, _ bool) (accepted int, err error) {
+	for room := c.m.Available(); room > 0 && len(p) > 0 && err == nil; room = c.m.Available() {
 		coalescing := c.m.Coalescing()
 		into := c.out.scratch[:c.out.inline]
 		if c.out.open == nil && (coalescing || sdpwire.HeaderLen+len(p) > len(into)) {
@@ -90,30 +84,30 @@ func (c *conn) fill(p []byte) (accepted int) {
 			backlog += n
 		}
 		c.m.Accept(n, backlog, full)
-		c.Check(c.send())
-		accepted, p = accepted+n, p[n:]
+		accepted, p, err = accepted+n, p[n:], c.send()
 	}
-	return accepted
+	return accepted, err
 }
 
 // sendBuffer returns a buffer of the class or, for want of memory, a smaller
 // one. It returns nil if a completion that is on its way will free one.
-func (c *conn) sendBuffer(class sdpwire.Class) *buffer {
-	s := &c.out.stock
+func (c *sdpConn) sendBuffer(class sdpwire.Class) *buffer {
+	s := &c.out.cache
 	for class > 0 {
-		c.setElastic(true)
-		if class = min(class, c.sendCeiling()); class == 0 {
+		c.setHolding(true)
+		if class = min(class, c.maxSendClass()); class == 0 {
 			break
 		}
 		c.out.used[class] = true
 		if b := s.pop(class); b != nil {
 			return b
 		}
-		if owned := s.owned[class]; owned >= maxSendBuffers || owned >= 2 && int64(2*(owned+1)*class.BufferSize()) > c.Allowance() {
+		// Two buffers let copying overlap sending. More must fit in half of the allowance.
+		if owned := s.owned[class]; owned >= maxSendBuffers || owned >= 2 && int64(2*(owned+1)*class.BufferSize()) > c.mem.Allowance() {
 			c.out.needBuffer = true
 			return nil
 		}
-		if b := s.grow(c.Link, class); b != nil {
+		if b := s.grow(class); b != nil {
 			return b
 		}
 	}
@@ -122,15 +116,15 @@ func (c *conn) sendBuffer(class sdpwire.Class) *buffer {
 	return b
 }
 
-func (c *conn) freeSend(b *buffer) {
-	c.out.stock.push(b)
-	if b.class > 0 && b.class > c.sendCeiling() {
-		c.out.stock.shed(c.Link, b.class)
+func (c *sdpConn) freeSend(b *buffer) {
+	c.out.cache.push(b)
+	if b.class > 0 && b.class > c.maxSendClass() {
+		c.out.cache.release(b.class)
 	}
 }
 
 // send posts every message that is due.
-func (c *conn) send() error {
+func (c *sdpConn) send() error {
 	var post sdpwire.Post
 	for c.m.Next(&post, c.out.inline) {
 		b := c.out.open
@@ -140,7 +134,7 @@ func (c *conn) send() error {
 		switch {
 		case b != nil:
 			r.Data, r.LKey = b.data[:post.Header.Len], b.lkey
-			c.out.flying[post.ID%sendSlots] = b
+			c.out.inFlight[post.ID%sendSlots] = b
 		case post.Inline:
 			r.Data = c.out.scratch[:post.Header.Len]
 		default:
@@ -150,88 +144,64 @@ func (c *conn) send() error {
 		if len(r.Data) > sdpwire.HeaderLen {
 			c.out.lastData = post.Header.Seq
 		}
-		if err := c.QP().PostSend(c.out.request[:]); err != nil {
+		if err := c.qp.PostSend(c.out.request[:]); err != nil {
 			return err
 		}
 		if post.Inline {
-			c.land(post.ID)
+			c.freeSlot(post.ID)
 		}
 	}
 	return nil
 }
 
-// land frees the buffer, if any, of a request that the card is done with.
-func (c *conn) land(id uint32) {
-	if slot := &c.out.flying[id%sendSlots]; *slot != nil {
+// freeSlot frees the buffer, if any, of a request that the device is done with.
+func (c *sdpConn) freeSlot(id uint32) {
+	if slot := &c.out.inFlight[id%sendSlots]; *slot != nil {
 		c.freeSend(*slot)
 		*slot, c.out.needBuffer = nil, false
 	}
 }
 
-// sent takes the completion of request id, which covers all before it.
-func (c *conn) sent(id uint32) {
+// sent takes the completion of request id, which stands for all before it too.
+func (c *sdpConn) sent(id uint32) {
 	for c.out.done != id {
 		c.out.done++
-		c.land(c.out.done)
+		c.freeSlot(c.out.done)
 	}
 	c.m.Completed(id)
 }
 
-// Probe implements fabric.Protocol. An empty RDMA write needs no credit, no
+// Probe posts an empty RDMA write, which needs no credit, no
 // memory and nothing of the peer's software.
-func (c *conn) Probe() error {
+func (c *sdpConn) Probe() error {
 	id, ok := c.m.Probe()
 	if !ok {
 		return nil
 	}
 	c.out.request[0] = verbs.SendRequest{ID: uint64(id), Op: verbs.OpWrite, Signal: true}
-	return c.QP().PostSend(c.out.request[:])
+	return c.qp.PostSend(c.out.request[:])
 }
 
-// Reserve implements transport.Stream.
-func (c *conn) Reserve() ([]byte, error) {
-	c.Lock()
-	defer c.Unlock()
-	if c.m.Buffered() > 0 {
-		c.m.Flush()
-		c.Link.Advance()
-	}
-	if !c.lend() && c.Err() == nil {
-		c.stall()
-		c.lend()
-	}
-	if c.out.lent == nil {
-		return nil, c.writeErr()
-	}
-	return c.out.lent.data[sdpwire.HeaderLen:][:c.out.lentRoom], nil
-}
-
-func (c *conn) lend() bool {
+func (c *sdpConn) Reserve() []byte {
 	room := c.m.Available()
-	if room == 0 || c.Err() != nil {
-		return false
+	if room == 0 {
+		return nil
 	}
 	if c.out.lent = c.sendBuffer(c.m.NextClass()); c.out.lent == nil {
-		return false
+		return nil
 	}
 	c.out.lentRoom = min(room, len(c.out.lent.data)-sdpwire.HeaderLen)
 	c.m.Reserve(c.out.lentRoom)
-	c.Hold()
-	return true
+	return c.out.lent.data[sdpwire.HeaderLen:][:c.out.lentRoom]
 }
 
-// Commit implements transport.Stream.
-func (c *conn) Commit(n int) error {
-	c.Lock()
-	defer c.Unlock()
-	defer c.Drop()
-	defer c.Link.Advance()
+func (c *sdpConn) Commit(n int) {
 	b := c.out.lent
 	c.out.lent = nil
-	if n == 0 || c.Err() != nil {
+	if n == 0 {
 		c.m.Reserve(0)
 		c.freeSend(b)
-		return c.writeErr()
+		return
 	}
 	backlog := 0
 	if n == c.out.lentRoom {
@@ -239,5 +209,4 @@ func (c *conn) Commit(n int) error {
 	}
 	c.out.open = b
 	c.m.Accept(n, backlog, true)
-	return nil
 }

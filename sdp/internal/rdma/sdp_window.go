@@ -1,6 +1,6 @@
 package rdma
 
-import "github.com/sdpnet/sdpnet/sdp/internal/fabric"
+import "github.com/sdpnet/sdpnet/sdp/internal/rdma/mem"
 
 // A window is a promise to hold that many unread bytes, and can't be taken back.
 // In a confined process, whatever exceeds ownWindow is therefore charged to the
@@ -17,31 +17,31 @@ const (
 	busyConns = 8
 )
 
-// A window is the state of that policy.
+// A window holds the state of that policy for one connection.
 type window struct {
 	arrived   int64 // bytes since the last tick
 	nextRaise int64 // the value of arrived at which to try for a larger forSpeed
-	forSpeed  int64 // beyond ownWindow
+	forSpeed  int64 // how much is granted beyond ownWindow because the connection is busy
 	refused   bool  // unread bytes call for more than the account had
 }
 
 // fitWindow limits the window to what the account covers.
-func (c *conn) fitWindow() {
+func (c *sdpConn) fitWindow() {
 	w, most := &c.window, max(int64(c.m.FullWindow())-ownWindow, 0)
 	if c.m.NeedsLargeRecvs() && w.arrived >= max(w.nextRaise, ownWindow) {
 		w.nextRaise = 2 * w.arrived
-		wish := min(2*w.arrived, most, c.Portion(fabric.Speculative)/busyConns)
-		if wish > w.forSpeed && c.RaiseCharge(wish, fabric.Speculative) {
+		wish := min(2*w.arrived, most, c.mem.Portion(mem.Speculative)/busyConns)
+		if wish > w.forSpeed && c.mem.RaiseCharge(wish, mem.Speculative) {
 			w.forSpeed = wish
 		}
 	}
 	extra := min(max(w.forSpeed, int64(c.m.Unread()/windowStep*windowStep)), most)
-	if w.refused = !c.RaiseCharge(extra, fabric.Needed); w.refused {
-		extra = c.Charged()
-		c.setElastic(true) // so that each tick tries again
+	if w.refused = !c.mem.RaiseCharge(extra, mem.Needed); w.refused {
+		extra = c.mem.Charge()
+		c.setHolding(true) // so that each tick tries again
 	}
 	c.m.SetWindowLimit(ownWindow + int(extra))
-	c.LowerCharge(max(extra, int64(c.m.Granted())-ownWindow))
+	c.mem.LowerCharge(max(extra, int64(c.m.Granted())-ownWindow))
 }
 
 // tick lowers the window to what traffic has needed since the last tick.

@@ -1,4 +1,4 @@
-package fabric
+package cm
 
 import (
 	"errors"
@@ -41,30 +41,30 @@ func (p *sourcePorts) pick() uint16 {
 func (p *sourcePorts) skip() { p.next.Add(rand.Uint32()) }
 
 // resolveAddr starts to find the route's device, and binds the id to its source.
-func (l *Link) resolveAddr(route Route) error {
-	from, to := route.Local.Addr(), route.Remote.Addr()
+func (d *dialer) resolveAddr() error {
+	from, to := d.Local.Addr(), d.Remote.Addr()
 	// The kernel takes the interface from a link-local peer's zone only if it is
 	// given no source at all.
-	choose := route.Local.Port() == 0 && (from.IsValid() || to.Zone() == "")
+	choose := d.Local.Port() == 0 && (from.IsValid() || to.Zone() == "")
 	if !from.IsValid() {
 		if from = netip.IPv6Unspecified(); to.Is4() {
 			from = netip.IPv4Unspecified()
 		}
 	}
 	for attempt := 0; choose && attempt < portAttempts; attempt++ {
-		port := l.f.ports.pick()
+		port := d.m.ports.pick()
 		if port == 0 {
 			break
 		}
-		err := l.id.ResolveAddr(netip.AddrPortFrom(from, port), route.Remote, resolveTimeout)
+		err := d.id.ResolveAddr(netip.AddrPortFrom(from, port), d.Remote, resolveTimeout)
 		// The second is the kernel's word for a conflict that involves a wildcard.
 		if !errors.Is(err, syscall.EADDRINUSE) && !errors.Is(err, syscall.EADDRNOTAVAIL) {
 			return err
 		}
-		l.f.ports.skip()
+		d.m.ports.skip()
 	}
-	if route.Local.Port() != 0 {
-		route.Local = netip.AddrPortFrom(from, route.Local.Port())
+	if d.Local.Port() != 0 {
+		d.Local = netip.AddrPortFrom(from, d.Local.Port())
 	}
-	return l.id.ResolveAddr(route.Local, route.Remote, resolveTimeout)
+	return d.id.ResolveAddr(d.Local, d.Remote, resolveTimeout)
 }

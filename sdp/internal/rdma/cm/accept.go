@@ -1,0 +1,132 @@
+package cm
+
+import (
+	"errors"
+	"net"
+	"syscall"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/endpoint"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/mem"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
+)
+
+// onRequest takes over the id of a request, and rejects it or starts to accept it.
+func (ln *listener) onRequest(id provider.ID, hello []byte) {
+	var conn Conn
+	reason := NotOffered
+	if ln.serves(id) {
+		conn, reason = ln.onHello(hello)
+	}
+	if conn != nil {
+		ep := ln.m.endpoints.New(id, func(result error) { ln.onHandshake(conn, result) })
+		if reason = ln.admit(conn, ep); reason == 0 {
+			ln.m.setHandler(id, func(event provider.Event) { deliver(ep, event, true) })
+			go func() { ep.EndSetup(ln.reply(id, conn, ep)) }()
+			return
+		}
+	}
+	var data []byte
+	if reason != 0 {
+		data = reason.Bytes()
+	}
+	_ = id.Reject(data) // fails if the dialler has given up
+	ln.m.closeID(id)
+}
+
+// serves reports whether a request is for an address that TCP would accept on.
+func (ln *listener) serves(id provider.ID) bool {
+	bound, local, remote := ln.Addr.Addr(), id.LocalAddr().Addr().Unmap(), id.RemoteAddr().Addr().Unmap()
+	switch {
+	case ln.m.host.IsLoopback(remote) || ln.m.host.IsLoopback(local) || checkDevice(id.Device(), ln.Devices) != nil:
+		return false
+	case !bound.IsUnspecified():
+		return bound.WithZone("") == local.WithZone("")
+	}
+	return bound.Is4() == local.Is4() || bound.Is6() && !ln.V6Only
+}
+
+// admit gives a connection a place in the backlog and under the limit, or says why there is none.
+func (ln *listener) admit(conn Conn, ep *endpoint.Endpoint) Reason {
+	ln.mu.Lock()
+	defer ln.mu.Unlock()
+	switch {
+	case ln.ctx.Err() != nil:
+		return NotOffered
+	case len(ln.pending) >= ln.Backlog:
+		return BacklogFull
+	case !ln.Limit.Acquire():
+		return TooManyConns
+	}
+	ln.pending[conn] = ep
+	return 0
+}
+
+// reply opens conn and accepts the request, or rejects it if that fails.
+func (ln *listener) reply(id provider.ID, conn Conn, ep *endpoint.Endpoint) error {
+	params, err := conn.Open(ln.ctx, ep)
+	if err == nil {
+		err = ep.ExpectPeer()
+	}
+	if err != nil {
+		_ = id.Reject(ln.rejectReason(ep, err).Bytes())
+		return err
+	}
+	if ln.m.endpoints.Throttle(ln.ctx, func() error { return id.Accept(params) }) != nil {
+		return syscall.ECONNRESET // the dialler has given up, or we are closing
+	}
+	return nil
+}
+
+// rejectReason reports the failure to open a connection, and returns what the dialler is told of it.
+func (ln *listener) rejectReason(ep *endpoint.Endpoint, err error) Reason {
+	if ln.ctx.Err() != nil {
+		return NotOffered
+	}
+	_, remote := ep.Addrs()
+	ln.m.config.Fault(remote, err)
+	switch {
+	case errors.Is(err, mem.ErrNoMemory):
+		return NoMemory
+	case errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE):
+		ln.mu.Lock()
+		defer ln.mu.Unlock()
+		ln.shortage = err
+		ln.changed.Signal()
+		return BacklogFull // so that the dialler waits, as it would for TCP
+	}
+	return NoResources
+}
+
+// onHandshake queues a connection for Accept, or frees its places if it has not come about.
+func (ln *listener) onHandshake(conn Conn, result error) {
+	ln.mu.Lock()
+	defer ln.mu.Unlock()
+	if result == nil {
+		ln.queue = append(ln.queue, conn)
+		ln.changed.Signal()
+		return
+	}
+	delete(ln.pending, conn)
+	ln.Limit.Release()
+}
+
+// Accept waits for a connection. An error other than net.ErrClosed says that
+// descriptors ran out, which may pass.
+func (ln *listener) Accept() (transport.Stream, error) {
+	ln.mu.Lock()
+	defer ln.mu.Unlock()
+	for ; ln.ctx.Err() == nil; ln.changed.Wait() {
+		if len(ln.queue) > 0 {
+			conn := ln.queue[0]
+			ln.queue[0], ln.queue = nil, ln.queue[1:]
+			delete(ln.pending, conn)
+			return conn, nil
+		}
+		if err := ln.shortage; err != nil {
+			ln.shortage = nil
+			return nil, err
+		}
+	}
+	return nil, net.ErrClosed
+}

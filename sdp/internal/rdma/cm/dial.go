@@ -1,0 +1,172 @@
+package cm
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"syscall"
+	"time"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/endpoint"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
+	"github.com/sdpnet/sdpnet/verbs"
+)
+
+const (
+	// resolveTimeout bounds the search for an address or a route. It outlasts the
+	// three seconds for which Linux tries ARP.
+	resolveTimeout = 5 * time.Second
+	// ackTimeout is the exponent of the time after which a device sends a packet again:
+	// 4.096 us x 2^17, or 0.54 s. See endpoint.Retries.
+	ackTimeout = 17
+)
+
+// A Route says where and how to dial.
+type Route struct {
+	Local, Remote netip.AddrPort // Local's address and its port may each be zero
+	Devices       []string       // those allowed; none means all
+	// Timeout is set if the dial can fall back to TCP. It returns how long to wait for
+	// each answer from the network, and is asked again when that time is up, in case it has grown.
+	Timeout func() time.Duration
+}
+
+// Dial connects a Conn that it gets from newConn. If it fails, the listener's program
+// has seen nothing.
+func (m *Manager) Dial(ctx context.Context, route Route, newConn func() Conn) (Conn, error) {
+	conn, err := m.dialOnce(ctx, route, newConn())
+	if reject, ok := errors.AsType[*RejectError](err); ok && reject.status == statusStale {
+		// The peer remembered an old queue pair of the same number, and has now forgotten it.
+		return m.dialOnce(ctx, route, newConn())
+	}
+	return conn, err
+}
+
+// A dialer is one attempt to connect. An id that has failed can't be used again.
+type dialer struct {
+	Route
+	m        *Manager
+	id       provider.ID
+	ep       *endpoint.Endpoint
+	resolved chan struct{} // gets a value when the address is resolved, and one for the route
+	accepted bool          // used only by onEvent
+	done     chan struct{} // closed when the handshake has ended, with this result
+	result   error
+}
+
+func (m *Manager) dialOnce(ctx context.Context, route Route, conn Conn) (Conn, error) {
+	id, err := m.newID()
+	if err != nil {
+		return nil, err
+	}
+	d := &dialer{Route: route, m: m, id: id, resolved: make(chan struct{}, 2), done: make(chan struct{})}
+	d.ep = m.endpoints.New(id, func(result error) {
+		d.result = result
+		close(d.done)
+	})
+	m.setHandler(id, d.onEvent)
+	if err = d.resolve(ctx); err == nil {
+		err = d.connect(ctx, conn)
+	}
+	// The endpoint has the last word, since the reply may have come just as we gave up.
+	// By then it has sent the message that lets the listener's program see the connection.
+	d.ep.EndSetup(err)
+	if <-d.done; d.result != nil {
+		return nil, cmp.Or(err, d.result)
+	}
+	return conn, nil
+}
+
+func (d *dialer) onEvent(event provider.Event) {
+	if event.Type == verbs.EventAddrResolved || event.Type == verbs.EventRouteResolved {
+		d.resolved <- struct{}{}
+	}
+	deliver(d.ep, event, d.accepted)
+	d.accepted = d.accepted || event.Type == verbs.EventEstablished
+}
+
+// resolve finds the device and the route to the peer.
+func (d *dialer) resolve(ctx context.Context) error {
+	if d.m.config.HasTOS {
+		if err := d.id.SetTOS(d.m.config.TOS); err != nil {
+			return fmt.Errorf("setting SDP_TOS: %w", err)
+		}
+	}
+	if err := d.resolveAddr(); err != nil {
+		return routeError(err)
+	}
+	if err := d.await(ctx); err != nil {
+		return err
+	}
+	device := d.id.Device()
+	if err := checkDevice(device, d.Devices); err != nil {
+		return err
+	}
+	if device.IWARP() && d.Timeout != nil && len(d.Devices) == 0 {
+		return fmt.Errorf("%w: %s is iWARP, whose requests a plain TCP server would take for a client's bytes; "+
+			"name it in SDP_DEVICE to use it", ErrWrongDevice, device.Name())
+	}
+	_ = d.id.SetAckTimeout(ackTimeout) // old kernels and iWARP keep their own
+	if err := d.id.ResolveRoute(resolveTimeout); err != nil {
+		return routeError(err)
+	}
+	return d.await(ctx)
+}
+
+// connect opens conn, sends the request and waits for the reply.
+func (d *dialer) connect(ctx context.Context, conn Conn) error {
+	params, err := conn.Open(ctx, d.ep)
+	if err != nil {
+		return err
+	}
+	iwarp := d.id.Device().IWARP()
+	// The lock also orders what Open wrote before what the handler of the reply reads.
+	d.ep.Lock()
+	if err = d.ep.Err(); err == nil && iwarp {
+		d.ep.Hold()
+		go d.connectIWARP(params)
+	}
+	d.ep.Unlock()
+	if err == nil && !iwarp {
+		err = d.m.endpoints.Throttle(ctx, func() error { return d.id.Connect(params) })
+	}
+	if err != nil {
+		return err
+	}
+	return d.await(ctx)
+}
+
+// connectIWARP runs in a goroutine of its own, with a hold that keeps the id open.
+// Software iWARP blocks for a whole TCP connect and can't be cancelled, and neither
+// the dial nor other connections must wait for that.
+func (d *dialer) connectIWARP(params verbs.ConnParams) {
+	err := d.id.Connect(params)
+	if errors.Is(err, syscall.ECONNREFUSED) {
+		err = &RejectError{status: -int(syscall.ECONNREFUSED)}
+	}
+	d.ep.EndSetup(err)
+}
+
+// await waits for the answer to the step just taken.
+func (d *dialer) await(ctx context.Context) error {
+	for start := time.Now(); ; {
+		var timeout <-chan time.Time
+		if d.Timeout != nil {
+			left := d.Timeout() - time.Since(start)
+			if left <= 0 && len(d.resolved) == 0 {
+				return fmt.Errorf("%w: %w", syscall.ETIMEDOUT, ErrSilent)
+			}
+			timeout = time.After(left)
+		}
+		select {
+		case <-d.resolved:
+			return nil
+		case <-d.done:
+			return d.result
+		case <-ctx.Done():
+			return fmt.Errorf("%w: %w", ctx.Err(), ErrSilent)
+		case <-timeout:
+		}
+	}
+}

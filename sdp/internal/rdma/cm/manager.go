@@ -1,0 +1,162 @@
+// Package cm makes RDMA connections through the connection manager, librdmacm. It
+// resolves addresses and routes, listens, rejects, and hands out the events of one
+// event channel. Each connection runs on an endpoint of package endpoint, and what
+// the two ends say in the handshake is left to a [Conn].
+//
+// Endpoints call this package only after they have unlocked, and this package holds
+// none of its locks while it calls them. Everything here must be called outside any
+// synctest bubble.
+package cm
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/endpoint"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/mem"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
+	"github.com/sdpnet/sdpnet/verbs"
+)
+
+// A Conn is a stream that has yet to be connected.
+type Conn interface {
+	transport.Stream
+	// Open attaches the stream to ep, whose id is bound to a device. It makes the queue
+	// pair, posts receives, and returns our side of the handshake.
+	Open(ctx context.Context, ep *endpoint.Endpoint) (verbs.ConnParams, error)
+}
+
+// Config holds the settings of a whole process.
+type Config struct {
+	MaxPinned int64
+	Workers   int   // for each device; 0 derives it
+	TOS       uint8 // if HasTOS
+	HasTOS    bool
+	// Fault hears of connections that fail, and with no address of other faults. It must not block.
+	Fault func(remote netip.AddrPort, err error)
+	// HandshakeTimeout is how long a listener waits for a dialler to confirm. 0 means
+	// 10 s, which outlasts the kernel's first resending of a lost packet.
+	HandshakeTimeout time.Duration
+	// MemoryTick is how often idle memory is given back. 0 means 2 s, so that a pause
+	// between bursts does not cost a registration.
+	MemoryTick time.Duration
+	// Account limits buffers under a memory limit. Nil means the process's account.
+	Account mem.Account
+}
+
+// A Manager is a process's use of one host's RDMA stack. While it has no listener
+// or connection, it holds no goroutine, descriptor or registered memory.
+type Manager struct {
+	mu        sync.Mutex
+	channel   provider.Manager                     // open while any id is
+	handlers  map[provider.ID]func(provider.Event) // has every open id
+	listeners map[provider.ID]string               // the name of each one's device, or "" for a wildcard
+	watches   map[string]*removalWatch             // by the name of each device that has been used
+
+	host      provider.Host
+	config    Config
+	endpoints *endpoint.Group
+	ports     sourcePorts
+}
+
+// New returns a manager on host. It opens nothing.
+func New(host provider.Host, config Config) *Manager {
+	m := &Manager{
+		host: host, config: config, handlers: map[provider.ID]func(provider.Event){},
+		listeners: map[provider.ID]string{}, watches: map[string]*removalWatch{},
+	}
+	account := cmp.Or[mem.Account](config.Account, mem.ProcessAccount{})
+	m.endpoints = endpoint.NewGroup(endpoint.Config{
+		Memory:           mem.NewManager(config.MaxPinned, cmp.Or(config.MemoryTick, 2*time.Second), account),
+		HandshakeTimeout: cmp.Or(config.HandshakeTimeout, 10*time.Second),
+		Workers:          config.Workers, Fault: config.Fault, CloseID: m.closeID,
+	})
+	return m
+}
+
+// AddUsage implements transport.UsageReporter.
+func (m *Manager) AddUsage(u *transport.Usage) {
+	budget := m.endpoints.Memory.Budget(mem.Base)
+	u.PinnedBytes, u.PinnedBudget, u.Workers = budget.Used(), budget.Limit(), m.endpoints.Loads()
+}
+
+// newID makes an id whose events are ignored until setHandler.
+func (m *Manager) newID() (provider.ID, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.channel == nil {
+		channel, err := m.host.Open()
+		if err != nil {
+			return nil, fmt.Errorf("%w: %w", ErrUnavailable, err)
+		}
+		m.channel = channel
+		go m.dispatch(channel)
+	}
+	id, err := m.channel.NewID()
+	if err != nil {
+		m.closeIfIdle()
+		return nil, err
+	}
+	m.handlers[id] = nil
+	return id, nil
+}
+
+// setHandler sends an id's events to handle, which must not block.
+func (m *Manager) setHandler(id provider.ID, handle func(provider.Event)) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.handlers[id] = handle
+}
+
+func (m *Manager) closeID(id provider.ID) {
+	m.noteDevice(id)
+	_ = id.Close() // fails only on a device that is gone, and frees the id even so
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	delete(m.handlers, id)
+	delete(m.listeners, id)
+	m.updateWatches()
+	m.closeIfIdle()
+}
+
+func (m *Manager) closeIfIdle() {
+	if len(m.handlers) == 0 && m.channel != nil {
+		_ = m.channel.Close()
+		m.channel = nil
+	}
+}
+
+// dispatch hands out the channel's events, one at a time, until it is closed.
+func (m *Manager) dispatch(channel provider.Manager) {
+	for {
+		event, err := channel.Next()
+		if errors.Is(err, os.ErrClosed) {
+			return
+		}
+		if err != nil {
+			m.config.Fault(netip.AddrPort{}, err)
+			time.Sleep(50 * time.Millisecond) // the cause, such as lack of memory, may pass, and we must not spin
+			continue
+		}
+		m.mu.Lock()
+		handle := m.handlers[event.ID]
+		if event.Type == verbs.EventConnectRequest {
+			handle = m.handlers[event.Listener]
+			m.handlers[event.ID] = nil
+		}
+		m.mu.Unlock()
+		switch {
+		case handle != nil:
+			handle(event)
+		case event.Type == verbs.EventConnectRequest:
+			m.closeID(event.ID) // the listener has just closed
+		}
+	}
+}

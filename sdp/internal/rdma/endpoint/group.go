@@ -1,0 +1,129 @@
+package endpoint
+
+import (
+	"context"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/mem"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
+)
+
+// deviceLinger keeps a device open between one connection and the next. It is
+// short enough for a program's goroutine leak check to outwait.
+const deviceLinger = 100 * time.Millisecond
+
+// slowCalls is how many goroutines may be in slow device commands at once. Each holds
+// a thread meanwhile, and Go never ends a thread, so a burst of dials must not start
+// one each. It is more than 1 so that a single slow command does not stop the rest.
+const slowCalls = 2
+
+// Config holds what the endpoints of a group have in common. Its functions are
+// called with no lock held.
+type Config struct {
+	Memory *mem.Manager
+	// Workers is the most workers for each device. 0 derives it.
+	Workers int
+	// HandshakeTimeout is how long an acceptor waits for the dialler to confirm.
+	HandshakeTimeout time.Duration
+	// Fault hears of connections that fail, other than by a close or a reset. It must not block.
+	Fault func(remote netip.AddrPort, err error)
+	// CloseID takes back the id of an endpoint that has been torn down.
+	CloseID func(provider.ID)
+}
+
+// A Group is the endpoints of one process, and the devices that they have open.
+// Soon after its last endpoint is gone, it holds no goroutine or descriptor.
+type Group struct {
+	mu      sync.Mutex
+	devices map[provider.Device]*device
+
+	Config
+	slow chan struct{} // a semaphore; see Throttle
+	// closingIDs is a semaphore of its own for destroying ids, so that one which the
+	// kernel is slow to destroy holds up no new connection.
+	closingIDs chan struct{}
+	onTimer    atomic.Int64 // endpoints that a worker polls on its timer
+}
+
+// NewGroup returns an empty group.
+func NewGroup(config Config) *Group {
+	return &Group{
+		Config: config, devices: map[provider.Device]*device{},
+		slow: make(chan struct{}, slowCalls), closingIDs: make(chan struct{}, slowCalls),
+	}
+}
+
+// Throttle runs a slow device command, such as making a queue, when its turn comes.
+func (g *Group) Throttle(ctx context.Context, command func() error) error {
+	select {
+	case g.slow <- struct{}{}:
+		defer func() { <-g.slow }()
+		return command()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// Loads returns how many endpoints each worker serves, by the name of its device.
+func (g *Group) Loads() map[string][]int {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	loads := map[string][]int{}
+	for _, d := range g.devices {
+		for _, w := range d.allWorkers() {
+			loads[d.name] = append(loads[d.name], w.load())
+		}
+	}
+	return loads
+}
+
+// useDevice returns the shared state of a device, which must be given to releaseID in the end.
+func (g *Group) useDevice(dev provider.Device) (*device, error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.devices[dev] == nil {
+		d, err := openDevice(g, dev)
+		if err != nil {
+			return nil, err
+		}
+		g.devices[dev] = d
+	}
+	g.devices[dev].users++
+	return g.devices[dev], nil
+}
+
+// releaseID ends an endpoint's use of d, which may be nil, and closes its id.
+// librdmacm closes a device along with its last id, so that one is kept as an anchor
+// while the device lingers.
+func (g *Group) releaseID(d *device, id provider.ID) {
+	if d != nil {
+		g.mu.Lock()
+		if d.users--; d.users == 0 {
+			anchor := id
+			id, d.anchor = d.anchor, anchor
+			time.AfterFunc(deviceLinger, func() { g.dropAnchor(d, anchor) })
+		}
+		g.mu.Unlock()
+	}
+	if id != nil {
+		g.CloseID(id)
+	}
+}
+
+func (g *Group) dropAnchor(d *device, anchor provider.ID) {
+	g.mu.Lock()
+	if d.anchor != anchor {
+		g.mu.Unlock()
+		return // a later id has replaced it, and it was closed then
+	}
+	d.anchor = nil
+	if d.users == 0 {
+		delete(g.devices, d.Device)
+		d.close()
+	}
+	g.mu.Unlock()
+	g.CloseID(anchor)
+}

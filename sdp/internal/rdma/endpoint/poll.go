@@ -1,0 +1,205 @@
+package endpoint
+
+import (
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
+	"github.com/sdpnet/sdpnet/verbs"
+)
+
+// polling records who is taking an endpoint's completions.
+//
+// An armed completion queue costs an interrupt and a wake-up for each message. So
+// while the program polls, the queue is left unarmed, and the worker polls it on a
+// timer in case the program stops. From the end of the handshake until it is down,
+// an endpoint is always armed, or on that timer, or both.
+type polling struct {
+	armed, onTimer bool
+	waiting        [2]bool // by side: a caller is parked in Wait
+	polled, read   bool    // the program has done so since the worker's last tick
+	readBefore     bool    // it read in the interval before that
+	discard        bool    // the handler has refused a completion, so it gets no more
+	batch          [16]verbs.Completion
+}
+
+// NoteRead records that the program is keeping up with what arrives.
+func (e *Endpoint) NoteRead() { e.polling.read, e.polling.polled = true, true }
+
+// ReaderExpected reports whether the program is likely to read very soon. After it
+// turns false, the handler's Advance is called again.
+func (e *Endpoint) ReaderExpected() bool {
+	return e.polling.read || e.polling.readBefore || e.polling.waiting[transport.In]
+}
+
+// Poll gives the handler the completions that are queued, and then advances.
+func (e *Endpoint) Poll() {
+	if e.state != connecting && e.state < down && !e.pollOnce() {
+		e.Advance()
+	}
+}
+
+// pollOnce is Poll, except that it advances only if there were completions, which it reports.
+func (e *Endpoint) pollOnce() bool {
+	n, err := e.drain()
+	if err != nil {
+		e.Fail(err)
+	} else if n > 0 {
+		e.Advance()
+	}
+	return n > 0
+}
+
+// drain empties the completion queue. It returns how many completions there were,
+// and the failure among them that says most.
+func (e *Endpoint) drain() (taken int, failure error) {
+	for p := &e.polling; ; {
+		n, err := e.cq.Poll(p.batch[:])
+		if err != nil {
+			return taken, e.verbError(err)
+		}
+		taken += n
+		for i := range p.batch[:n] {
+			c := &p.batch[i]
+			switch {
+			case c.Status != verbs.StatusSuccess:
+				// Flushes follow from a failure, but may be queued ahead of it.
+				if failure == nil || failure == errFlushed && !p.discard {
+					failure = completionError(c.Status)
+				}
+			case !p.discard:
+				e.keepalive.unanswered = false
+				if err := e.handler.Complete(c); err != nil {
+					p.discard, failure = true, err
+				}
+			}
+		}
+		if n < len(p.batch) {
+			return taken, failure
+		}
+	}
+}
+
+// Advance has the handler post what is due, and then acts on its conditions: it
+// wakes the callers that can go on, and ends the states accepting and closing.
+func (e *Endpoint) Advance() {
+	if e.state >= down {
+		return
+	}
+	if err := e.handler.Advance(); err != nil {
+		e.Check(err)
+		return
+	}
+	p := &e.polling
+	for s, waiting := range p.waiting {
+		if side := transport.Side(s); waiting && e.handler.Is(Condition(side)) {
+			p.waiting[side], p.polled = false, true
+			p.read = p.read || side == transport.In
+			e.Wake(side)
+		}
+	}
+	switch {
+	case e.state == accepting && e.handler.Is(Confirmed):
+		e.finishHandshake()
+	case e.state == closing && e.handler.Is(Delivered):
+		e.Fail(errClosed)
+	}
+}
+
+// Flush arms the queue if accepted bytes are waiting for a completion, so that
+// they go out whatever the program does next.
+func (e *Endpoint) Flush() {
+	if !e.polling.armed && e.handler.Is(Unsent) {
+		e.arm()
+	}
+}
+
+// arm asks for a completion event, which the worker will take.
+func (e *Endpoint) arm() {
+	if e.polling.armed || e.state >= down {
+		return
+	}
+	e.Check(e.cq.Arm())
+	e.polling.armed = true
+	e.Poll() // no event comes for the completions that are queued already
+}
+
+// Ready polls, and reports whether a side can go on or has failed. It takes the lock.
+func (e *Endpoint) Ready(s transport.Side) bool {
+	if !e.mu.TryLock() {
+		return false // whoever has the lock is doing the work, and the caller will ask again
+	}
+	e.polling.polled = true
+	e.polling.read = e.polling.read || s == transport.In
+	if e.state < down {
+		e.pollOnce()
+	}
+	ready := e.state >= down || e.handler.Is(Condition(s))
+	e.Unlock()
+	return ready
+}
+
+// Wait parks until a side can go on or has failed, or until Wake. It may return
+// early. It takes the lock.
+func (e *Endpoint) Wait(s transport.Side) {
+	e.Lock()
+	if e.state >= down || e.handler.Is(Condition(s)) {
+		e.Unlock()
+		return
+	}
+	e.polling.waiting[s] = true
+	if s == transport.Out {
+		e.startPersist()
+	}
+	e.arm()
+	e.Unlock()
+
+	<-e.wake[s]
+
+	e.Lock()
+	e.polling.waiting[s] = false
+	e.Unlock()
+}
+
+// Wake makes the side's current Wait return, or else its next. It needs no lock.
+func (e *Endpoint) Wake(s transport.Side) {
+	select {
+	case e.wake[s] <- struct{}{}:
+	default:
+	}
+}
+
+// onCompletionEvent is the worker's call when the armed queue has had a completion.
+func (e *Endpoint) onCompletionEvent() {
+	e.Lock()
+	defer e.Unlock()
+	e.polling.armed = false
+	e.Poll()
+	if e.rearm(e.polling.polled) && !e.polling.onTimer {
+		e.polling.onTimer = true
+		e.worker.pollOnTimer(e)
+	}
+}
+
+// onTick is the worker's call on its timer. It reports whether the endpoint needs another.
+func (e *Endpoint) onTick() bool {
+	e.Lock()
+	defer e.Unlock()
+	p := &e.polling
+	polled := p.polled
+	p.polled, p.read, p.readBefore = false, false, p.read
+	e.Poll()
+	p.onTimer = e.rearm(polled)
+	return p.onTimer
+}
+
+// rearm arms the queue, unless the program has been polling and nothing waits for a
+// completion. It reports whether the endpoint needs the worker's timer, either because
+// it is unarmed or so that ReaderExpected can turn false.
+func (e *Endpoint) rearm(polled bool) (needsTimer bool) {
+	if e.state >= down {
+		return false
+	}
+	p := &e.polling
+	if !polled || e.state == closing || p.waiting[transport.In] || p.waiting[transport.Out] || e.handler.Is(Unsent) {
+		e.arm()
+	}
+	return e.state < down && (!p.armed || p.read || p.readBefore)
+}

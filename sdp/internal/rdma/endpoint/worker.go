@@ -1,0 +1,132 @@
+package endpoint
+
+import (
+	"maps"
+	"runtime"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
+)
+
+// A worker polls the endpoints that are left unarmed at an interval between these
+// bounds. If a program stops polling, its peer may lack credit for two intervals.
+//
+// The shorter bound is a scheduler tick of Linux at the usual 250 Hz, a delay that a
+// program on a busy host meets anyway. The longer keeps two intervals below TCP's
+// shortest retransmission timeout of 200 ms.
+const (
+	minTickInterval = 4 * time.Millisecond
+	maxTickInterval = 64 * time.Millisecond
+)
+
+// A worker takes the completions of its endpoints while their programs don't. It has
+// a goroutine for the events of armed queues, and a timer for the others.
+type worker struct {
+	group   *Group
+	channel provider.Channel
+	vector  int
+
+	mu        sync.Mutex
+	endpoints map[uint64]*Endpoint // by tag
+	onTimer   []*Endpoint
+	spare     []*Endpoint   // the last tick's slice, so that ticks don't allocate
+	interval  time.Duration // until the next tick; 0 if none is due
+	timer     *time.Timer
+}
+
+func startWorker(d *device, channel provider.Channel, vector int) *worker {
+	w := &worker{group: d.group, channel: channel, vector: vector, endpoints: map[uint64]*Endpoint{}}
+	w.timer = time.AfterFunc(time.Hour, w.tick)
+	w.timer.Stop()
+	go func() { d.failAll(w.run()) }()
+	return w
+}
+
+func (w *worker) run() error {
+	tags := make([]uint64, 64)
+	for {
+		n, err := w.channel.Next(tags)
+		if err != nil {
+			return err
+		}
+		for _, tag := range tags[:n] {
+			if e := w.find(tag); e != nil {
+				e.onCompletionEvent()
+			}
+		}
+	}
+}
+
+// pollOnTimer has the worker call e.onTick from now on, until that returns false.
+func (w *worker) pollOnTimer(e *Endpoint) {
+	w.group.onTimer.Add(1)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.onTimer = append(w.onTimer, e)
+	if w.interval != minTickInterval {
+		w.interval = minTickInterval
+		w.timer.Reset(w.interval)
+	}
+}
+
+func (w *worker) tick() {
+	w.mu.Lock()
+	due := w.onTimer
+	w.onTimer, w.spare = w.spare, nil
+	w.mu.Unlock()
+
+	kept := slices.DeleteFunc(due, func(e *Endpoint) bool { return !e.onTick() })
+
+	// Each endpoint on a timer has a caller that is polling it. Unless they leave one
+	// processor for the tick and one for everything else, a tick interrupts a caller.
+	// The interval then doubles for as long as no endpoint joins.
+	callers := w.group.onTimer.Add(int64(len(kept) - len(due)))
+	crowded := int(callers)+2 > runtime.GOMAXPROCS(0)
+
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if crowded && len(w.onTimer) == 0 {
+		w.interval = min(2*max(w.interval, minTickInterval), maxTickInterval)
+	} else {
+		w.interval = minTickInterval
+	}
+	w.onTimer = append(w.onTimer, kept...)
+	clear(kept)
+	if w.spare = kept[:0]; len(w.onTimer) == 0 {
+		w.interval = 0
+		return
+	}
+	w.timer.Reset(w.interval)
+}
+
+func (w *worker) add(e *Endpoint) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.endpoints[e.tag] = e
+}
+
+func (w *worker) remove(e *Endpoint) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	delete(w.endpoints, e.tag)
+}
+
+func (w *worker) find(tag uint64) *Endpoint {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.endpoints[tag]
+}
+
+func (w *worker) all() []*Endpoint {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return slices.Collect(maps.Values(w.endpoints))
+}
+
+func (w *worker) load() int {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return len(w.endpoints)
+}

@@ -1,0 +1,88 @@
+package mem
+
+import (
+	"fmt"
+	"maps"
+	"syscall"
+
+	"github.com/sdpnet/sdpnet/bufpool"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
+	"github.com/sdpnet/sdpnet/verbs"
+)
+
+// A PoolSpec names one of the pools that the connections on a device share.
+type PoolSpec struct {
+	Share         Share
+	Size, PerSlab int
+}
+
+type poolKey struct {
+	pd provider.PD
+	PoolSpec
+}
+
+// Pool returns a pool in the client's protection domain. The peer has no access to it.
+func (c *Client) Pool(spec PoolSpec) *bufpool.Pool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	key := poolKey{c.pd, spec}
+	if c.pools[key] == nil {
+		c.pools[key] = bufpool.NewPool(c.shares[spec.Share], c.registerFunc(key), spec.Size, spec.PerSlab)
+	}
+	return c.pools[key]
+}
+
+// Trim frees the slabs that no connection uses.
+func (m *Manager) Trim() {
+	m.mu.Lock()
+	pools := maps.Clone(m.pools)
+	m.mu.Unlock()
+	for _, p := range pools {
+		p.Trim()
+	}
+}
+
+// ClosePools frees the pools of a protection domain that has no client left.
+func (m *Manager) ClosePools(pd provider.PD) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for key, p := range m.pools {
+		if key.pd == pd {
+			_ = p.Close() // fails only on a device that is gone
+			delete(m.pools, key)
+		}
+	}
+}
+
+var errAccountSpent = fmt.Errorf("the process's memory limit leaves no more for buffers: %w", syscall.ENOMEM)
+
+// registerFunc returns the function that registers a pool's slabs. In a confined
+// process it charges those of growth buffers to the account.
+func (m *Manager) registerFunc(key poolKey) bufpool.RegisterFunc {
+	return func(slab []byte) (bufpool.Registration, error) {
+		if key.Share == Base || !m.account.Confined() {
+			return key.pd.Register(slab, verbs.AccessLocal)
+		}
+		size := int64(len(slab))
+		if m.growth.Used() > m.Portion(growthPortion) || !m.account.Take(size) { // Used includes this slab
+			return nil, errAccountSpent
+		}
+		r, err := key.pd.Register(slab, verbs.AccessLocal)
+		if err != nil {
+			m.account.Return(size)
+			return nil, err
+		}
+		return chargedRegistration{r, m.account, size}, nil
+	}
+}
+
+type chargedRegistration struct {
+	bufpool.Registration
+	account Account
+	size    int64
+}
+
+func (r chargedRegistration) Close() error {
+	defer r.account.Return(r.size)
+	return r.Registration.Close()
+}

@@ -1,0 +1,128 @@
+package rdma
+
+import (
+	"context"
+
+	"github.com/sdpnet/sdpnet/bufpool"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/endpoint"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/mem"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
+	"github.com/sdpnet/sdpnet/verbs"
+)
+
+// recvID is the work request id of every receive. Those of sends fit in 32 bits.
+const recvID = 1 << 63
+
+// An sdpConn is the native protocol, SDP's buffered copy. Its machine decides what
+// may be sent and granted, and the sdpConn holds the bytes and does the posting.
+type sdpConn struct {
+	ep     *endpoint.Endpoint
+	qp     provider.QP
+	mem    *mem.Client
+	m      sdpwire.Machine
+	hello  *sdpwire.Hello // the dialler's, on the acceptor only
+	closed bool           // by the program, so what arrives is dropped
+
+	base    bufpool.Buffer
+	small   [baseRecvs + baseSends]buffer // the parts of base
+	holding bool                          // the memory manager calls Shrink
+
+	window window // used only if the process is confined
+	in     inbox
+	out    outbox
+}
+
+func (c *sdpConn) Open(ctx context.Context, ep *endpoint.Endpoint) (params verbs.ConnParams, err error) {
+	c.ep, c.mem, c.m = ep, ep.Memory(), sdpwire.NewMachine(&sdpwire.Standard)
+	c.in.overflow.chunks = &largeChunks
+	if c.mem.Confined() {
+		c.m.SetWindowLimit(ownWindow)
+		c.in.overflow.chunks = &smallChunks
+	}
+	if err := c.mem.Reclaim(ctx, c.takeBase); err != nil {
+		return params, err
+	}
+	if c.qp, err = ep.NewQP(ctx, nil, verbs.QPConfig{SendDepth: sendSlots, RecvDepth: maxRecvs}); err != nil {
+		return params, err
+	}
+	c.out.inline = min(c.qp.Inline(), len(c.out.scratch))
+	if err := c.repost(); err != nil {
+		return params, err
+	}
+	kind := sdpwire.KindHello
+	if c.hello != nil {
+		kind = sdpwire.KindHelloAck
+		c.m.Start(*c.hello)
+	}
+	// Credits alone prevent overrun, so a missing receive is a fault, and RNRRetry stays 0.
+	return verbs.ConnParams{PrivateData: c.m.Hello(kind).Bytes(), Retry: endpoint.Retries}, nil
+}
+
+func (c *sdpConn) Established(reply []byte) error {
+	if c.hello != nil {
+		return nil
+	}
+	hello, err := sdpwire.ParseHello(reply, sdpwire.KindHelloAck)
+	if err == nil {
+		c.m.Start(hello)
+	}
+	return err
+}
+
+func (c *sdpConn) Complete(done *verbs.Completion) error {
+	if done.ID == recvID {
+		return c.received(int(done.Len))
+	}
+	c.sent(uint32(done.ID))
+	return nil
+}
+
+func (c *sdpConn) Advance() error {
+	if c.mem.Confined() && !c.closed {
+		c.fitWindow()
+	}
+	low := c.m.PeerLowOnCredit()
+	if low && !c.ep.ReaderExpected() {
+		c.spill() // credit must not depend on the program's reading
+	}
+	if low || c.postable() >= lateRepost {
+		if err := c.repost(); err != nil {
+			return err
+		}
+	}
+	return c.send()
+}
+
+func (c *sdpConn) Is(condition endpoint.Condition) bool {
+	switch condition {
+	case endpoint.Readable:
+		return c.m.Unread() > 0 || c.m.PeerEnded()
+	case endpoint.Writable:
+		return c.m.Available() > 0 && !c.out.needBuffer
+	case endpoint.Unsent:
+		return c.m.Buffered() > 0
+	case endpoint.Confirmed:
+		return c.m.Started() // the first message shows that the dialler has not fallen back to TCP
+	}
+	return c.m.Delivered()
+}
+
+func (c *sdpConn) Close(reset bool) {
+	if reset {
+		c.end(sdpwire.KindAbort)
+	} else {
+		c.end(sdpwire.KindDisConn)
+	}
+	c.closed = true
+	for c.in.segments.len() > 0 {
+		c.recycle(c.in.segments.pop().buf)
+	}
+	if !c.in.lent {
+		c.in.overflow.head, c.in.overflow.tail = nil, nil
+	}
+}
+
+// end queues the last message. A send completion on iWARP shows only that the local
+// device's TCP has the bytes, so there the peer must acknowledge it.
+func (c *sdpConn) end(kind sdpwire.Kind) { c.m.End(kind, c.ep.Device().IWARP()) }

@@ -1,0 +1,199 @@
+package rdma
+
+import (
+	"github.com/sdpnet/sdpnet/bufpool"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/mem"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
+)
+
+// Every connection owns one base block, which is all that it needs to make
+// progress: its smallest receives, a few send buffers of the same size, and a
+// header for each send slot in case the device can't send one inline. The counts
+// of receives and slots are those of sdpwire.Standard.
+const (
+	smallSize = 512
+	baseRecvs = 12
+	baseSends = 3
+	sendSlots = 16
+	maxRecvs  = 20
+	baseSize  = (baseRecvs+baseSends)*smallSize + sendSlots*sdpwire.HeaderLen
+
+	topClass = sdpwire.Class(sdpwire.Classes - 1)
+)
+
+// A slab holds 64 to 256 KiB. That spreads the cost of a registration over several
+// buffers, and pins little that nobody uses.
+var (
+	basePool = mem.PoolSpec{Share: mem.Base, Size: baseSize, PerSlab: 8}
+	perSlab  = [sdpwire.Classes]int{1: 16, 2: 8, 3: 4}
+)
+
+// A buffer is registered memory for one message.
+type buffer struct {
+	data   []byte
+	lkey   uint32
+	class  sdpwire.Class
+	pooled bufpool.Buffer // unless it is part of the base block, as all of class 0 are
+}
+
+// A bufferCache keeps one direction's free buffers, so that steady traffic never
+// touches a shared pool.
+type bufferCache struct {
+	mem      *mem.Client
+	share    mem.Share
+	free     [sdpwire.Classes][]*buffer
+	owned    [sdpwire.Classes]int // taken from the pools, whether free or in use
+	limit    sdpwire.Class        // lowered when a pool has no buffer, until the next tick
+	refusals uint64
+}
+
+func (s *bufferCache) pool(c sdpwire.Class) *bufpool.Pool {
+	return s.mem.Pool(mem.PoolSpec{Share: s.share, Size: c.BufferSize(), PerSlab: perSlab[c]})
+}
+
+func (s *bufferCache) pop(c sdpwire.Class) *buffer {
+	n := len(s.free[c])
+	if n == 0 {
+		return nil
+	}
+	b := s.free[c][n-1]
+	s.free[c] = s.free[c][:n-1]
+	return b
+}
+
+func (s *bufferCache) push(b *buffer) { s.free[b.class] = append(s.free[b.class], b) }
+
+// grow takes a buffer from a pool, or returns nil and lowers the limit.
+func (s *bufferCache) grow(c sdpwire.Class) *buffer {
+	b, err := s.pool(c).Get()
+	if err != nil {
+		s.mem.Trim() // the pools of other classes may have empty slabs
+		b, err = s.pool(c).Get()
+	}
+	if err != nil {
+		s.limit = c - 1
+		s.refusals++
+		return nil
+	}
+	s.owned[c]++
+	return &buffer{data: b.Bytes()[:c.BufferSize()], lkey: b.LKey(), class: c, pooled: b}
+}
+
+// release returns the free buffers of a class to their pool.
+func (s *bufferCache) release(c sdpwire.Class) {
+	for c > 0 && len(s.free[c]) > 0 {
+		s.pool(c).Put(s.pop(c).pooled)
+		s.owned[c]--
+	}
+}
+
+func (s *bufferCache) needsTicks() bool {
+	return s.owned != [sdpwire.Classes]int{} || s.limit < topClass
+}
+
+// maxClass returns the largest class of which depth[class] buffers fit in the
+// connection's allowance. Unless the allowance is 0, that is at least class 1, since
+// the first step costs little and gains most.
+func (s *bufferCache) maxClass(depth *[sdpwire.Classes]int) sdpwire.Class {
+	c, allowance := s.limit, s.mem.Allowance()
+	if allowance == 0 {
+		return 0
+	}
+	for c > 1 && int64(depth[c]*c.BufferSize()) > allowance {
+		c--
+	}
+	return c
+}
+
+// minSendDepth is how many send buffers of a class it takes to keep the device busy
+// while the program fills the next. With fewer, a smaller class is faster.
+var minSendDepth = [sdpwire.Classes]int{4, 4, 4, 4}
+
+func (c *sdpConn) maxSendClass() sdpwire.Class { return c.out.cache.maxClass(&minSendDepth) }
+
+func (c *sdpConn) limitRecvClass() { c.m.SetMaxRecvClass(c.in.cache.maxClass(&sdpwire.Standard.Depth)) }
+
+func (c *sdpConn) takeBase() (err error) {
+	if c.base, err = c.mem.Pool(basePool).Get(); err != nil {
+		return err
+	}
+	c.in.cache = bufferCache{mem: c.mem, share: mem.RecvGrowth, limit: topClass}
+	c.out.cache = bufferCache{mem: c.mem, share: mem.SendGrowth, limit: topClass}
+	for i := range c.small {
+		c.small[i] = buffer{data: c.base.Bytes()[i*smallSize:][:smallSize], lkey: c.base.LKey()}
+		if i < baseRecvs {
+			c.in.cache.push(&c.small[i])
+		} else {
+			c.out.cache.push(&c.small[i])
+		}
+	}
+	return nil
+}
+
+// slotHeader returns registered room for the header of send request id.
+func (c *sdpConn) slotHeader(id uint32) []byte {
+	return c.base.Bytes()[len(c.small)*smallSize+int(id%sendSlots)*sdpwire.HeaderLen:][:sdpwire.HeaderLen]
+}
+
+func (c *sdpConn) setHolding(holding bool) {
+	if holding != c.holding {
+		c.holding = holding
+		c.mem.SetHolding(c, holding)
+	}
+}
+
+// Shrink implements mem.Holder. It is the one method that takes the lock itself.
+func (c *sdpConn) Shrink(recall bool) {
+	c.ep.Do(func() {
+		c.shrink(recall)
+		c.ep.Poll() // which tells the peer to use up the larger receives
+		c.ep.Flush()
+	})
+}
+
+func (c *sdpConn) shrink(recall bool) {
+	if !recall {
+		c.m.Tick()
+		c.window.tick()
+	}
+	c.in.cache.limit, c.out.cache.limit = topClass, topClass
+	c.limitRecvClass()
+	if recall || c.m.RecvClass() == 0 {
+		c.spill()
+	}
+	for k := range sdpwire.Class(sdpwire.Classes) {
+		if k != c.m.RecvClass() {
+			c.in.cache.release(k)
+		}
+		if recall || !c.out.used[k] || k > c.maxSendClass() {
+			c.out.cache.release(k)
+		}
+	}
+	c.out.used = [sdpwire.Classes]bool{}
+	c.setHolding(c.m.RecvClass() > 0 || c.m.NeedsLargeRecvs() ||
+		c.in.cache.needsTicks() || c.out.cache.needsTicks() || c.window.needsTicks())
+}
+
+func (c *sdpConn) Release() (unread int) {
+	if c.base.Bytes() == nil {
+		return 0
+	}
+	c.spill()
+	for c.in.posted.len() > 0 {
+		c.in.cache.push(c.in.posted.pop())
+	}
+	for _, b := range append(c.out.inFlight[:], c.out.open) {
+		if b != nil {
+			c.out.cache.push(b)
+		}
+	}
+	for k := range sdpwire.Class(sdpwire.Classes) {
+		c.in.cache.release(k)
+		c.out.cache.release(k)
+	}
+	c.mem.Pool(basePool).Put(c.base)
+	c.mem.SetHolding(c, false) // even if it was not, for the tick that frees empty slabs
+	return c.m.Unread()
+}
+
+func (c *sdpConn) MemoryStalls() uint64 { return c.in.cache.refusals + c.out.cache.refusals }

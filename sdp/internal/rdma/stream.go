@@ -1,0 +1,255 @@
+package rdma
+
+import (
+	"context"
+	"io"
+	"net/netip"
+
+	"github.com/sdpnet/sdpnet/internal/settings"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/endpoint"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
+	"github.com/sdpnet/sdpnet/verbs"
+)
+
+// A protocol holds a connection's bytes and turns them into work requests. The
+// endpoint drives it when completions arrive, and the stream when the program calls.
+// All methods but Open are called with the endpoint's lock held, and none of those blocks.
+type protocol interface {
+	endpoint.Handler
+	receiver
+	sender
+
+	// Open gets memory, makes the queue pair, posts receives and returns our side of
+	// the handshake. Nothing else uses the protocol meanwhile. Release is called in the
+	// end even if Open fails.
+	Open(ctx context.Context, ep *endpoint.Endpoint) (verbs.ConnParams, error)
+	// Close queues the end of the connection, in good order or as a reset.
+	Close(reset bool)
+	// MemoryStalls counts the times that the protocol wanted more memory and got none.
+	MemoryStalls() uint64
+}
+
+// A receiver is the half of a protocol that holds unread bytes.
+type receiver interface {
+	Unread() int
+	// Next returns the oldest unread bytes that lie together.
+	Next() []byte
+	// Lend is Next for bytes that must stay where they are until Consume. It reports
+	// whether they are in registered memory, which they never are once the endpoint is down.
+	Lend() (data []byte, registered bool)
+	// Consume drops the first n of the bytes that Next or Lend returned.
+	Consume(n int)
+	// Idle may post receives, because the reader has nothing better to do.
+	Idle() error
+	SetReadBuffer(n int)
+}
+
+// A sender is the half of a protocol that holds accepted bytes. Write and Reserve
+// are called only while the endpoint is up.
+type sender interface {
+	// Write accepts what it can of p, and posts each message that is ready. With retry,
+	// p is the rest of a write that has stalled, and the endpoint has just been polled.
+	Write(p []byte, retry bool) (int, error)
+	// Stall says that the writer has run out of credit, send slots or buffers.
+	Stall()
+	// Push has the next Advance post the bytes that were waiting for more to join them.
+	Push()
+	// Reserve lends out room for a message of its own, or returns none. Commit ends
+	// the loan, and accepts its first n bytes.
+	Reserve() []byte
+	Commit(n int)
+	// CloseWrite queues the end of the stream, unless the connection has failed.
+	CloseWrite() error
+	// WriteErr returns why no more bytes will be accepted, or nil.
+	WriteErr() error
+}
+
+// A stream is the [transport.Stream] of both protocols. It takes the endpoint's lock,
+// decides when to poll, and keeps registered memory alive for as long as it is lent.
+type stream struct {
+	ep       *endpoint.Endpoint
+	protocol protocol
+	kind     settings.Transport
+	lent     int  // the length of the loan that Peek made
+	holding  bool // that loan has a hold on the endpoint
+	stalls   uint64
+}
+
+// Open implements cm.Conn.
+func (s *stream) Open(ctx context.Context, ep *endpoint.Endpoint) (verbs.ConnParams, error) {
+	s.ep = ep
+	if err := ep.Attach(ctx, s.protocol); err != nil {
+		return verbs.ConnParams{}, err
+	}
+	return s.protocol.Open(ctx, ep)
+}
+
+// next returns the oldest unread bytes, polling if there are none. It returns an
+// error if no more can come.
+func (s *stream) next() ([]byte, error) {
+	if data := s.protocol.Next(); len(data) > 0 {
+		return data, nil
+	}
+	s.ep.NoteRead()
+	s.protocol.Push() // the program may be waiting for the answer to those bytes
+	s.ep.Poll()
+	if data := s.protocol.Next(); len(data) > 0 {
+		return data, nil
+	}
+	if s.protocol.Is(endpoint.Readable) {
+		return nil, io.EOF
+	}
+	if s.ep.Err() == nil {
+		s.ep.Check(s.protocol.Idle())
+	}
+	return nil, s.ep.Err()
+}
+
+func (s *stream) Read(p []byte) (n int, err error) {
+	s.ep.Lock()
+	defer s.ep.Unlock()
+	data, err := s.next()
+	if len(data) == 0 {
+		return 0, err
+	}
+	for ; len(data) > 0; data = s.protocol.Next() {
+		copied := copy(p[n:], data)
+		s.protocol.Consume(copied)
+		if n += copied; n == len(p) {
+			break
+		}
+	}
+	s.ep.Advance()
+	return n, nil
+}
+
+func (s *stream) Peek() ([]byte, error) {
+	s.ep.Lock()
+	defer s.ep.Unlock()
+	data, err := s.next()
+	if len(data) == 0 {
+		return nil, err
+	}
+	if data, s.holding = s.protocol.Lend(); s.holding {
+		s.ep.Hold()
+	}
+	s.lent = len(data)
+	return data, nil
+}
+
+func (s *stream) Consume(n int) {
+	s.ep.Lock()
+	defer s.ep.Unlock()
+	s.protocol.Consume(n)
+	s.ep.Advance()
+	if s.holding {
+		s.ep.Drop()
+	}
+	s.lent, s.holding = 0, false
+}
+
+func (s *stream) Write(p []byte) (int, error) {
+	s.ep.Lock()
+	defer s.ep.Unlock()
+	n := s.write(p, false)
+	if n < len(p) && s.stall() {
+		n += s.write(p[n:], true)
+	}
+	s.ep.Flush()
+	if n < len(p) {
+		return n, s.protocol.WriteErr()
+	}
+	return n, nil
+}
+
+func (s *stream) write(p []byte, retry bool) int {
+	if s.ep.Err() != nil {
+		return 0
+	}
+	n, err := s.protocol.Write(p, retry)
+	s.ep.Check(err)
+	return n
+}
+
+// stall polls for credit, slots and buffers when the writer has run out. It reports
+// whether the endpoint is still up.
+func (s *stream) stall() bool {
+	if s.ep.Err() == nil {
+		s.stalls++
+		s.protocol.Stall()
+		s.ep.Poll()
+	}
+	return s.ep.Err() == nil
+}
+
+func (s *stream) Reserve() (room []byte, err error) {
+	s.ep.Lock()
+	defer s.ep.Unlock()
+	if s.protocol.Is(endpoint.Unsent) {
+		s.protocol.Push()
+		s.ep.Advance()
+	}
+	if s.ep.Err() == nil {
+		room = s.protocol.Reserve()
+	}
+	if len(room) == 0 && s.stall() {
+		room = s.protocol.Reserve()
+	}
+	if len(room) == 0 {
+		return nil, s.protocol.WriteErr()
+	}
+	s.ep.Hold()
+	return room, nil
+}
+
+func (s *stream) Commit(n int) error {
+	s.ep.Lock()
+	defer s.ep.Unlock()
+	err := s.protocol.WriteErr()
+	if err != nil {
+		n = 0
+	}
+	s.protocol.Commit(n)
+	s.ep.Advance()
+	s.ep.Drop()
+	return err
+}
+
+func (s *stream) CloseWrite() error {
+	s.ep.Lock()
+	defer s.ep.Unlock()
+	defer s.ep.Advance()
+	return s.protocol.CloseWrite()
+}
+
+func (s *stream) Close() { s.close(false) }
+func (s *stream) Abort() { s.close(true) }
+
+func (s *stream) close(abort bool) {
+	s.ep.Lock()
+	s.ep.Poll() // bytes that have arrived count as unread
+	s.protocol.Close(abort || s.protocol.Unread() > s.lent)
+	s.ep.Close() // which unlocks
+}
+
+func (s *stream) Tune(t transport.Tuning) {
+	s.ep.Do(func() {
+		s.ep.SetKeepAlive(t.KeepAliveIdle, t.KeepAliveLimit)
+		if t.ReadBuffer > 0 {
+			s.protocol.SetReadBuffer(t.ReadBuffer)
+			s.ep.Advance()
+		}
+	})
+}
+
+func (s *stream) Stalls() (credit, memory uint64) {
+	s.ep.Lock()
+	defer s.ep.Unlock()
+	return s.stalls, s.protocol.MemoryStalls()
+}
+
+func (s *stream) Transport() settings.Transport         { return s.kind }
+func (s *stream) Ready(side transport.Side) bool        { return s.ep.Ready(side) }
+func (s *stream) Wait(side transport.Side)              { s.ep.Wait(side) }
+func (s *stream) Wake(side transport.Side)              { s.ep.Wake(side) }
+func (s *stream) Addrs() (local, remote netip.AddrPort) { return s.ep.Addrs() }
