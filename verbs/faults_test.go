@@ -39,7 +39,7 @@ func start(t *testing.T, command string) (wait func()) {
 		select {
 		case err := <-done:
 			require.NoError(t, err, command)
-		case <-time.After(patience):
+		case <-time.After(testTimeout):
 			t.Fatalf("%s did not finish", command)
 		}
 	}
@@ -62,7 +62,7 @@ func restoreDevice(t *testing.T, ip netip.Addr) {
 			_ = id.Close()
 		}
 		return err == nil
-	}, patience, 10*time.Millisecond)
+	}, testTimeout, 10*time.Millisecond)
 	require.NoError(t, m.Close())
 }
 
@@ -135,7 +135,7 @@ func inChild(t *testing.T, setup string) bool {
 	if os.Getenv("SDP_TEST_CHILD") != "" {
 		return true
 	}
-	ctx, cancel := context.WithTimeout(t.Context(), 3*patience)
+	ctx, cancel := context.WithTimeout(t.Context(), 3*testTimeout)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, "unshare", "--mount", "sh", "-ec", setup+"\nexec \"$@\"", "sh",
 		must(os.Executable())(t), "-test.v", "-test.run=^"+t.Name()+"$")
@@ -154,7 +154,7 @@ func TestMissingPieces(t *testing.T) {
 	for _, tc := range []struct {
 		name, setup string
 		want        error
-		mend        string
+		advice      string
 	}{
 		{"library", "mount --bind /dev/null /usr/lib/*/librdmacm.so.1", ErrNoLibrary, "apt install"},
 		{"provider", "mount -t tmpfs none /etc/libibverbs.d", ErrNoProvider, "ibverbs-providers"},
@@ -167,7 +167,7 @@ func TestMissingPieces(t *testing.T) {
 			}
 			_, err := Open()
 			require.ErrorIs(t, err, tc.want)
-			require.ErrorContains(t, err, tc.mend)
+			require.ErrorContains(t, err, tc.advice)
 			_, err = Devices()
 			require.ErrorIs(t, err, tc.want)
 		})

@@ -81,7 +81,7 @@ func TestWatcherReportsOverrun(t *testing.T) {
 	qp := own(id.NewQP(client.pd, cq, QPConfig{SendDepth: 1, RecvDepth: depth}))(t)
 	require.NoError(t, qp.PostRecv(make([]RecvRequest, depth)))
 	_ = id.Disconnect() // there is no peer to tell, but it flushes the receives
-	require.NoError(t, watcher.events.file.SetReadDeadline(time.Now().Add(patience)))
+	require.NoError(t, watcher.events.file.SetReadDeadline(time.Now().Add(testTimeout)))
 	require.Equal(t, AsyncEvent{Type: AsyncCQError, Tag: 77}, must(watcher.Next())(t))
 }
 
@@ -94,7 +94,7 @@ func TestChannelDrainsEveryEvent(t *testing.T) {
 		require.NoError(t, cq.Arm())
 		require.NoError(t, qp.PostRecv(make([]RecvRequest, 1)))
 		_ = id.Disconnect() // there is no peer to tell, but it flushes the receive
-		require.Eventually(t, func() bool { n, _ := cq.Poll(make([]Completion, 1)); return n == 1 }, patience, time.Millisecond)
+		require.Eventually(t, func() bool { n, _ := cq.Poll(make([]Completion, 1)); return n == 1 }, testTimeout, time.Millisecond)
 		require.NoError(t, qp.Close()) // waits for the device to finish with it
 	}
 	tags := make([]uint64, 8)
@@ -111,7 +111,7 @@ func TestCloseWakesNext(t *testing.T) {
 	stacks := make([]byte, 1<<20)
 	require.Eventually(t, func() bool {
 		return bytes.Count(stacks[:runtime.Stack(stacks, true)], []byte("[IO wait")) == 3
-	}, patience, time.Millisecond, "each must park in Go's poller")
+	}, testTimeout, time.Millisecond, "each must park in Go's poller")
 	require.NoError(t, m.Close())
 	require.NoError(t, watcher.Close())
 	require.NoError(t, client.channel.Close())
