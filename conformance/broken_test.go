@@ -134,7 +134,7 @@ func leaksDescriptor(c net.Conn) net.Conn {
 type fault struct {
 	spoil            func(*Network)
 	subtest, message string
-	test, settling   time.Duration // shorter patience, for a fault that only waiting shows
+	test, settling   time.Duration // shorter timeouts, for a fault that only waiting shows
 }
 
 func faults() map[string]fault {
@@ -269,8 +269,8 @@ func TestSpoiled(t *testing.T) {
 	if reason := os.Getenv(differenceVariable); reason != "" {
 		n.Differences = map[string]string{f.subtest: reason}
 	}
-	usual := patienceFor(n)
-	run(t, n, patience{test: cmp.Or(f.test, usual.test), settling: cmp.Or(f.settling, usual.settling)})
+	usual := timeoutsFor(n)
+	run(t, n, timeouts{test: cmp.Or(f.test, usual.test), settling: cmp.Or(f.settling, usual.settling)})
 }
 
 func runSpoiled(t *testing.T, name string, env ...string) (output string, exitCode int) {

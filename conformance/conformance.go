@@ -35,7 +35,7 @@ type Network struct {
 	// Check, if set, is called on both ends of every connection, for example to
 	// assert its transport. It may call t.Fatal. The peer may already be gone.
 	Check func(t *testing.T, c net.Conn)
-	// Slow gives smaller counts and longer patience, for an emulated machine.
+	// Slow gives smaller counts and longer timeouts, for an emulated machine.
 	// The -short flag gives the smaller counts alone.
 	Slow bool
 	// Differences maps the name of a subtest of [Run], such as "CloseRead", to
@@ -51,21 +51,21 @@ type Network struct {
 // changes GOMAXPROCS, so do not call Run in parallel with other tests.
 func Run(t *testing.T, n Network) {
 	t.Helper()
-	run(t, n, patienceFor(n))
+	run(t, n, timeoutsFor(n))
 }
 
-// patience is how long the suite waits before it calls something a failure.
-type patience struct {
+// timeouts are how long the suite waits before it calls something a failure.
+type timeouts struct {
 	test     time.Duration // for a test to end
 	settling time.Duration // for a condition that is polled
 }
 
-func patienceFor(n Network) patience {
+func timeoutsFor(n Network) timeouts {
 	limit := time.Minute
 	if n.Slow {
 		limit *= 5
 	}
-	return patience{test: limit, settling: limit / 2}
+	return timeouts{test: limit, settling: limit / 2}
 }
 
 // A test is one subtest of Run.
@@ -94,7 +94,7 @@ func subtestNames(tests []test) []string {
 	return names
 }
 
-func run(t *testing.T, n Network, p patience) {
+func run(t *testing.T, n Network, limits timeouts) {
 	t.Helper()
 	tests := allTests()
 	if n.Host == "" {
@@ -112,7 +112,7 @@ func run(t *testing.T, n Network, p patience) {
 	}
 	runTest := func(tc test) {
 		subtest(tc.name, func(t *testing.T) {
-			s := newScope(t, n, p)
+			s := newScope(t, n, limits)
 			defer s.end()
 			s.supervise(func() { tc.body(s) })
 		})
@@ -132,7 +132,7 @@ func run(t *testing.T, n Network, p patience) {
 			f()
 		})
 	}
-	together(func() { subtest(nettestName, func(t *testing.T) { runNettest(t, n, p) }) })
+	together(func() { subtest(nettestName, func(t *testing.T) { runNettest(t, n, limits) }) })
 	for _, tc := range tests {
 		if !tc.alone {
 			together(func() { runTest(tc) })

@@ -12,16 +12,18 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 	"golang.org/x/net/nettest"
+
+	"github.com/sdpnet/sdpnet/internal/testkit"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-// tcp is the oracle.
+// tcp returns package net, whose behaviour the suite must accept.
 func tcp(t *testing.T) Network {
 	if runtime.GOOS != "linux" {
 		t.Skip("the suite expects the results of Linux's TCP")
 	}
-	return Network{Listen: net.Listen, Dial: new(net.Dialer).DialContext, Slow: os.Getenv("SDP_TEST_GUEST") != ""}
+	return Network{Listen: net.Listen, Dial: new(net.Dialer).DialContext, Slow: testkit.InGuest()}
 }
 
 func TestSubtestNamesAreKept(t *testing.T) {

@@ -170,7 +170,8 @@ func writeTo(s *scope) {
 	s.verify(sink.Bytes(), 0)
 }
 
-// Close does not wait for the sink, nor take away the bytes that it holds.
+// Close does not wait for WriteTo's destination, and the slice that the destination
+// was given stays valid.
 func writeToSlowSink(s *scope) {
 	a, b := s.pair()
 	entered, release := make(chan struct{}), make(chan struct{})
@@ -194,7 +195,7 @@ func writeToSlowSink(s *scope) {
 	s.wantCount("WriteTo", n, 1)
 }
 
-// endless reads the pattern, and counts.
+// endless is a source of the pattern that counts the bytes it has given.
 type endless struct{ sent atomic.Int64 }
 
 func (e *endless) Read(p []byte) (int, error) {

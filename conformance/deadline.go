@@ -110,7 +110,7 @@ func deadlineLifted(s *scope, next time.Time) {
 		s.settle()
 		s.ok("SetDeadline", a.SetDeadline(next))
 		if !time.Now().Before(first) {
-			continue // this goroutine ran too late for either result to be wrong
+			continue // The old deadline has already passed, so either result would be right.
 		}
 		s.sleep(time.Until(first) + 2*s.moment())
 		r.pending("Read under a deadline that was lifted")

@@ -16,7 +16,7 @@ func loadTests() []test {
 		{name: "BothDirectionsSaturated", body: func(s *scope) { saturate(s, s.count(32<<20, 2<<20)) }},
 		{name: "StalledReaders", body: stalledReaders},
 		{name: "ManyDials", body: manyDials},
-		// Alone, so that the ends really park and no other traffic wakes them.
+		// This runs alone, so that the ends really sleep and no other traffic wakes them.
 		{name: "RoundTripsWithPauses", body: roundTripsWithPauses, alone: true},
 		{name: "SingleProcessor", body: singleProcessor, alone: true},
 	}
@@ -50,7 +50,7 @@ func stalledReaders(s *scope) {
 	readers, writers, floods := make([]net.Conn, n), make([]net.Conn, n), make([]*flood, n)
 	for i := range n {
 		readers[i], writers[i] = s.connect(ln)
-		// Left to itself, TCP would hold some 400 MiB here.
+		// With its default buffer sizes, TCP would hold some 400 MiB here.
 		if c, ok := writers[i].(interface{ SetWriteBuffer(bytes int) error }); ok {
 			s.ok("SetWriteBuffer", c.SetWriteBuffer(128<<10))
 		}
@@ -122,8 +122,8 @@ func singleProcessor(s *scope) {
 		before := runtime.GOMAXPROCS(1)
 		t.Cleanup(func() { runtime.GOMAXPROCS(before) })
 	})
-	// An end that spins until it is preempted takes 10 ms a turn, and so runs
-	// out of patience in a full run.
+	// An end that spins until it is preempted takes 10 ms a turn, which makes
+	// a full run time out.
 	roundTrips(s, s.count(1000, 50), 0)
 	saturate(s, s.count(4<<20, 512<<10))
 }

@@ -8,9 +8,9 @@ import (
 	"golang.org/x/net/nettest"
 )
 
-func runNettest(t *testing.T, n Network, p patience) {
+func runNettest(t *testing.T, n Network, limits timeouts) {
 	nettest.TestConn(t, func() (c1, c2 net.Conn, stop func(), err error) {
-		s := newScope(t, n, p)
+		s := newScope(t, n, limits)
 		t.Cleanup(s.end) // for a failure before nettest has stop
 		s.supervise(func() { c1, c2 = s.pair() })
 		abandoned := make(chan struct{})

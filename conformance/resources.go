@@ -46,7 +46,7 @@ func (s *scope) startChild() string {
 	s.ok("making a pipe", err)
 	s.ok("starting a child", cmd.Start())
 	s.own(closerFunc(cmd.Wait))
-	// After an echo, exec has closed all that it is going to.
+	// Once the child has echoed a byte, exec has closed the close-on-exec descriptors.
 	s.send(in, 0, 1)
 	s.receive(out, 0, 1)
 	return strconv.Itoa(cmd.Process.Pid)
@@ -77,7 +77,8 @@ func metric(name string) int {
 }
 
 func idleConnections(s *scope) {
-	// Spare threads left by earlier tests hide new users from the first count.
+	// A blocked Read may take a spare thread that an earlier test left, which the count
+	// of threads would not show. So goroutines in system calls are counted too.
 	const threads, inSyscalls = "/sched/threads/total:threads", "/sched/goroutines/not-in-go:goroutines"
 	ln := s.listen()
 	s.exchange(s.connect(ln))

@@ -12,6 +12,8 @@ import (
 	"sync"
 	"testing"
 	"time"
+
+	"github.com/sdpnet/sdpnet/internal/testkit"
 )
 
 // A scope owns one test's goroutines and connections.
@@ -22,7 +24,7 @@ import (
 type scope struct {
 	t        *testing.T
 	network  Network
-	patience patience
+	timeouts timeouts
 
 	ctx      context.Context // done when the test is over
 	cancel   context.CancelFunc
@@ -33,15 +35,15 @@ type scope struct {
 	closers []io.Closer
 }
 
-func newScope(t *testing.T, n Network, p patience) *scope {
+func newScope(t *testing.T, n Network, limits timeouts) *scope {
 	ctx, cancel := context.WithCancel(context.Background())
-	return &scope{t: t, network: n, patience: p, ctx: ctx, cancel: cancel, requests: make(chan func())}
+	return &scope{t: t, network: n, timeouts: limits, ctx: ctx, cancel: cancel, requests: make(chan func())}
 }
 
 // supervise runs body in a new goroutine and serves it until it returns.
 func (s *scope) supervise(body func()) {
 	c := s.spawn(body)
-	limit := time.NewTimer(s.patience.test)
+	limit := time.NewTimer(s.timeouts.test)
 	defer limit.Stop()
 	for {
 		select {
@@ -50,7 +52,7 @@ func (s *scope) supervise(body func()) {
 		case f := <-s.requests:
 			f()
 		case <-limit.C:
-			s.t.Fatalf("stuck: the test has not ended after %v\n%s", s.patience.test, goroutines())
+			s.t.Fatalf("stuck: the test has not ended after %v\n%s", s.timeouts.test, goroutines())
 		}
 	}
 }
@@ -70,7 +72,7 @@ func (s *scope) end() {
 		s.wg.Wait()
 		close(done)
 	}()
-	limit := s.patience.test
+	limit := s.timeouts.test
 	if s.t.Failed() {
 		limit /= 10
 	}
@@ -201,8 +203,8 @@ func (s *scope) each(n int, f func(i int)) {
 
 func (s *scope) sleep(d time.Duration) { await(s, time.After(d)) }
 
-// moment is usually enough for a call to block or for bytes to arrive. When it
-// is not, a test sees less than it could, but never fails for that.
+// moment is usually long enough for a call to block or for bytes to arrive. If it
+// is too short, a test may miss a fault, but it never fails for that reason.
 func (s *scope) moment() time.Duration {
 	if s.network.Slow {
 		return 100 * time.Millisecond
@@ -212,14 +214,13 @@ func (s *scope) moment() time.Duration {
 
 func (s *scope) settle() { s.sleep(s.moment()) }
 
-// eventually polls f until it has no complaint.
+// eventually polls f until it returns nil.
 func (s *scope) eventually(f func() error) {
-	limit := time.Now().Add(s.patience.settling)
-	for err := f(); err != nil; err = f() {
-		if time.Now().After(limit) {
-			s.fatalf("still after %v: %v", s.patience.settling, err)
-		}
-		s.settle()
+	if err := testkit.Poll(s.timeouts.settling, func() error {
+		s.settle() // This also ends the goroutine if the test is over.
+		return f()
+	}); err != nil {
+		s.fatalf("still after %v: %v", s.timeouts.settling, err)
 	}
 }
 
@@ -242,7 +243,8 @@ func (s *scope) listenOn(address string) net.Listener {
 	return ln
 }
 
-// adopt takes charge of one end of a new connection.
+// adopt runs Network.Check on one end of a new connection, and has it closed when
+// the test ends.
 func (s *scope) adopt(c net.Conn) net.Conn {
 	s.own(c)
 	if s.network.Check != nil {

@@ -49,7 +49,7 @@ func sliceAfterWrite(s *scope, a, b net.Conn) {
 	}
 	s.receive(b, 0, off)
 
-	// A transport may lend out only large slices.
+	// A transport may send from the caller's slice only when that is large.
 	const large = 1 << 20
 	from := off
 	s.all(func() { writeAndReuse(large) }, func() { s.receive(b, from, large) })
@@ -70,7 +70,7 @@ func concurrentWrites(s *scope) {
 		frames = append(frames, frame)
 		writers = append(writers, s.spawn(func() {
 			for !stop.Load() {
-				// Counted first: the first frame to be sent may not fit.
+				// The frame is counted before its Write, because even the first may block.
 				if sent.Add(int64(size)) > maxBuffered {
 					s.fatalf("Write never blocks")
 				}
@@ -198,7 +198,7 @@ func writeBeforePeerReads(s *scope, a, b net.Conn) {
 	s.receive(b, 0, size*writes)
 }
 
-// Nothing follows a header and its body that could push them out.
+// A header and its body must arrive even though no later Write flushes them.
 func smallWrites(s *scope, a, b net.Conn) {
 	for i := range s.count(100, 10) {
 		s.send(a, i, 1)

@@ -1,18 +1,15 @@
 package conformance
 
 import (
-	"bytes"
 	"io"
-	"math/rand/v2"
 	"net"
-	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/sdpnet/sdpnet/internal/testkit"
 )
 
 const (
-	// period is prime, so that no ring or buffer size hides a gap or a repeat.
-	period = 262147
 	// chunk is odd, so that a buffer is unlikely to fill at the end of a Write.
 	chunk = 100003
 
@@ -20,21 +17,9 @@ const (
 	maxBuffered = 256 << 20
 )
 
-var table = sync.OnceValue(func() []byte {
-	b := make([]byte, period)
-	_, _ = rand.NewChaCha8([32]byte{}).Read(b) // cannot fail
-	return append(b, b...)
-})
-
 // pattern returns n bytes at an offset of the endless stream that tests send.
 // They are shared, and must not be changed.
-func pattern(off, n int) []byte {
-	off %= period
-	if n <= period {
-		return table()[off : off+n : off+n]
-	}
-	return bytes.Repeat(table()[off:off+period], n/period+1)[:n]
-}
+func pattern(off, n int) []byte { return testkit.PatternAt(int64(off), n) }
 
 func (s *scope) write(w io.Writer, p []byte) {
 	n, err := w.Write(p)
@@ -50,14 +35,8 @@ func (s *scope) send(w io.Writer, off, n int) {
 }
 
 func (s *scope) verify(got []byte, off int) {
-	want := pattern(off, len(got))
-	if bytes.Equal(got, want) {
-		return
-	}
-	for i := range got {
-		if got[i] != want[i] {
-			s.fatalf("wrong byte at offset %d: got %#02x; want %#02x", off+i, got[i], want[i])
-		}
+	if err := testkit.Check(int64(off), got); err != nil {
+		s.fatalf("%v", err)
 	}
 }
 
@@ -102,8 +81,8 @@ func (s *scope) blockedRead(c net.Conn) *call {
 // A flood writes the pattern until a Write fails. Its result is the number of
 // bytes accepted, and that failure.
 //
-// Buffers can grow at any time, so no finite Write is sure to stay blocked. A
-// flood is, and what tests assert of it holds even if room appears late.
+// Buffers can grow at any time, so a single Write may stop blocking when a test
+// does not expect it. A flood just blocks again, so a test can rely on it.
 type flood struct {
 	*call
 	sent atomic.Int64

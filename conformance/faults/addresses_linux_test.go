@@ -9,6 +9,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
+	"github.com/sdpnet/sdpnet/internal/testkit/agent"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
@@ -20,7 +22,7 @@ func TestOpenConnectionsHaveDistinctAddresses(t *testing.T) {
 		ln, e := listen(t, local(tr))
 		kept := map[string]net.Addr{}
 		next := func() net.Conn {
-			c, err := e.accept(ln)
+			c, err := e.Accept(ln)
 			require.NoError(t, err)
 			if kept[c.RemoteAddr().String()] != nil {
 				c.Close()
@@ -34,12 +36,13 @@ func TestOpenConnectionsHaveDistinctAddresses(t *testing.T) {
 			kept[c.RemoteAddr().String()] = c.RemoteAddr()
 		}
 		settled := false
-		comeAndGo := func(near net.Conn) {
+		acceptAndClose := func(near net.Conn) {
 			defer near.Close()
 			far := next()
 			defer far.Close()
-			// The listener makes a port up for a client whose own is taken. On shared memory
-			// that can happen only until it has looked at each connection that it keeps.
+			// If an open connection already has a client's port, the listener reports another
+			// port for it. On shared memory, that may happen only until the listener has
+			// checked each of its open connections for a peer that is gone.
 			if tr != sdp.RDMA && settled || kept[near.LocalAddr().String()] == nil {
 				require.Equal(t, near.LocalAddr().String(), far.RemoteAddr().String())
 			}
@@ -52,31 +55,31 @@ func TestOpenConnectionsHaveDistinctAddresses(t *testing.T) {
 			require.NoError(t, c.Close())
 		}
 		p := spawn(t)
-		tell(p, "StartDials", Crowd{e, killed})
+		startDials.Call(t, p, Dials{e, killed})
 		for range killed {
 			keep()
 		}
-		p.kill()
+		p.Kill()
 
-		// The kernel picks source ports at random, so some soon come round again.
-		// Shared memory's do so only when all have been used.
-		visitors := count(tr, 1000, 200)
-		if long && tr == sdp.SharedMemory {
-			visitors = 40_000
+		// The kernel picks source ports at random, so some are soon reused. Shared
+		// memory reuses a port only after it has used all the others.
+		clients := count(tr, 1000, 200)
+		if testkit.Long() && tr == sdp.SharedMemory {
+			clients = 40_000
 		}
-		for i := range visitors {
+		for i := range clients {
 			settled = tr == sdp.TCP || i > 100+2*len(kept)
-			c, err := e.dial(t.Context())
+			c, err := e.Dial(t.Context())
 			require.NoError(t, err)
-			comeAndGo(c)
+			acceptAndClose(c)
 		}
 
-		// Asking for a port that is taken needs no luck. The dial may fail.
+		// Binding to a port that is taken forces the clash. Such a dial may fail.
 		for _, addr := range kept {
-			d := e.dialer()
+			d := e.Dialer()
 			d.LocalAddr = addr
-			if c, err := e.checked(d.Dial(e.Network, e.Address)); err == nil {
-				comeAndGo(c)
+			if c, err := e.Checked(d.Dial(e.Network, e.Address)); err == nil {
+				acceptAndClose(c)
 			} else {
 				requireOpError(t, err, "dial", syscall.EADDRINUSE, syscall.EADDRNOTAVAIL, syscall.ECONNREFUSED)
 			}
@@ -85,11 +88,11 @@ func TestOpenConnectionsHaveDistinctAddresses(t *testing.T) {
 }
 
 func TestDialRacesWithClose(t *testing.T) {
-	race := func(t *testing.T, e Endpoint) {
+	race := func(t *testing.T, e agent.Endpoint) {
 		const diallers = 4
 		e.Any = len(e.Transports) > 1
 		for round := range count(e.Transports[0], 300, 30) {
-			ln, err := e.listen()
+			ln, err := e.Listen()
 			require.NoError(t, err)
 			target := e
 			target.Address = ln.Addr().String()
@@ -100,7 +103,7 @@ func TestDialRacesWithClose(t *testing.T) {
 					if last == 0 {
 						ln.Close()
 					}
-					c, err := target.dial(t.Context())
+					c, err := target.Dial(t.Context())
 					switch {
 					case errors.Is(err, syscall.ECONNREFUSED), errors.Is(err, syscall.ECONNRESET):
 						return nil

@@ -7,6 +7,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
+	"github.com/sdpnet/sdpnet/internal/testkit/agent"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
@@ -27,35 +29,35 @@ func TestDialsWaitQuietlyOnFullBacklog(t *testing.T) {
 		if !isolate(t) {
 			return
 		}
-		const spell = 2 * time.Second
+		const interval = 2 * time.Second
 		dials, p := count(tr, 2000, 100), spawn(t)
 		e := local(tr)
 		e.Backlog, e.KeepAlive = 8, -1
 		e = p.listen(e)
 		wait := background(t, func() error {
-			return inParallel(dials, dials, func(int) error { return visit(t, e) })
+			return inParallel(dials, dials, func(int) error { return echoOnce(t, e) })
 		})
-		awaitParked(t, "faults.visit", dials/2)
+		awaitParked(t, "faults.echoOnce", dials/2)
 		us := ourEnd(t)
 
-		// Each dial may make a first attempt, so the quiet may take a while to come.
+		// Each dial may still make its first attempt, so the process may not be quiet at once.
 		var woken int
 		var used time.Duration
-		eventually(t, func() error {
+		testkit.EventuallyNoError(t, func() error {
 			woken, used = wakeUps(), us.cpu(t)
-			time.Sleep(spell)
+			time.Sleep(interval)
 			woken, used = wakeUps()-woken, us.cpu(t)-used
-			return unless(woken <= 500, "%d waiting dials woke goroutines %d times, and used %v, in %v", dials, woken, used, spell)
+			return unless(woken <= 500, "%d waiting dials woke goroutines %d times, and used %v, in %v", dials, woken, used, interval)
 		})
-		t.Logf("%d waiting dials woke goroutines %d times, and used %v, in %v", dials, woken, used, spell)
+		t.Logf("%d waiting dials woke goroutines %d times, and used %v, in %v", dials, woken, used, interval)
 		require.Less(t, us.usage().Open, dials/2, "the backlog has no effect")
 
 		if tr == sdp.TCP {
-			p.kill() // the kernel's retries come in step, so it would take minutes to let all in
+			p.Kill() // The kernel retries all the dials at the same moments, so admitting them would take minutes.
 			require.Error(t, wait())
 			return
 		}
-		tell(p, "Echo", none)
+		agent.Echo.Call(t, p, agent.Latest)
 		require.NoError(t, wait())
 	})
 }

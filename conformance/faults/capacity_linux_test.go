@@ -8,20 +8,22 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
+	"github.com/sdpnet/sdpnet/internal/testkit/agent"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
 const (
-	// With Linux's defaults TCP takes about usualCapacity. A host that is tuned
-	// for more doesn't raise what shared memory owes beyond fullCapacity.
+	// With Linux's defaults, TCP accepts about usualCapacity bytes that nobody reads.
+	// Shared memory must match a host that is tuned for more, up to fullCapacity.
 	usualCapacity = 3_900_000
 	fullCapacity  = 4<<20 - 32<<10
 )
 
 // sendIn sends n bytes, in writes of at most the given size.
-func (f *flow) sendIn(size, n int64, limit time.Duration) (err error) {
+func sendIn(f *agent.Flow, size, n int64, limit time.Duration) (err error) {
 	for ; n > 0 && err == nil; n -= size {
-		err = f.write(min(size, n), limit)
+		err = f.SendWithin(min(size, n), limit)
 	}
 	return err
 }
@@ -29,40 +31,40 @@ func (f *flow) sendIn(size, n int64, limit time.Duration) (err error) {
 // These tests are isolated, because a process's connections share one limit.
 func TestWriterGetsAsFarAheadAsWithTCP(t *testing.T) {
 	t.Parallel()
-	// Each returns a connection that nobody reads, and what gets the peer ready to.
-	peers := map[string]func(*process, sdp.Transport) (*flow, func()){
-		"not_reading": func(p *process, tr sdp.Transport) (*flow, func()) { return p.connect(tr), func() {} },
-		"before_Accept": func(p *process, tr sdp.Transport) (*flow, func()) {
-			return newFlow(dial(p.t, p.listen(local(tr)))), func() { tell(p, "Accept", none) }
+	// Each returns a connection that nobody reads, and a function that readies the peer to read it.
+	peers := map[string]func(*process, sdp.Transport) (*agent.Flow, func()){
+		"not_reading": func(p *process, tr sdp.Transport) (*agent.Flow, func()) { return p.connect(tr), func() {} },
+		"before_Accept": func(p *process, tr sdp.Transport) (*agent.Flow, func()) {
+			return agent.NewFlow(dial(p.t, p.listen(local(tr)))), func() { p.accept() }
 		},
-		"stopped": func(p *process, tr sdp.Transport) (*flow, func()) {
+		"stopped": func(p *process, tr sdp.Transport) (*agent.Flow, func()) {
 			f := p.connect(tr)
-			p.stop()
-			return f, p.resume
+			p.Stop()
+			return f, p.Resume
 		},
-		"dialler_not_reading": func(p *process, tr sdp.Transport) (*flow, func()) {
+		"dialler_not_reading": func(p *process, tr sdp.Transport) (*agent.Flow, func()) {
 			return p.connectAs("dialler", local(tr)), func() {}
 		},
 	}
 	on(t, func(t *testing.T, tr sdp.Transport) {
-		together(t, peers, func(t *testing.T, connect func(*process, sdp.Transport) (*flow, func())) {
+		together(t, peers, func(t *testing.T, connect func(*process, sdp.Transport) (*agent.Flow, func())) {
 			if !isolate(t) {
 				return
 			}
-			for _, size := range []int64{chunk, 100} {
+			for _, size := range []int64{agent.Chunk, 100} {
 				plain, _ := connect(spawn(t), sdp.TCP)
-				require.ErrorIs(t, plain.sendIn(size, forever, 100*time.Millisecond), os.ErrDeadlineExceeded)
-				t.Logf("in writes of %d bytes TCP took %d", size, plain.sent.Load())
+				require.ErrorIs(t, sendIn(plain, size, agent.Forever, 100*time.Millisecond), os.ErrDeadlineExceeded)
+				t.Logf("in writes of %d bytes TCP took %d", size, plain.Sent())
 
 				p := spawn(t)
 				f, getReady := connect(p, tr)
-				want := min(max(plain.sent.Load(), usualCapacity), fullCapacity)
-				require.NoError(t, f.sendIn(size, want, patience), "after %d of %d bytes", f.sent.Load(), want)
+				want := min(max(plain.Sent(), usualCapacity), fullCapacity)
+				require.NoError(t, sendIn(f, size, want, testkit.Timeout), "after %d of %d bytes", f.Sent(), want)
 				require.NoError(t, f.Conn.(*sdp.Conn).CloseWrite())
 				getReady()
-				require.Equal(t, want, ask[int64](p, "Drain", none))
+				require.Equal(t, want, p.drain())
 				require.NoError(t, f.Close())
-				p.kill()
+				p.Kill()
 			}
 		})
 	}, sdp.SharedMemory)
@@ -75,10 +77,10 @@ func TestWriteEverythingBeforeReading(t *testing.T) {
 			return
 		}
 		e := spawn(t).echo(local(tr))
-		for _, c := range []struct{ size, total int64 }{{chunk, 1 << 20}, {chunk, usualCapacity}, {250, 8000 * 250}} {
-			f := newFlow(dial(t, e))
-			require.NoError(t, f.sendIn(c.size, c.total, patience), "after %d of %d bytes", f.sent.Load(), c.total)
-			require.NoError(t, errors.Join(f.receive(c.total), f.Close()))
+		for _, c := range []struct{ size, total int64 }{{agent.Chunk, 1 << 20}, {agent.Chunk, usualCapacity}, {250, 8000 * 250}} {
+			f := agent.NewFlow(dial(t, e))
+			require.NoError(t, sendIn(f, c.size, c.total, testkit.Timeout), "after %d of %d bytes", f.Sent(), c.total)
+			require.NoError(t, errors.Join(f.Receive(c.total), f.Close()))
 		}
 	}, sdp.TCP, sdp.SharedMemory)
 }
@@ -103,17 +105,17 @@ func TestBufferSizesBoundCapacity(t *testing.T) {
 				require.NoError(t, far.SetReadBuffer(s.read))
 				raise = far.SetReadBuffer
 			}
-			// As in TCP the sizes are doubled. The small ring comes on top.
+			// The sizes are doubled, as in TCP. The connection's first, small ring adds 8 KiB.
 			bound := int64(max(2*(s.read+s.write), 128<<10) + 8<<10)
-			f := newFlow(near)
-			require.NoError(t, f.send(bound/2))
-			require.ErrorIs(t, f.write(bound/2+1, 100*time.Millisecond), os.ErrDeadlineExceeded, "more than %d bytes went in", bound)
+			f := agent.NewFlow(near)
+			require.NoError(t, f.Send(bound/2))
+			require.ErrorIs(t, f.SendWithin(bound/2+1, 100*time.Millisecond), os.ErrDeadlineExceeded, "more than %d bytes went in", bound)
 
-			write := background(t, func() error { return f.send(1 << 20) })
+			write := background(t, func() error { return f.Send(1 << 20) })
 			awaitParked(t, "sdp.(*Conn).Write", 1)
 			require.NoError(t, raise(2<<20))
 			require.NoError(t, write())
-			require.NoError(t, newFlow(far).receive(f.sent.Load()))
+			require.NoError(t, agent.NewFlow(far).Receive(f.Sent()))
 		})
 	}, sdp.SharedMemory)
 }
@@ -125,23 +127,23 @@ func TestMemoryFollowsWhatIsUnread(t *testing.T) {
 			return
 		}
 		ln, e := listen(t, local(tr))
-		writer, reader := newFlow(dial(t, e)), newFlow(accept(t, ln, e))
+		writer, reader := agent.NewFlow(dial(t, e)), agent.NewFlow(accept(t, ln, e))
 		const slack = 256 << 10
 		// Far more than the capacity passes, but little of it at a time.
 		for range 200 {
-			require.NoError(t, errors.Join(writer.send(lastWords), reader.receive(lastWords)))
+			require.NoError(t, errors.Join(writer.Send(buffered), reader.Receive(buffered)))
 		}
-		require.LessOrEqual(t, sharedBytes(t, os.Getpid()), lastWords+slack)
+		require.LessOrEqual(t, sharedBytes(t, os.Getpid()), buffered+slack)
 
 		for unread := 1 << 20; unread <= 3<<20; unread += 1 << 20 {
-			require.NoError(t, writer.send(1<<20))
+			require.NoError(t, writer.Send(1<<20))
 			require.InDelta(t, unread, sharedBytes(t, os.Getpid()), slack)
 		}
-		require.NoError(t, reader.receive(3<<20))
-		eventually(t, func() error {
+		require.NoError(t, reader.Receive(3<<20))
+		testkit.EventuallyNoError(t, func() error {
 			held := sharedBytes(t, os.Getpid())
 			return unless(held <= idleSize, "%d bytes are still held", held)
 		})
-		require.NoError(t, errors.Join(writer.send(3<<20), reader.receive(3<<20)))
+		require.NoError(t, errors.Join(writer.Send(3<<20), reader.Receive(3<<20)))
 	}, sdp.SharedMemory)
 }

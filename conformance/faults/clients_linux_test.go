@@ -13,27 +13,29 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
+	"github.com/sdpnet/sdpnet/internal/testkit/agent"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
 // stallRDMA returns a stopped process that has left n handshakes half done.
-func stallRDMA(t *testing.T, server *process, e Endpoint, n int) *process {
+func stallRDMA(t *testing.T, server *process, e agent.Endpoint, n int) *process {
 	t.Helper()
 	client := spawn(t)
-	server.stop()
-	tell(client, "StartDials", Crowd{e, n})
-	eventually(t, func() error {
-		objects, err := run("rdma res show cm_id")
+	server.Stop()
+	startDials.Call(t, client, Dials{e, n})
+	testkit.EventuallyNoError(t, func() error {
+		objects, err := agent.Output("rdma res show cm_id")
 		return errors.Join(err, unless(strings.Count(objects, "state CONNECT ") >= n, "not all %d requests are out:\n%s", n, objects))
 	})
-	client.stop()
-	server.resume()
-	eventually(t, func() error { return unless(server.usage().Links > 0, "the listener has begun no handshake") })
+	client.Stop()
+	server.Resume()
+	testkit.EventuallyNoError(t, func() error { return unless(server.usage().QueuePairs > 0, "the listener has begun no handshake") })
 	return client
 }
 
-// stallShm returns n connections to the listener's rendezvous that send no hello.
-func stallShm(t *testing.T, e Endpoint, n int) []net.Conn {
+// stallShm returns n connections to the listener's Unix socket that send no hello.
+func stallShm(t *testing.T, e agent.Endpoint, n int) []net.Conn {
 	t.Helper()
 	conns := make([]net.Conn, n)
 	for i := range conns {
@@ -51,28 +53,28 @@ func requireAccepted(t *testing.T, p *process, tr sdp.Transport, n int64) {
 }
 
 func TestDiallerKilledInHandshake(t *testing.T) {
-	onOurs(t, func(t *testing.T, tr sdp.Transport) {
+	onFast(t, func(t *testing.T, tr sdp.Transport) {
 		const dials = 10
 		p := spawn(t)
 		e := p.echo(local(tr))
-		f := newFlow(dial(t, e))
-		require.NoError(t, f.exchange(64))
+		f := agent.NewFlow(dial(t, e))
+		require.NoError(t, f.Exchange(64))
 		if tr == sdp.RDMA {
-			stallRDMA(t, p, e, dials).kill()
+			stallRDMA(t, p, e, dials).Kill()
 		} else {
 			// One set of diallers ends before its hellos, and one before they are read.
 			for _, c := range stallShm(t, e, dials) {
 				c.Close()
 			}
 			client := spawn(t)
-			p.stop()
-			tell(client, "StartDials", Crowd{e, dials})
-			eventually(t, func() error { return unless(client.usage().Open == dials, "the dials have not finished") })
-			client.kill()
-			p.resume()
+			p.Stop()
+			startDials.Call(t, client, Dials{e, dials})
+			testkit.EventuallyNoError(t, func() error { return unless(client.usage().Open == dials, "the dials have not finished") })
+			client.Kill()
+			p.Resume()
 		}
-		require.NoError(t, visit(t, e))
-		require.NoError(t, f.exchange(lastWords))
+		require.NoError(t, echoOnce(t, e))
+		require.NoError(t, f.Exchange(buffered))
 		require.NoError(t, f.Close())
 		p.end().atRest(t)
 		if tr == sdp.RDMA {
@@ -82,15 +84,15 @@ func TestDiallerKilledInHandshake(t *testing.T) {
 }
 
 func TestClientsStallInHandshake(t *testing.T) {
-	onOurs(t, func(t *testing.T, tr sdp.Transport) {
+	onFast(t, func(t *testing.T, tr sdp.Transport) {
 		if !isolate(t) {
 			return
 		}
 		const stalledSize = 64 << 10
 		p := spawn(t)
 		e := p.echo(local(tr))
-		tell(p, "SpareThreads", none)
-		require.NoError(t, visit(t, e))
+		p.spareThreads()
+		require.NoError(t, echoOnce(t, e))
 		before := p.end().atRest(t)
 
 		n := count(tr, 500, 20)
@@ -100,9 +102,9 @@ func TestClientsStallInHandshake(t *testing.T) {
 		} else {
 			stalled = stallShm(t, e, n)
 		}
-		require.NoError(t, visit(t, e))
+		require.NoError(t, echoOnce(t, e))
 		during := p.usage()
-		require.True(t, during.Links > 1 || during.Descriptors > before.Descriptors+n/2,
+		require.True(t, during.QueuePairs > 1 || during.Descriptors > before.Descriptors+n/2,
 			"Accept waited until the stalled clients were gone: %v", during)
 		during.Heap = p.end().collected().Heap
 		require.LessOrEqual(t, during.Heap+during.Pinned, before.Heap+n*stalledSize)
@@ -110,18 +112,18 @@ func TestClientsStallInHandshake(t *testing.T) {
 
 		// They never go away, so it is the listener that gives up.
 		for _, c := range stalled {
-			require.NoError(t, c.SetReadDeadline(time.Now().Add(patience)))
+			require.NoError(t, c.SetReadDeadline(time.Now().Add(testkit.Timeout)))
 			_, err := io.Copy(io.Discard, c)
 			require.NoError(t, err)
 		}
 		p.end().backTo(t, before)
-		require.NoError(t, visit(t, e))
+		require.NoError(t, echoOnce(t, e))
 		requireAccepted(t, p, tr, 3)
 	})
 }
 
 func TestAbandonedDials(t *testing.T) {
-	onOurs(t, func(t *testing.T, tr sdp.Transport) {
+	onFast(t, func(t *testing.T, tr sdp.Transport) {
 		if !isolate(t) {
 			return
 		}
@@ -136,7 +138,7 @@ func TestAbandonedDials(t *testing.T) {
 			ctx, cancel := context.WithCancel(t.Context())
 			defer cancel()
 			defer time.AfterFunc(after, cancel).Stop()
-			c, err := e.dial(ctx)
+			c, err := e.Dial(ctx)
 			if errors.Is(err, context.Canceled) {
 				canceled.Add(1)
 				return nil
@@ -147,38 +149,38 @@ func TestAbandonedDials(t *testing.T) {
 			completed.Add(1)
 			return c.Close()
 		}
-		honest := func() {
-			require.NoError(t, visit(t, e))
+		dialNormally := func() {
+			require.NoError(t, echoOnce(t, e))
 			completed.Add(1)
 		}
 
 		var typical time.Duration
 		backAgain := warmUp(t, p, tr, func() {
-			honest()
+			dialNormally()
 			began := time.Now()
-			require.NoError(t, inParallel(4, 20, func(int) error { return abandon(patience) }))
+			require.NoError(t, inParallel(4, 20, func(int) error { return abandon(testkit.Timeout) }))
 			typical = time.Since(began) / 5
 		})
 
 		// The listener runs, and dials are cancelled at every stage.
-		kept := newFlow(dial(t, e))
+		kept := agent.NewFlow(dial(t, e))
 		completed.Add(1)
 		for wave := range 10 {
 			require.NoError(t, inParallel(4, 100, func(i int) error {
 				return abandon(time.Duration(rand.New(rand.NewPCG(seed, uint64(wave*100+i))).Int64N(int64(typical))))
 			}))
-			require.NoError(t, kept.exchange(64))
-			honest()
+			require.NoError(t, kept.Exchange(64))
+			dialNormally()
 		}
 
-		// It is stopped, and later meets all that was left for it.
-		p.stop()
+		// The listener is stopped, and finds all the abandoned dials when it resumes.
+		p.Stop()
 		for goal := max(canceled.Load()+100, 1000); canceled.Load() < goal; {
 			require.NoError(t, inParallel(20, 100, func(int) error { return abandon(typical) }))
 		}
-		p.resume()
-		honest()
-		require.NoError(t, errors.Join(kept.exchange(lastWords), kept.Close()))
+		p.Resume()
+		dialNormally()
+		require.NoError(t, errors.Join(kept.Exchange(buffered), kept.Close()))
 		t.Logf("%d dials were cancelled and %d completed", canceled.Load(), completed.Load())
 
 		backAgain()

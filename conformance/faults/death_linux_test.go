@@ -11,11 +11,13 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
+	"github.com/sdpnet/sdpnet/internal/testkit/agent"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
-// lastWords is as much as every transport takes before the reader has begun.
-const lastWords = 48 << 10
+// buffered is a number of bytes that every transport accepts before the peer reads.
+const buffered = 48 << 10
 
 func requireOpError(t *testing.T, err error, op string, causes ...error) {
 	t.Helper()
@@ -32,14 +34,14 @@ func requireOpError(t *testing.T, err error, op string, causes ...error) {
 
 // requireUnclosedEnd checks how reading ended after a writer that had written at
 // least so much went away without Close.
-func requireUnclosedEnd(t *testing.T, f *flow, err error, written int64) {
+func requireUnclosedEnd(t *testing.T, f *agent.Flow, err error, written int64) {
 	t.Helper()
 	if sdp.TransportOf(f.Conn) == sdp.RDMA {
 		requireOpError(t, err, "read", syscall.ECONNRESET)
 		return
 	}
 	require.Same(t, io.EOF, err)
-	require.GreaterOrEqual(t, f.received.Load(), written, "a clean end after lost bytes")
+	require.GreaterOrEqual(t, f.Received(), written, "a clean end after lost bytes")
 }
 
 func TestPeerKilledWhileReadWaits(t *testing.T) {
@@ -47,29 +49,30 @@ func TestPeerKilledWhileReadWaits(t *testing.T) {
 		bystander(t, tr)
 		p := spawn(t)
 		f := p.connect(tr)
-		tell(p, "Send", lastWords)
-		require.NoError(t, f.receive(lastWords))
+		p.send(buffered)
+		require.NoError(t, f.Receive(buffered))
 		read := background(t, func() error { return readOn(f) })
 		awaitParked(t, "faults.readOn", 1)
-		p.kill()
-		requireUnclosedEnd(t, f, read(), lastWords)
-		require.EqualValues(t, lastWords, f.received.Load())
+		p.Kill()
+		requireUnclosedEnd(t, f, read(), buffered)
+		require.EqualValues(t, buffered, f.Received())
 	})
 }
 
-// readOn and writeOn go on until an error, under names for awaitParked to find.
-func readOn(f *flow) error  { return f.receive(forever) }
-func writeOn(f *flow) error { return f.send(forever) }
+// readOn and writeOn continue until an error. They are functions of their own so
+// that awaitParked can find them on a stack.
+func readOn(f *agent.Flow) error  { return f.Receive(agent.Forever) }
+func writeOn(f *agent.Flow) error { return f.Send(agent.Forever) }
 
 func TestPeerKilledInMidStream(t *testing.T) {
 	onAll(t, func(t *testing.T, tr sdp.Transport) {
 		bystander(t, tr)
 		p := spawn(t)
 		f := p.connect(tr)
-		tell(p, "Flood", none)
-		require.NoError(t, f.receive(2<<20))
+		startFlood.Call(t, p, agent.Latest)
+		require.NoError(t, f.Receive(2<<20))
 		read := background(t, func() error { return readOn(f) })
-		p.kill()
+		p.Kill()
 		requireUnclosedEnd(t, f, read(), p.flooded())
 	})
 }
@@ -80,11 +83,11 @@ func TestPeerKilledWhileWriteWaits(t *testing.T) {
 		p := spawn(t)
 		f := p.connect(tr)
 		write := background(t, func() error { return writeOn(f) })
-		tell(p, "Receive", 1<<20)
+		p.receive(1 << 20)
 		awaitParked(t, "faults.writeOn", 1)
-		p.kill()
+		p.Kill()
 		requireOpError(t, write(), "write", syscall.ECONNRESET, syscall.EPIPE)
-		requireOpError(t, f.send(1), "write", syscall.EPIPE)
+		requireOpError(t, f.Send(1), "write", syscall.EPIPE)
 		require.NoError(t, f.Close())
 	})
 }
@@ -94,22 +97,22 @@ func TestListenerKilledInHandshake(t *testing.T) {
 		bystander(t, tr)
 		p := spawn(t)
 		e := p.listen(local(tr))
-		p.stop()
-		if tr != sdp.RDMA { // the kernel stands in for the listener
-			f := newFlow(dial(t, e))
-			p.kill()
+		p.Stop()
+		if tr != sdp.RDMA { // The kernel completes the dial for the stopped listener.
+			f := agent.NewFlow(dial(t, e))
+			p.Kill()
 			requireOpError(t, readOn(f), "read", syscall.ECONNRESET)
-			require.Zero(t, f.received.Load())
+			require.Zero(t, f.Received())
 			return
 		}
 		before, err := rdmaObjects()
 		require.NoError(t, err)
-		dialed := background(t, func() error { return visit(t, e) })
-		eventually(t, func() error {
+		dialed := background(t, func() error { return echoOnce(t, e) })
+		testkit.EventuallyNoError(t, func() error {
 			now, err := rdmaObjects()
 			return errors.Join(err, unless(now["qp"] > before["qp"], "the dial has no queue pair yet: %v", now))
 		})
-		p.kill()
+		p.Kill()
 		requireOpError(t, dialed(), "dial", syscall.ECONNREFUSED)
 	})
 }
@@ -119,15 +122,15 @@ func TestPortIsFreeAfterKill(t *testing.T) {
 		p := spawn(t)
 		e := p.listen(local(tr))
 		dial(t, e) // stays open
-		tell(p, "Accept", none)
-		p.kill()
-		requireOpError(t, visit(t, e), "dial", syscall.ECONNREFUSED)
+		p.accept()
+		p.Kill()
+		requireOpError(t, echoOnce(t, e), "dial", syscall.ECONNREFUSED)
 
 		ln, _ := listen(t, e)
-		f := newFlow(dial(t, e))
+		f := agent.NewFlow(dial(t, e))
 		far := accept(t, ln, e)
-		go echo(far)
-		require.NoError(t, f.exchange(lastWords))
+		go agent.EchoConn(far)
+		require.NoError(t, f.Exchange(buffered))
 	})
 }
 
@@ -135,20 +138,20 @@ func TestPeerStoppedAndContinued(t *testing.T) {
 	onAll(t, func(t *testing.T, tr sdp.Transport) {
 		bystander(t, tr)
 		p := spawn(t)
-		f := newFlow(dial(t, p.echo(local(tr))))
-		require.NoError(t, f.exchange(1<<20))
-		p.stop()
+		f := agent.NewFlow(dial(t, p.echo(local(tr))))
+		require.NoError(t, f.Exchange(1<<20))
+		p.Stop()
 
 		require.NoError(t, f.SetReadDeadline(time.Now().Add(20*time.Millisecond)))
 		_, err := f.Read(make([]byte, 1))
 		requireOpError(t, err, "read", os.ErrDeadlineExceeded)
-		require.NoError(t, f.fill())
+		require.NoError(t, f.Fill())
 
 		// The count of the Write that timed out says where the stream goes on.
-		owed := f.sent.Load() - f.received.Load()
-		write := background(t, func() error { return f.send(1 << 20) })
-		p.resume()
-		require.NoError(t, f.receive(owed+1<<20))
+		owed := f.Sent() - f.Received()
+		write := background(t, func() error { return f.Send(1 << 20) })
+		p.Resume()
+		require.NoError(t, f.Receive(owed+1<<20))
 		require.NoError(t, write())
 	})
 }
@@ -158,8 +161,8 @@ func TestCloseNeedsNothingFromStoppedPeer(t *testing.T) {
 		bystander(t, tr)
 		p := spawn(t)
 		f := p.connect(tr)
-		p.stop()
-		require.NoError(t, f.fill())
+		p.Stop()
+		require.NoError(t, f.Fill())
 		read := background(t, func() error { return readOn(f) })
 		write := background(t, func() error { return writeOn(f) })
 		awaitParked(t, "faults.readOn", 1)
@@ -168,28 +171,28 @@ func TestCloseNeedsNothingFromStoppedPeer(t *testing.T) {
 		require.NoError(t, background(t, f.Close)())
 		requireOpError(t, read(), "read", net.ErrClosed)
 		requireOpError(t, write(), "write", net.ErrClosed)
-		p.resume()
-		require.Equal(t, f.sent.Load(), ask[int64](p, "Drain", none))
+		p.Resume()
+		require.Equal(t, f.Sent(), p.drain())
 	})
 }
 
 func TestStoppedReaderOutlivesWriter(t *testing.T) {
-	// A connection that has been busy has more on offer when its reader stops.
+	// A connection that has been busy has granted its writer more room when its reader stops.
 	for name, earlier := range map[string]int64{"new": 1, "busy": 2 << 20} {
 		t.Run(name, func(t *testing.T) {
 			onAll(t, func(t *testing.T, tr sdp.Transport) {
 				reader, writer := spawn(t), spawn(t)
-				tell(writer, "Dial", reader.listen(local(tr)))
-				tell(reader, "Accept", none)
-				sent := start(writer, "Send", earlier, new(None))
-				tell(reader, "Receive", earlier)
-				require.NoError(t, sent())
+				writer.dial(reader.listen(local(tr)))
+				reader.accept()
+				sent := agent.Send.Start(writer, agent.Transfer{Bytes: earlier})
+				reader.receive(earlier)
+				sent.Wait(t)
 
-				reader.stop()
-				written := ask[int64](writer, "Fill", none)
-				writer.exit(Farewell{Close: true})
-				reader.resume()
-				require.Equal(t, written, ask[int64](reader, "Drain", none))
+				reader.Stop()
+				written := writer.fill()
+				writer.SendAndExit(0, agent.CloseAndExit)
+				reader.Resume()
+				require.Equal(t, written, reader.drain())
 				t.Logf("%d bytes waited for the reader", written-earlier)
 			})
 		})
@@ -197,51 +200,40 @@ func TestStoppedReaderOutlivesWriter(t *testing.T) {
 }
 
 func TestPeerExits(t *testing.T) {
-	// Each of these has the peer exit, and only then returns our end.
-	moments := map[string]func(*testing.T, sdp.Transport, Farewell) *flow{
-		"before_Read": func(t *testing.T, tr sdp.Transport, last Farewell) *flow {
+	// Each of these has the peer send n bytes and exit, and only then returns our end.
+	moments := map[string]func(*testing.T, sdp.Transport, int64, agent.Sequel) *agent.Flow{
+		"before_Read": func(t *testing.T, tr sdp.Transport, n int64, exit agent.Sequel) *agent.Flow {
 			p := spawn(t)
 			f := p.connect(tr)
-			p.exit(last)
+			p.SendAndExit(n, exit)
 			return f
 		},
-		"before_Accept": func(t *testing.T, tr sdp.Transport, last Farewell) *flow {
+		"before_Accept": func(t *testing.T, tr sdp.Transport, n int64, exit agent.Sequel) *agent.Flow {
 			ln, e := listen(t, local(tr))
 			p := spawn(t)
-			tell(p, "Dial", e)
-			p.exit(last)
-			return newFlow(accept(t, ln, e))
+			p.dial(e)
+			p.SendAndExit(n, exit)
+			return agent.NewFlow(accept(t, ln, e))
 		},
 	}
 	for name, moment := range moments {
 		t.Run(name, func(t *testing.T) {
 			onAll(t, func(t *testing.T, tr sdp.Transport) {
 				bystander(t, tr)
-				for _, n := range []int64{0, 100, lastWords} {
-					f := moment(t, tr, Farewell{Send: n, Close: true})
-					require.NoError(t, f.drain())
-					require.Equal(t, n, f.received.Load())
-					require.Same(t, io.EOF, f.receive(1))
+				for _, n := range []int64{0, 100, buffered} {
+					f := moment(t, tr, n, agent.CloseAndExit)
+					require.NoError(t, f.Drain())
+					require.Equal(t, n, f.Received())
+					require.Same(t, io.EOF, f.Receive(1))
 				}
 
-				f := moment(t, tr, Farewell{Send: lastWords})
-				requireUnclosedEnd(t, f, readOn(f), lastWords)
-				require.LessOrEqual(t, f.received.Load(), int64(lastWords))
-				t.Logf("without Close, %d of %d bytes arrived", f.received.Load(), lastWords)
+				f := moment(t, tr, buffered, agent.Exit)
+				requireUnclosedEnd(t, f, readOn(f), buffered)
+				require.LessOrEqual(t, f.Received(), int64(buffered))
+				t.Logf("without Close, %d of %d bytes arrived", f.Received(), buffered)
 			})
 		})
 	}
-}
-
-// closeTogether runs at both ends. Each closes the moment that it has the other's
-// last byte, when its own may still be on their way.
-func closeTogether(c net.Conn, round int) error {
-	f := newFlow(c)
-	err := f.exchange(1 + int64(round)*7919%(100<<10))
-	if round%2 == 1 {
-		err = errors.Join(err, c.(interface{ CloseWrite() error }).CloseWrite(), f.drain())
-	}
-	return errors.Join(err, c.Close())
 }
 
 func TestBothEndsCloseAtOnce(t *testing.T) {
@@ -255,12 +247,13 @@ func TestBothEndsCloseAtOnce(t *testing.T) {
 	})
 }
 
+// closeTogether has both ends of so many connections close at the same moment.
 func (p *process) closeTogether(tr sdp.Transport, rounds int) {
 	t, e := p.t, p.listen(local(tr))
-	theirs := start(p, "CloseTogether", rounds, new(None))
+	theirs := agent.ExchangeAndClose.Start(p, rounds)
 	for round := range rounds {
-		require.NoError(t, closeTogether(dial(t, e), round), "round %d", round)
+		require.NoError(t, agent.NewFlow(dial(t, e)).ExchangeAndClose(round), "round %d", round)
 	}
-	require.NoError(t, theirs())
+	theirs.Wait(t)
 	p.end().atRest(t)
 }

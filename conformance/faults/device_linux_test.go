@@ -12,6 +12,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
+	"github.com/sdpnet/sdpnet/internal/testkit/agent"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
@@ -19,13 +21,14 @@ func configure(t *testing.T, commands ...string) {
 	t.Helper()
 	for _, command := range commands {
 		require.NoError(t, background(t, func() error {
-			_, err := run(command)
+			_, err := agent.Output(command)
 			return err
 		})(), command)
 	}
 }
 
-// addDevice makes a Soft-RoCE device unless it exists, and does udev's job.
+// addDevice makes a Soft-RoCE device unless it exists, and opens its device
+// files to all users, as udev would.
 func addDevice(t *testing.T, name, netdev string) {
 	t.Helper()
 	if _, err := os.Stat("/sys/class/infiniband/" + name); err != nil {
@@ -46,15 +49,15 @@ func TestDeviceRemovedAndAdded(t *testing.T) {
 	}
 	p := spawn(t)
 	single := p.echo(local(sdp.RDMA, sdp.TCP))
-	wildcard := p.echo(local(sdp.RDMA, sdp.TCP).at("")).at(rdmaAddr)
-	other := newFlow(dial(t, p.echo(local(sdp.SharedMemory))))
+	wildcard := p.echo(local(sdp.RDMA, sdp.TCP).At("")).At(rdmaAddr)
+	other := agent.NewFlow(dial(t, p.echo(local(sdp.SharedMemory))))
 
-	// The second round shows that recovery leaves nothing used up.
+	// The second round shows that the library can recover more than once.
 	for range 2 {
-		busy, idle := newFlow(dial(t, single.with(sdp.RDMA))), newFlow(dial(t, wildcard.with(sdp.RDMA)))
-		require.NoError(t, idle.exchange(64))
+		busy, idle := agent.NewFlow(dial(t, single.With(sdp.RDMA))), agent.NewFlow(dial(t, wildcard.With(sdp.RDMA)))
+		require.NoError(t, idle.Exchange(64))
 		write := background(t, func() error { return writeOn(busy) })
-		require.NoError(t, busy.receive(1<<20))
+		require.NoError(t, busy.Receive(1<<20))
 		read := background(t, func() error { return readOn(busy) })
 		idleRead := background(t, func() error { return readOn(idle) })
 
@@ -68,20 +71,20 @@ func TestDeviceRemovedAndAdded(t *testing.T) {
 		for _, end := range bothEnds(t, p) {
 			end.awaitIdle(t)
 		}
-		require.NoError(t, other.exchange(lastWords))
+		require.NoError(t, other.Exchange(buffered))
 
-		err = visit(t, single.with(sdp.RDMA))
+		err = echoOnce(t, single.With(sdp.RDMA))
 		t.Log(err)
 		require.ErrorContains(t, err, "device")
-		c, err := single.dialer().Dial(single.Network, single.Address)
+		c, err := single.Dialer().Dial(single.Network, single.Address)
 		require.NoError(t, err)
 		require.Equal(t, sdp.TCP, sdp.TransportOf(c))
-		require.NoError(t, errors.Join(newFlow(c).exchange(64), c.Close()))
+		require.NoError(t, errors.Join(agent.NewFlow(c).Exchange(64), c.Close()))
 
 		// The failed connections are still open, and must not stand in the way.
 		addDevice(t, "rxe0", "eth0")
-		for _, e := range []Endpoint{single, wildcard} {
-			eventually(t, func() error { return visit(t, e) })
+		for _, e := range []agent.Endpoint{single, wildcard} {
+			testkit.EventuallyNoError(t, func() error { return echoOnce(t, e) })
 		}
 		require.NoError(t, errors.Join(busy.Close(), idle.Close()))
 	}
@@ -98,34 +101,34 @@ func TestSecondDevice(t *testing.T) {
 	configure(t, "ip address add "+secondAddr+"/24 dev dummy0", "ip link set dummy0 up")
 	addDevice(t, "rxe1", "dummy0")
 	t.Cleanup(func() { configure(t, "rdma link del rxe1") })
-	devices := func(u Usage) []string { return slices.Sorted(maps.Keys(u.Stats.Workers)) }
+	devices := func(u agent.Usage) []string { return slices.Sorted(maps.Keys(u.Stats.Workers)) }
 
 	p := spawn(t)
-	both := p.echo(local(sdp.RDMA, sdp.TCP).at("")).with(sdp.RDMA)
+	both := p.echo(local(sdp.RDMA, sdp.TCP).At("")).With(sdp.RDMA)
 	for _, host := range []string{rdmaAddr, secondAddr} {
-		require.NoError(t, newFlow(dial(t, both.at(host))).exchange(256<<10))
+		require.NoError(t, agent.NewFlow(dial(t, both.At(host))).Exchange(256<<10))
 	}
 	for _, end := range bothEnds(t, p) {
 		require.Equal(t, []string{"rxe0", "rxe1"}, devices(end.usage()), end.name)
 	}
 
-	kept := spawn(t, "SDP_DEVICE=rxe1")
-	one := kept.echo(local(sdp.RDMA).at(""))
-	require.NoError(t, newFlow(dial(t, one.at(secondAddr))).exchange(64))
-	requireOpError(t, visit(t, one.at(rdmaAddr)), "dial", syscall.ECONNREFUSED)
+	kept := spawn(t, agent.WithEnv("SDP_DEVICE=rxe1"))
+	one := kept.echo(local(sdp.RDMA).At(""))
+	require.NoError(t, agent.NewFlow(dial(t, one.At(secondAddr))).Exchange(64))
+	requireOpError(t, echoOnce(t, one.At(rdmaAddr)), "dial", syscall.ECONNREFUSED)
 	require.Equal(t, []string{"rxe1"}, devices(kept.usage()))
 
 	t.Setenv("SDP_DEVICE", "rxe1")
-	require.NoError(t, visit(t, both.at(secondAddr)))
-	err := visit(t, both.at(rdmaAddr))
+	require.NoError(t, echoOnce(t, both.At(secondAddr)))
+	err := echoOnce(t, both.At(rdmaAddr))
 	t.Log(err)
 	require.ErrorContains(t, err, "rxe0")
-	_, err = local(sdp.RDMA).listen()
+	_, err = local(sdp.RDMA).Listen()
 	require.ErrorContains(t, err, "rxe0")
-	listen(t, local(sdp.RDMA).at(secondAddr))
+	listen(t, local(sdp.RDMA).At(secondAddr))
 
-	e := both.at(rdmaAddr).with(sdp.RDMA, sdp.TCP)
-	c, err := e.dialer().Dial(e.Network, e.Address)
+	e := both.At(rdmaAddr).With(sdp.RDMA, sdp.TCP)
+	c, err := e.Dialer().Dial(e.Network, e.Address)
 	require.NoError(t, err)
 	defer c.Close()
 	require.Equal(t, sdp.TCP, sdp.TransportOf(c))
@@ -162,28 +165,28 @@ func TestRDMAAddresses(t *testing.T) {
 		{"tcp6", "six.test", []string{"six.test"}, []string{"four.test"}},
 	} {
 		t.Run("on_"+test.network+"_"+test.host, func(t *testing.T) {
-			e := local(sdp.RDMA).at(test.host)
+			e := local(sdp.RDMA).At(test.host)
 			e.Network = test.network
 			ln, e := listen(t, e)
 			port := ln.Addr().(*net.TCPAddr).Port
 			require.NotZero(t, port)
 
-			_, err := e.listen()
+			_, err := e.Listen()
 			requireOpError(t, err, "listen", syscall.EADDRINUSE)
-			require.ErrorContains(t, start(p, "Listen", e, new(string))(), syscall.EADDRINUSE.Error())
+			require.Contains(t, agent.Listen.Start(p, e).Reply(t).Err, syscall.EADDRINUSE.Error())
 
 			e.Network = "tcp"
 			for _, host := range test.reached {
-				near := dial(t, e.at(host))
+				near := dial(t, e.At(host))
 				far := accept(t, ln, e)
 				require.Equal(t, (&net.TCPAddr{IP: net.ParseIP(addresses[host]), Port: port}).String(), near.RemoteAddr().String())
 				require.Equal(t, near.RemoteAddr(), far.LocalAddr())
 				require.Equal(t, near.LocalAddr(), far.RemoteAddr())
-				go echo(far)
-				require.NoError(t, newFlow(near).exchange(lastWords))
+				go agent.EchoConn(far)
+				require.NoError(t, agent.NewFlow(near).Exchange(buffered))
 			}
 			for _, host := range test.refused {
-				requireOpError(t, visit(t, e.at(host)), "dial", syscall.ECONNREFUSED)
+				requireOpError(t, echoOnce(t, e.At(host)), "dial", syscall.ECONNREFUSED)
 			}
 		})
 	}

@@ -10,16 +10,18 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
+	"github.com/sdpnet/sdpnet/internal/testkit/agent"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
-// A hoard holds every descriptor that the process could still have opened.
-type hoard struct{ fds []int }
+// placeholders occupies every descriptor that the process could still have opened.
+type placeholders struct{ fds []int }
 
-func hoardDescriptors(t *testing.T) *hoard {
+func useUpDescriptors(t *testing.T) *placeholders {
 	t.Helper()
 	require.NoError(t, syscall.Setrlimit(unix.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 128, Max: 128}))
-	h := new(hoard)
+	h := new(placeholders)
 	t.Cleanup(func() { h.release(len(h.fds)) })
 	for {
 		fd, err := unix.FcntlInt(2, unix.F_DUPFD_CLOEXEC, 0)
@@ -31,7 +33,7 @@ func hoardDescriptors(t *testing.T) *hoard {
 	}
 }
 
-func (h *hoard) release(n int) {
+func (h *placeholders) release(n int) {
 	for _, fd := range h.fds[:n] {
 		unix.Close(fd)
 	}
@@ -44,24 +46,25 @@ func requireTemporaryEMFILE(t *testing.T, err error, op string) {
 	require.True(t, err.(*net.OpError).Temporary(), "%v", err) //nolint:errorlint // just checked
 }
 
-// bystanderForHoard leaves the RDMA device unused: once it is open, a connection
-// needs no descriptor.
-func bystanderForHoard(t *testing.T, tr sdp.Transport) {
+// bystanderOffDevice is bystander, but leaves the RDMA device closed, because a
+// connection needs no descriptor once the device is open.
+func bystanderOffDevice(t *testing.T, tr sdp.Transport) {
 	if tr == sdp.RDMA {
 		tr = sdp.TCP
 	}
 	bystander(t, tr)
 }
 
-// acquaint has the listener answer once, with no hurry. A dial that may fall back
-// gives an unknown host half a second, which an emulated one can miss.
-func acquaint(t *testing.T, e Endpoint) {
+// makeHostKnown dials once without a fallback, so that the library learns that the
+// host answers. A dial that may fall back waits only half a second for an unknown
+// host, and an emulated one can take longer.
+func makeHostKnown(t *testing.T, e agent.Endpoint) {
 	t.Helper()
-	require.NoError(t, visit(t, e.with(e.Transports[0])))
+	require.NoError(t, echoOnce(t, e.With(e.Transports[0])))
 }
 
-// Descriptors come back one at a time, so that each step of a dial is in turn the
-// one that fails. TCP would make do with the first.
+// Descriptors are freed one at a time, so that each step of a dial fails in turn.
+// TCP needs only one, so a dial that wrongly fell back would show.
 func TestDialWithoutDescriptors(t *testing.T) {
 	for _, use := range []string{"first_use", "later_use"} {
 		t.Run(use, func(t *testing.T) {
@@ -71,20 +74,21 @@ func TestDialWithoutDescriptors(t *testing.T) {
 				}
 				p := spawn(t)
 				e := p.echo(local(tr, sdp.TCP))
-				tell(p, "Dial", e.with(tr)) // so that the listener has its device open, and answers soon
+				p.dial(e.With(tr)) // so that the listener has its device open, and answers soon
 				if use == "later_use" {
-					acquaint(t, e)
+					makeHostKnown(t, e)
 					ourEnd(t).atRest(t)
-					bystanderForHoard(t, tr)
+					bystanderOffDevice(t, tr)
 				}
-				h := hoardDescriptors(t)
+				h := useUpDescriptors(t)
 				spare := 0
 				for ; ; spare++ {
-					err := visit(t, e)
+					err := echoOnce(t, e)
 					if err != nil && use == "first_use" && sdp.ReadStats().Fallbacks["no-answer"] > 0 {
-						// The request went out, and a first use can't be acquainted.
+						// The request was sent but timed out. makeHostKnown would have prevented
+						// that, but then this would not be a first use.
 						h.release(len(h.fds))
-						err = await(func() error { return visit(t, e) })
+						err = testkit.Poll(testkit.Timeout, func() error { return echoOnce(t, e) })
 					}
 					if err == nil {
 						break
@@ -108,11 +112,11 @@ func TestOneDescriptorIsEnoughForAPlainServer(t *testing.T) {
 		return
 	}
 	e := spawn(t).echo(local(sdp.TCP))
-	hoardDescriptors(t).release(1)
-	c, err := e.with(sdp.SharedMemory, sdp.TCP).dialer().Dial(e.Network, e.Address)
+	useUpDescriptors(t).release(1)
+	c, err := e.With(sdp.SharedMemory, sdp.TCP).Dialer().Dial(e.Network, e.Address)
 	require.NoError(t, err)
 	require.Equal(t, sdp.TCP, sdp.TransportOf(c))
-	require.NoError(t, errors.Join(newFlow(c).exchange(64), c.Close()))
+	require.NoError(t, errors.Join(agent.NewFlow(c).Exchange(64), c.Close()))
 }
 
 func TestAcceptWithoutDescriptors(t *testing.T) {
@@ -120,30 +124,30 @@ func TestAcceptWithoutDescriptors(t *testing.T) {
 		if !isolate(t) {
 			return
 		}
-		bystanderForHoard(t, tr)
+		bystanderOffDevice(t, tr)
 		p := spawn(t)
 		ln, e := listen(t, local(tr))
-		h := hoardDescriptors(t)
-		dialed := start(p, "Dial", e, new(None))
+		h := useUpDescriptors(t)
+		dialed := agent.Dial.Start(p, e)
 		for range 3 {
-			_, err := e.accept(ln)
+			_, err := e.Accept(ln)
 			requireTemporaryEMFILE(t, err, "accept")
 		}
 
 		h.release(len(h.fds))
 		var c net.Conn
-		eventually(t, func() (err error) {
-			if c, err = e.accept(ln); err != nil {
+		testkit.EventuallyNoError(t, func() (err error) {
+			if c, err = e.Accept(ln); err != nil {
 				requireTemporaryEMFILE(t, err, "accept")
 			}
 			return err
 		})
 		defer c.Close()
-		require.NoError(t, dialed())
-		p.exit(Farewell{Send: lastWords, Close: true})
-		f := newFlow(c)
-		require.NoError(t, f.drain())
-		require.EqualValues(t, lastWords, f.received.Load())
+		dialed.Wait(t)
+		p.SendAndExit(buffered, agent.CloseAndExit)
+		f := agent.NewFlow(c)
+		require.NoError(t, f.Drain())
+		require.EqualValues(t, buffered, f.Received())
 	})
 }
 
@@ -159,18 +163,18 @@ func TestLockedMemoryRunsOut(t *testing.T) {
 			if short == "dialler" {
 				require.NoError(t, limitLockedMemory(limit))
 			} else {
-				tell(p, "LimitLockedMemory", uint64(limit))
+				agentLimitLockedMemory.Call(t, p, limit)
 			}
 			e := p.echo(local(sdp.RDMA, sdp.TCP))
-			acquaint(t, e)
+			makeHostKnown(t, e)
 
-			var held []*flow
+			var held []*agent.Flow
 			for {
-				c, err := e.dialer().Dial(e.Network, e.Address)
+				c, err := e.Dialer().Dial(e.Network, e.Address)
 				require.NoError(t, err)
 				t.Cleanup(func() { c.Close() })
-				f := newFlow(c)
-				require.NoError(t, f.exchange(16<<10))
+				f := agent.NewFlow(c)
+				require.NoError(t, f.Exchange(16<<10))
 				if sdp.TransportOf(c) == sdp.TCP {
 					break
 				}
@@ -182,7 +186,7 @@ func TestLockedMemoryRunsOut(t *testing.T) {
 			require.NotEmpty(t, held)
 			require.Equal(t, map[string]uint64{"no-memory": 1}, sdp.ReadStats().Fallbacks)
 
-			err := visit(t, e.with(sdp.RDMA))
+			err := echoOnce(t, e.With(sdp.RDMA))
 			t.Log(err)
 			if short == "dialler" {
 				requireOpError(t, err, "dial", syscall.ENOMEM)
@@ -191,12 +195,12 @@ func TestLockedMemoryRunsOut(t *testing.T) {
 				requireOpError(t, err, "dial", syscall.ECONNREFUSED)
 				require.ErrorContains(t, err, "memory")
 			}
-			require.NoError(t, inParallel(len(held), len(held), func(i int) error { return held[i].exchange(32 << 10) }))
+			require.NoError(t, inParallel(len(held), len(held), func(i int) error { return held[i].Exchange(32 << 10) }))
 
 			for _, f := range held[1:] {
 				require.NoError(t, f.Close())
 			}
-			eventually(t, func() error { return errors.Join(held[0].exchange(64), visit(t, e)) })
+			testkit.EventuallyNoError(t, func() error { return errors.Join(held[0].Exchange(64), echoOnce(t, e)) })
 		})
 	}
 }
@@ -212,26 +216,26 @@ func TestManyConnectionsInLittleLockedMemory(t *testing.T) {
 		idlePinned  = 16 << 10
 	)
 	p := spawn(t)
-	tell(p, "LimitLockedMemory", uint64(limit))
+	agentLimitLockedMemory.Call(t, p, limit)
 	require.NoError(t, limitLockedMemory(limit))
 	e := p.echo(local(sdp.RDMA, sdp.Rsocket, sdp.TCP))
-	acquaint(t, e)
+	makeHostKnown(t, e)
 
-	var flows []*flow
+	var flows []*agent.Flow
 	for i := range connections {
-		f, size := newFlow(dial(t, e)), int64(64)
+		f, size := agent.NewFlow(dial(t, e)), int64(64)
 		if i%10 == 9 {
 			size = 256 << 10
 		}
-		require.NoError(t, f.exchange(size), "connection %d", i)
+		require.NoError(t, f.Exchange(size), "connection %d", i)
 		flows = append(flows, f)
 	}
 
-	// The library's timers set this bound, not the machine's speed.
+	// The ten seconds below come from the library's timers, so they hold on a slow machine too.
 	idle := time.Now()
 	for _, end := range bothEnds(t, p) {
 		u := end.usage()
-		require.Equal(t, connections, u.Links)
+		require.Equal(t, connections, u.QueuePairs)
 		require.Positive(t, u.Pinned)
 		t.Logf("the %s has %d KiB pinned after the last burst", end.name, u.Pinned>>10)
 	}
@@ -241,5 +245,5 @@ func TestManyConnectionsInLittleLockedMemory(t *testing.T) {
 		t.Logf("the %s has %d bytes pinned for each idle connection", end.name, pinned/connections)
 		require.LessOrEqual(t, pinned, connections*idlePinned)
 	}
-	require.NoError(t, inParallel(4, connections, func(i int) error { return flows[i].exchange(64) }))
+	require.NoError(t, inParallel(4, connections, func(i int) error { return flows[i].Exchange(64) }))
 }

@@ -13,11 +13,14 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
+	"github.com/sdpnet/sdpnet/internal/testkit/agent"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
 const (
-	// A connection holds at most idleSize for both ends, idleAfter its last byte was read.
+	// Once idleAfter has passed since its last byte was read, a connection may hold
+	// at most idleSize bytes for both its ends together.
 	idleSize  = 32 << 10
 	idleAfter = 10 * time.Second
 
@@ -50,31 +53,37 @@ func sharedBytes(t *testing.T, pids ...int) (total int) {
 func needSharedBytes(t *testing.T) {
 	t.Helper()
 	links, _ := filepath.Glob("/proc/self/map_files/*")
-	need(t, "/proc/self/map_files", unless(len(links) > 0, "it is empty"))
+	testkit.Need(t, "/proc/self/map_files", unless(len(links) > 0, "it is empty"))
 	_, err := os.Stat(links[0])
-	need(t, "root", err)
+	testkit.Need(t, "root", err)
 	if os.Getpagesize() != 4<<10 {
 		t.Skip("the bounds are for pages of 4 KiB")
 	}
 }
 
-// Greet has the latest listener send so much to each client and then close, or
-// else echo.
-func (p *Peer) Greet(greeting Farewell, _ *None) error {
-	return p.serve(func(c net.Conn) {
-		if newFlow(c).send(greeting.Send) == nil && !greeting.Close {
-			echo(c)
+// An Opening is what a server sends to each client before it reads. Then it
+// closes the connection, or else echoes.
+type Opening struct {
+	Bytes int64
+	Close bool
+}
+
+var serveOpening = agent.DefineAction("ServeOpening", func(o Opening) error {
+	agent.Serve(agent.ListenerOf(agent.Latest), func(c net.Conn) {
+		if agent.NewFlow(c).Send(o.Bytes) == nil && !o.Close {
+			agent.EchoConn(c)
 		}
 		c.Close()
 	})
-}
+	return nil
+})
 
 // A history is what connections did before they went idle.
 type history struct {
 	connections int
-	greeting    Farewell
-	traffic     func(i int, f *flow) error
-	killed      bool // the peer, straight afterwards
+	opening     Opening
+	traffic     func(i int, f *agent.Flow) error
+	killed      bool // The peer is killed straight after the traffic.
 }
 
 func TestIdleMemoryGoesBack(t *testing.T) {
@@ -83,45 +92,48 @@ func TestIdleMemoryGoesBack(t *testing.T) {
 		needSharedBytes(t)
 		few := count(tr, 200, 100)
 		together(t, map[string]history{
-			"one_burst": {connections: count(tr, 1000, few), traffic: func(_ int, f *flow) error { return f.exchange(burst) }},
-			"megabytes_unread": {connections: few, traffic: func(_ int, f *flow) error {
+			"one_burst": {connections: count(tr, 1000, few), traffic: func(_ int, f *agent.Flow) error { return f.Exchange(burst) }},
+			"megabytes_unread": {connections: few, traffic: func(_ int, f *agent.Flow) error {
 				// How much fits is another test's concern.
-				if err := f.write(2_000_000, 100*time.Millisecond); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
+				if err := f.SendWithin(2_000_000, 100*time.Millisecond); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
 					return err
 				}
-				return f.receive(f.sent.Load())
+				return f.Receive(f.Sent())
 			}},
 			// Both ends sleep before each message, so wake-ups pile up in the sockets.
-			"small_messages": {connections: few, traffic: func(i int, f *flow) (err error) {
+			"small_messages": {connections: few, traffic: func(i int, f *agent.Flow) (err error) {
 				for n := 30 + i%32; n > 0 && err == nil; n-- {
 					time.Sleep(time.Millisecond)
-					err = f.exchange(500)
+					err = f.Exchange(500)
 				}
 				return err
 			}},
-			"writer_closed": {connections: few, greeting: Farewell{Send: burst, Close: true},
-				traffic: func(_ int, f *flow) error { return f.drain() }},
-			"writer_killed": {connections: few, greeting: Farewell{Send: burst}, killed: true,
-				traffic: func(_ int, f *flow) error { return f.receive(burst) }},
+			"writer_closed": {connections: few, opening: Opening{Bytes: burst, Close: true},
+				traffic: func(_ int, f *agent.Flow) error { return f.Drain() }},
+			"writer_killed": {connections: few, opening: Opening{Bytes: burst}, killed: true,
+				traffic: func(_ int, f *agent.Flow) error { return f.Receive(burst) }},
 		}, func(t *testing.T, h history) {
 			if isolate(t, inNewCgroup) {
-				restAfter(t, tr, h)
+				checkIdleMemory(t, tr, h)
 			}
 		})
 	}, sdp.SharedMemory)
 }
 
-func restAfter(t *testing.T, tr sdp.Transport, h history) {
-	g, p := ownCgroup(t), spawn(t)
+// checkIdleMemory gives connections a history, and waits for their memory to shrink.
+func checkIdleMemory(t *testing.T, tr sdp.Transport, h history) {
+	g, err := testkit.OwnMemoryCgroup()
+	require.NoError(t, err)
+	p := spawn(t)
 	e, both := p.listen(local(tr)), bothEnds(t, p)
-	tell(p, "Greet", h.greeting)
+	serveOpening.Call(t, p, h.opening)
 	ends := both[:]
 	if h.killed {
 		ends = both[:1]
 	}
-	// This pays for what all connections share.
+	// Allocate what all connections share before the first measurement.
 	spareThreads()
-	tell(p, "SpareThreads", none)
+	p.spareThreads()
 	openMany(t, spawn(t).echo(local(tr)), 1)
 	held := func() (shared, heap, kernel int) {
 		var pids []int
@@ -129,22 +141,23 @@ func restAfter(t *testing.T, tr sdp.Transport, h history) {
 			heap += end.collected().Heap
 			pids = append(pids, end.pid)
 		}
-		if !raceDetector() { // whose shadow memory has page tables of its own
-			kernel = g.kernel()
+		if !testkit.Race() { // The race detector's shadow memory has page tables of its own.
+			kernel = kernelMemory(t, g)
 		}
 		return sharedBytes(t, pids...), heap, kernel
 	}
 	shared0, heap0, kernel0 := held()
 
-	flows := make([]*flow, h.connections)
+	flows := make([]*agent.Flow, h.connections)
 	for i := range flows {
-		flows[i] = newFlow(dial(t, e))
+		flows[i] = agent.NewFlow(dial(t, e))
 	}
 	require.NoError(t, inParallel(16, len(flows), func(i int) error { return h.traffic(i, flows[i]) }))
 	if h.killed {
-		p.kill()
+		p.Kill()
 	}
 
+	// The pause is long, because each measurement runs the garbage collector in both processes.
 	for quiet, n := time.Now(), len(flows); ; time.Sleep(500 * time.Millisecond) {
 		after := time.Since(quiet)
 		shared, heap, kernel := held()
@@ -158,8 +171,8 @@ func restAfter(t *testing.T, tr sdp.Transport, h history) {
 		require.Less(t, after, idleAfter, report)
 	}
 
-	if h.greeting.Send == 0 {
-		require.NoError(t, inParallel(4, len(flows), func(i int) error { return flows[i].exchange(lastWords) }))
+	if h.opening.Bytes == 0 {
+		require.NoError(t, inParallel(4, len(flows), func(i int) error { return flows[i].Exchange(buffered) }))
 	}
 }
 
@@ -170,20 +183,20 @@ func TestIdleProcessNeverWakes(t *testing.T) {
 			p := spawn(t)
 			flows := openMany(t, p.echo(local(tr, sdp.TCP)), 20)
 			for _, f := range flows {
-				require.NoError(t, f.exchange(burst))
+				require.NoError(t, f.Exchange(burst))
 			}
 			dialled := p.connectAs("dialler", local(tr))
-			p.converse(dialled, burst)
-			tell(p, "Send", unread)
-			require.NoError(t, dialled.send(unread))
+			p.sendEachWay(dialled, burst)
+			p.send(unread)
+			require.NoError(t, dialled.Send(unread))
 
 			// The runtime itself wakes once a minute, and until its scavenger is done.
-			spell := 5 * time.Second
-			if long {
-				spell = 20 * time.Second
+			interval := 5 * time.Second
+			if testkit.Long() {
+				interval = 20 * time.Second
 			}
-			p.end().awaitSleep(t, spell)
-			require.NoError(t, errors.Join(flows[0].exchange(burst), dialled.receive(unread)))
+			p.end().awaitSleep(t, interval)
+			require.NoError(t, errors.Join(flows[0].Exchange(burst), dialled.Receive(unread)))
 		})
 	}, sdp.SharedMemory)
 }

@@ -13,6 +13,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
+	"github.com/sdpnet/sdpnet/internal/testkit/agent"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
@@ -62,13 +64,13 @@ func TestChildrenInheritNothing(t *testing.T) {
 		echoing := p.echo(local(tr))
 		f := p.connect(tr)
 		ln, e := listen(t, local(tr))
-		require.NoError(t, f.send(lastWords))
+		require.NoError(t, f.Send(buffered))
 
 		// A descriptor that is marked only after it is opened would slip through now.
 		var done atomic.Bool
 		dials := background(t, func() (err error) {
 			for err == nil && !done.Load() {
-				err = visit(t, echoing)
+				err = echoOnce(t, echoing)
 			}
 			return err
 		})
@@ -81,11 +83,11 @@ func TestChildrenInheritNothing(t *testing.T) {
 		require.NoError(t, dials())
 
 		// The children live on, and keep neither the connection nor the port.
-		require.NoError(t, f.send(lastWords))
+		require.NoError(t, f.Send(buffered))
 		require.NoError(t, f.Close())
-		require.EqualValues(t, 2*lastWords, ask[int64](p, "Drain", none))
+		require.EqualValues(t, 2*buffered, p.drain())
 		require.NoError(t, ln.Close())
-		requireOpError(t, visit(t, e), "dial", syscall.ECONNREFUSED)
+		requireOpError(t, echoOnce(t, e), "dial", syscall.ECONNREFUSED)
 		listen(t, e)
 	})
 }
@@ -97,26 +99,26 @@ func TestDroppedWithoutClose(t *testing.T) {
 		}
 		p, us := spawn(t), ourEnd(t)
 		spareThreads()
-		acquaint(t, p.echo(local(tr)))
+		makeHostKnown(t, p.echo(local(tr)))
 		before := us.atRest(t)
 
 		e := local(tr)
 		func() {
-			ln, err := e.listen()
+			ln, err := e.Listen()
 			require.NoError(t, err)
 			e.Address = ln.Addr().String()
-			tell(p, "Dial", e)
-			accepted, err := e.accept(ln)
+			p.dial(e)
+			accepted, err := e.Accept(ln)
 			require.NoError(t, err)
-			require.NoError(t, newFlow(accepted).send(lastWords))
-			_, err = e.dial(t.Context()) // dropped at one end, and never accepted at the other
+			require.NoError(t, agent.NewFlow(accepted).Send(buffered))
+			_, err = e.Dial(t.Context()) // dropped at one end, and never accepted at the other
 			require.NoError(t, err)
 			runtime.KeepAlive(ln)
 		}()
 
-		eventually(t, func() error {
+		testkit.EventuallyNoError(t, func() error {
 			runtime.GC()
-			ln, err := e.listen()
+			ln, err := e.Listen()
 			if err != nil {
 				require.ErrorIs(t, err, syscall.EADDRINUSE)
 				return err
@@ -124,7 +126,7 @@ func TestDroppedWithoutClose(t *testing.T) {
 			return ln.Close()
 		})
 		runtime.GC()
-		require.EqualValues(t, lastWords, ask[int64](p, "Drain", none))
+		require.EqualValues(t, buffered, p.drain())
 		us.backTo(t, before)
 	})
 }
@@ -134,13 +136,13 @@ func TestDroppedWithoutClose(t *testing.T) {
 func warmUp(t *testing.T, p *process, tr sdp.Transport, work func()) (backAgain func()) {
 	t.Helper()
 	spareThreads()
-	tell(p, "SpareThreads", none)
+	p.spareThreads()
 	work()
 	ends := bothEnds(t, p)
-	was := [2]Usage{ends[0].atRest(t), ends[1].atRest(t)}
+	was := [2]agent.Usage{ends[0].atRest(t), ends[1].atRest(t)}
 	var objects map[string]int
 	if tr == sdp.RDMA {
-		eventually(t, func() (err error) {
+		testkit.EventuallyNoError(t, func() (err error) {
 			if objects, err = rdmaObjects(); err != nil {
 				return err
 			}
@@ -153,7 +155,7 @@ func warmUp(t *testing.T, p *process, tr sdp.Transport, work func()) (backAgain 
 			end.backTo(t, was[i])
 		}
 		if tr == sdp.RDMA {
-			eventually(t, func() error {
+			testkit.EventuallyNoError(t, func() error {
 				now, err := rdmaObjects()
 				return unless(err == nil && maps.Equal(now, objects), "rdma res show had %v, and has %v (%v)", objects, now, err)
 			})
@@ -162,7 +164,7 @@ func warmUp(t *testing.T, p *process, tr sdp.Transport, work func()) (backAgain 
 }
 
 func TestChurn(t *testing.T) {
-	onOurs(t, func(t *testing.T, tr sdp.Transport) {
+	onFast(t, func(t *testing.T, tr sdp.Transport) {
 		if !isolate(t) {
 			return
 		}
@@ -171,10 +173,10 @@ func TestChurn(t *testing.T) {
 		cycle := func(n int) {
 			require.NoError(t, inParallel(4, n, func(i int) error {
 				if i%2 == 0 {
-					return visit(t, e)
+					return echoOnce(t, e)
 				}
 				// This disconnect races with the end of the handshake.
-				c, err := e.dial(t.Context())
+				c, err := e.Dial(t.Context())
 				if err != nil {
 					return err
 				}

@@ -2,7 +2,6 @@ package faults
 
 import (
 	"bytes"
-	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -11,8 +10,6 @@ import (
 	"path/filepath"
 	"regexp"
 	"runtime"
-	"runtime/debug"
-	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -22,35 +19,27 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
+	"github.com/sdpnet/sdpnet/internal/testkit/agent"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
-const (
-	// patience bounds every wait. Only a hang should reach it.
-	patience = 90 * time.Second
-
-	// roleVariable tells a copy of the test binary what it was started for.
-	roleVariable = "FAULTS_ROLE"
-	peerRole     = "peer"
-	isolatedRole = "isolated"
-)
+// isolatedVariable is set in the process that isolate starts.
+const isolatedVariable = "SDP_TEST_ISOLATED"
 
 var (
 	rdmaAddr = os.Getenv("SDP_TEST_ADDR")
-	inGuest  = os.Getenv("SDP_TEST_GUEST") != ""
-	long     = os.Getenv("SDP_TEST_LONG") != ""
+	inGuest  = testkit.InGuest()
+	isolated = os.Getenv(isolatedVariable) != ""
 )
 
 func TestMain(m *testing.M) {
-	role := os.Getenv(roleVariable)
-	if role == peerRole {
-		runPeer()
-	}
+	agent.Main()
 	code := m.Run()
 	if code == 0 {
-		err := await(func() error { return goleak.Find() })
-		if err == nil && role == "" && rdmaAddr != "" {
-			err = await(noRDMAObjects)
+		err := testkit.Poll(testkit.Timeout, func() error { return goleak.Find() })
+		if err == nil && !isolated && rdmaAddr != "" {
+			err = testkit.Poll(testkit.Timeout, noRDMAObjects)
 		}
 		if err != nil {
 			fmt.Fprintln(os.Stderr, "after the tests:", err)
@@ -72,11 +61,12 @@ func on(t *testing.T, test func(*testing.T, sdp.Transport), transports ...sdp.Tr
 	}
 }
 
-func onOurs(t *testing.T, test func(*testing.T, sdp.Transport)) {
+// onFast runs test on shared memory and on RDMA.
+func onFast(t *testing.T, test func(*testing.T, sdp.Transport)) {
 	on(t, test, sdp.SharedMemory, sdp.RDMA)
 }
 
-// onAll includes TCP, which shows that the test expects the right thing.
+// onAll includes TCP, where a pass shows that the test expects the right behaviour.
 func onAll(t *testing.T, test func(*testing.T, sdp.Transport)) {
 	on(t, test, sdp.TCP, sdp.SharedMemory, sdp.RDMA)
 }
@@ -93,15 +83,6 @@ func together[Case any](t *testing.T, cases map[string]Case, test func(*testing.
 
 func onDevice(tr sdp.Transport) bool { return tr == sdp.RDMA || tr == sdp.Rsocket }
 
-// need skips the test if err is not nil, or fails it if SDP_TEST_STRICT is set.
-func need(t *testing.T, what string, err error) {
-	t.Helper()
-	if err != nil {
-		require.Empty(t, os.Getenv("SDP_TEST_STRICT"), "SDP_TEST_STRICT forbids a skip: needs %s: %v", what, err)
-		t.Skipf("needs %s: %v", what, err)
-	}
-}
-
 func needRDMA(t *testing.T) {
 	if rdmaAddr == "" {
 		t.Skip("needs an RDMA device: SDP_TEST_ADDR is not set")
@@ -115,44 +96,31 @@ func needGuest(t *testing.T) {
 	}
 }
 
+// notInShortGuestRun skips a test in a guest unless the long forms are wanted.
 func notInShortGuestRun(t *testing.T) {
-	if inGuest && !long {
+	if inGuest && !testkit.Long() {
 		t.Skip("does not finish in good time under emulation: SDP_TEST_LONG is not set")
 	}
 }
 
 // reduced reports whether the longest loops should be cut down.
-func reduced() bool { return testing.Short() || raceDetector() }
-
-func raceDetector() bool {
-	info, _ := debug.ReadBuildInfo()
-	return info != nil && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
-}
-
-// self returns a command that runs this binary in a role.
-func self(t *testing.T, role string, args ...string) *exec.Cmd {
-	binary, err := os.Executable()
-	require.NoError(t, err)
-	cmd := exec.Command(binary, args...)
-	cmd.Env = append(os.Environ(), roleVariable+"="+role, "GORACE=atexit_sleep_ms=0 "+os.Getenv("GORACE"))
-	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	return cmd
-}
+func reduced() bool { return testing.Short() || testkit.Race() }
 
 // isolate runs the calling test again in a fresh process, where it can measure
 // or damage the process freely. It returns true in that process alone.
-func isolate(t *testing.T, options ...func(*testing.T, *exec.Cmd)) bool {
+func isolate(t *testing.T, options ...agent.Option) bool {
 	t.Helper()
-	if os.Getenv(roleVariable) == isolatedRole {
+	if isolated {
 		return true
 	}
 	pattern := "^" + strings.ReplaceAll(regexp.QuoteMeta(t.Name()), "/", "$/^") + "$"
 	args := []string{"-test.v", "-test.run", pattern, fmt.Sprint("-test.short=", testing.Short())}
 	if deadline, ok := t.Deadline(); ok {
-		// It times out first, so that the stacks shown are its own.
+		// The child times out before its parent, so that its stacks are the ones printed.
 		args = append(args, fmt.Sprint("-test.timeout=", time.Until(deadline)/10*9))
 	}
-	cmd := self(t, isolatedRole, args...)
+	cmd := agent.Self(t, args...)
+	cmd.Env = append(cmd.Env, isolatedVariable+"=1")
 	for _, option := range options {
 		option(t, cmd)
 	}
@@ -167,15 +135,16 @@ func isolate(t *testing.T, options ...func(*testing.T, *exec.Cmd)) bool {
 	return false
 }
 
-// unprivileged has cmd start as an ordinary user, whom the locked-memory limit
-// binds. A process can't make the change itself: its threads would get separate
-// credentials, and the kernel takes RDMA commands only under those of the opener.
+// unprivileged starts cmd as an ordinary user, to whom the locked-memory limit
+// applies. A process can't drop its own privileges here: each thread would get its
+// own credentials, and the kernel accepts RDMA commands only under the credentials
+// that opened the device.
 func unprivileged(t *testing.T, cmd *exec.Cmd) {
 	const nobody = 65534
 	if os.Geteuid() != 0 {
 		return
 	}
-	// Go builds the binary in a private folder.
+	// Go builds the binary in a folder that other users can't read.
 	binary, err := os.ReadFile(cmd.Path)
 	require.NoError(t, err)
 	folder := t.TempDir()
@@ -183,24 +152,6 @@ func unprivileged(t *testing.T, cmd *exec.Cmd) {
 	require.NoError(t, errors.Join(os.WriteFile(cmd.Path, binary, 0o755),
 		os.Chmod(cmd.Path, 0o755), os.Chmod(folder, 0o755), os.Chmod(filepath.Dir(folder), 0o755)))
 	cmd.SysProcAttr.Credential = &syscall.Credential{Uid: nobody, Gid: nobody}
-}
-
-// await polls check until it returns nil, or returns its last error.
-func await(check func() error) error { return awaitFor(patience, check) }
-
-func awaitFor(limit time.Duration, check func() error) error {
-	start := time.Now()
-	for pause := time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
-		if err := check(); err == nil || time.Since(start) > limit {
-			return err
-		}
-		time.Sleep(pause)
-	}
-}
-
-func eventually(t *testing.T, check func() error) {
-	t.Helper()
-	require.NoError(t, await(check))
 }
 
 // unless returns an error if ok is false.
@@ -220,7 +171,7 @@ func background(t *testing.T, f func() error) (wait func() error) {
 		select {
 		case err := <-done:
 			return err
-		case <-time.After(patience):
+		case <-time.After(testkit.Timeout):
 			require.FailNow(t, "a call never returned", "%s", stacks())
 			return nil
 		}
@@ -241,7 +192,7 @@ var parked = regexp.MustCompile(`^goroutine \d+ \[(IO wait|select|chan receive)`
 // awaitParked waits until n goroutines sleep with the named function on their stacks.
 func awaitParked(t *testing.T, function string, n int) {
 	t.Helper()
-	eventually(t, func() error {
+	testkit.EventuallyNoError(t, func() error {
 		found := 0
 		for stack := range bytes.SplitSeq(stacks(), []byte("\n\n")) {
 			if parked.Match(stack) && bytes.Contains(stack, []byte(function+"(")) {
@@ -252,97 +203,39 @@ func awaitParked(t *testing.T, function string, n int) {
 	})
 }
 
-// An Endpoint says how to listen or dial. Its connections must get the first of
-// its transports, unless Any is set.
-type Endpoint struct {
-	Network, Address string
-	Transports       []sdp.Transport
-	Backlog          int
-	KeepAlive        time.Duration
-	Any              bool
-}
-
 // local returns an endpoint with any free port, on an address that tr can use.
-func local(tr sdp.Transport, fallbacks ...sdp.Transport) Endpoint {
+func local(tr sdp.Transport, fallbacks ...sdp.Transport) agent.Endpoint {
 	host := "127.0.0.1"
 	if onDevice(tr) {
 		host = rdmaAddr
 	}
-	return Endpoint{Network: "tcp", Address: net.JoinHostPort(host, "0"), Transports: append([]sdp.Transport{tr}, fallbacks...)}
-}
-
-// at returns e with another host.
-func (e Endpoint) at(host string) Endpoint {
-	_, port, _ := net.SplitHostPort(e.Address)
-	e.Address = net.JoinHostPort(host, port)
-	return e
-}
-
-func (e Endpoint) with(transports ...sdp.Transport) Endpoint {
-	e.Transports = transports
-	return e
-}
-
-func (e Endpoint) listen() (*sdp.Listener, error) {
-	config := sdp.ListenConfig{Transports: e.Transports, Backlog: e.Backlog, KeepAlive: e.KeepAlive}
-	ln, err := config.Listen(context.Background(), e.Network, e.Address)
-	if err != nil {
-		return nil, err
+	return agent.Endpoint{
+		Network: "tcp", Address: net.JoinHostPort(host, "0"),
+		Transports: append([]sdp.Transport{tr}, fallbacks...), DialTimeout: testkit.Timeout,
 	}
-	if err := ln.(*sdp.Listener).TransportErr(e.Transports[0]); err != nil && !e.Any {
-		ln.Close()
-		return nil, err
-	}
-	return ln.(*sdp.Listener), nil
-}
-
-func (e Endpoint) dialer() *sdp.Dialer {
-	return &sdp.Dialer{Transports: e.Transports, KeepAlive: e.KeepAlive, Timeout: patience}
-}
-
-func (e Endpoint) dial(ctx context.Context) (net.Conn, error) {
-	return e.checked(e.dialer().DialContext(ctx, e.Network, e.Address))
-}
-
-func (e Endpoint) accept(ln *sdp.Listener) (net.Conn, error) {
-	if err := ln.SetDeadline(time.Now().Add(patience)); err != nil {
-		return nil, err
-	}
-	return e.checked(ln.Accept())
-}
-
-func (e Endpoint) checked(c net.Conn, err error) (net.Conn, error) {
-	if err != nil {
-		return nil, err
-	}
-	if got := sdp.TransportOf(c); got != e.Transports[0] && !e.Any {
-		c.Close()
-		return nil, fmt.Errorf("got %v, want %v; fallbacks so far: %v", got, e.Transports[0], sdp.ReadStats().Fallbacks)
-	}
-	return c, nil
 }
 
 // listen returns a listener, and the endpoint that reaches it.
-func listen(t *testing.T, e Endpoint) (*sdp.Listener, Endpoint) {
+func listen(t *testing.T, e agent.Endpoint) (*sdp.Listener, agent.Endpoint) {
 	t.Helper()
-	ln, err := e.listen()
+	ln, err := e.Listen()
 	require.NoError(t, err)
 	t.Cleanup(func() { ln.Close() })
 	e.Address = ln.Addr().String()
 	return ln, e
 }
 
-func dial(t *testing.T, e Endpoint) net.Conn {
+func dial(t *testing.T, e agent.Endpoint) net.Conn {
 	t.Helper()
-	c, err := e.dial(t.Context())
+	c, err := e.Dial(t.Context())
 	require.NoError(t, err)
 	t.Cleanup(func() { c.Close() })
 	return c
 }
 
-func accept(t *testing.T, ln *sdp.Listener, e Endpoint) net.Conn {
+func accept(t *testing.T, ln *sdp.Listener, e agent.Endpoint) net.Conn {
 	t.Helper()
-	c, err := e.accept(ln)
+	c, err := e.Accept(ln)
 	require.NoError(t, err)
 	t.Cleanup(func() { c.Close() })
 	return c

@@ -1,78 +1,52 @@
 package faults
 
 import (
-	"bytes"
+	"context"
 	"encoding/binary"
-	"net/rpc"
+	"io"
 	"os"
 	"os/exec"
 	"strings"
-	"sync"
-	"syscall"
 	"testing"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/testkit/agent"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
-const none = None(false)
+// sharedFD is a file that an agent shares with the test. What the agent records
+// there can be read after its death, and without waking it.
+const sharedFD = 3
 
-// A process is the test's handle on a Peer.
+// A process is an agent, with shorthands for the commands that these tests use
+// most. They act on its latest listener or connection, and must succeed.
 type process struct {
+	*agent.Process
 	t      *testing.T
-	cmd    *exec.Cmd
-	client *rpc.Client
-	ledger *os.File
-	wait   func() error
+	shared *os.File
 }
 
-func spawn(t *testing.T, env ...string) *process {
+func spawn(t *testing.T, options ...agent.Option) *process {
 	t.Helper()
-	return launch(t, func(_ *testing.T, cmd *exec.Cmd) { cmd.Env = append(cmd.Env, env...) })
-}
-
-// launch is spawn with options, which are of the kind that isolate takes.
-func launch(t *testing.T, options ...func(*testing.T, *exec.Cmd)) *process {
-	t.Helper()
-	cmd := self(t, peerRole)
-	for _, option := range options {
-		option(t, cmd)
-	}
-	fd, err := unix.MemfdCreate("ledger", unix.MFD_CLOEXEC)
+	fd, err := unix.MemfdCreate("shared", unix.MFD_CLOEXEC)
 	require.NoError(t, err)
-	p := &process{t: t, cmd: cmd, ledger: os.NewFile(uintptr(fd), "ledger")}
-	var stderr bytes.Buffer
-	p.cmd.Stderr, p.cmd.ExtraFiles = &stderr, []*os.File{p.ledger}
-	stdin, err := p.cmd.StdinPipe()
-	require.NoError(t, err)
-	stdout, err := p.cmd.StdoutPipe()
-	require.NoError(t, err)
-	require.NoError(t, p.cmd.Start())
-	p.client, p.wait = rpc.NewClient(pipes{stdout, stdin}), sync.OnceValue(p.cmd.Wait)
-
+	shared := os.NewFile(uintptr(fd), "shared")
+	t.Cleanup(func() { shared.Close() })
+	p := agent.Start(t, append(options, func(_ *testing.T, cmd *exec.Cmd) { cmd.ExtraFiles = []*os.File{shared} })...)
 	t.Cleanup(func() {
 		if t.Failed() && inGuest {
 			t.Log(kernelState())
 		}
-		p.client.Close()
-		_ = p.cmd.Process.Kill()
-		_ = background(t, p.wait)()
-		p.ledger.Close()
-		assert.NotRegexp(t, "DATA RACE|panic|fatal error|SIG[A-Z]+:", stderr.String(), "the peer")
-		if t.Failed() && stderr.Len() > 0 {
-			t.Logf("the peer said: %s", &stderr)
-		}
 	})
-	return p
+	return &process{p, t, shared}
 }
 
-// kernelState returns the end of the kernel's log, with the stacks of the tasks
-// that it is holding up. They tell a fault of the driver's from one of ours.
+// kernelState returns the end of the kernel's log, with the stacks of its blocked
+// tasks. They show whether a failure is the driver's or the library's.
 func kernelState() string {
-	_ = os.WriteFile("/proc/sysrq-trigger", []byte("w"), 0) // the log is of use even without them
+	_ = os.WriteFile("/proc/sysrq-trigger", []byte("w"), 0) // The log is of use even without the stacks.
 	buf := make([]byte, 32<<10)
 	n, err := unix.Klogctl(unix.SYSLOG_ACTION_READ_ALL, buf)
 	if err != nil {
@@ -82,104 +56,97 @@ func kernelState() string {
 	return log[max(strings.Index(log, "Run /init"), 0):]
 }
 
-// start begins a call of one of Peer's methods.
-func start[A, R any](p *process, method string, argument A, result *R) (wait func() error) {
-	return background(p.t, func() error { return p.client.Call("Peer."+method, argument, result) })
-}
+func (p *process) accept()               { agent.Accept.Call(p.t, p, agent.Latest) }
+func (p *process) dial(e agent.Endpoint) { agent.Dial.Call(p.t, p, e) }
+func (p *process) send(n int64)          { agent.Send.Call(p.t, p, agent.Transfer{Bytes: n}) }
+func (p *process) receive(n int64)       { agent.Receive.Call(p.t, p, agent.Transfer{Bytes: n}) }
+func (p *process) exchange(n int64)      { agent.Exchange.Call(p.t, p, agent.Transfer{Bytes: n}) }
+func (p *process) fill() int64           { return agent.Fill.Call(p.t, p, agent.Latest) }
+func (p *process) drain() int64          { return agent.Drain.Call(p.t, p, agent.Latest) }
+func (p *process) usage() agent.Usage    { return agent.Measure.Call(p.t, p, agent.None{}) }
 
-func ask[R, A any](p *process, method string, argument A) (result R) {
+// listen returns the endpoint that reaches the agent's new listener.
+func (p *process) listen(e agent.Endpoint) agent.Endpoint {
 	p.t.Helper()
-	require.NoError(p.t, start(p, method, argument, &result)(), "the peer's %s", method)
-	return result
-}
-
-func tell[A any](p *process, method string, argument A) {
-	p.t.Helper()
-	ask[None](p, method, argument)
-}
-
-// listen returns the endpoint that reaches the peer's new listener.
-func (p *process) listen(e Endpoint) Endpoint {
-	p.t.Helper()
-	e.Address = ask[string](p, "Listen", e)
+	e.Address = agent.Listen.Call(p.t, p, e).Address
 	return e
 }
 
-func (p *process) echo(e Endpoint) Endpoint {
+// serve is listen, followed by a command that serves the listener.
+func (p *process) serve(e agent.Endpoint, server agent.Command[agent.ID, agent.None]) agent.Endpoint {
 	p.t.Helper()
 	e = p.listen(e)
-	tell(p, "Echo", none)
+	server.Call(p.t, p, agent.Latest)
 	return e
 }
 
-// connect returns a connection that the peer has accepted.
-func (p *process) connect(tr sdp.Transport) *flow {
+func (p *process) echo(e agent.Endpoint) agent.Endpoint { return p.serve(e, agent.Echo) }
+
+// connect returns a connection that the agent has accepted.
+func (p *process) connect(tr sdp.Transport) *agent.Flow {
 	p.t.Helper()
 	return p.connectAs("listener", local(tr))
 }
 
-// connectAs returns a connection of which the peer is the listener or the dialler.
-func (p *process) connectAs(role string, e Endpoint) *flow {
+// connectAs returns a connection of which the agent is the "listener" or the "dialler".
+func (p *process) connectAs(role string, e agent.Endpoint) *agent.Flow {
 	p.t.Helper()
 	if role == "dialler" {
 		ln, e := listen(p.t, e)
-		tell(p, "Dial", e)
-		return newFlow(accept(p.t, ln, e))
+		p.dial(e)
+		return agent.NewFlow(accept(p.t, ln, e))
 	}
 	c := dial(p.t, p.listen(e))
-	tell(p, "Accept", none)
-	return newFlow(c)
+	p.accept()
+	return agent.NewFlow(c)
 }
 
-// converse sends n bytes to the peer's end of f, and then has as many sent back.
-func (p *process) converse(f *flow, n int64) {
+// sendEachWay sends n bytes to the agent's end of f, and then has as many sent back.
+func (p *process) sendEachWay(f *agent.Flow, n int64) {
 	p.t.Helper()
-	received := start(p, "Receive", n, new(None))
-	require.NoError(p.t, f.send(n))
-	require.NoError(p.t, received())
-	sent := start(p, "Send", n, new(None))
-	require.NoError(p.t, f.receive(n))
-	require.NoError(p.t, sent())
+	receiving := agent.Receive.Start(p, agent.Transfer{Bytes: n})
+	require.NoError(p.t, f.Send(n))
+	receiving.Wait(p.t)
+	sending := agent.Send.Start(p, agent.Transfer{Bytes: n})
+	require.NoError(p.t, f.Receive(n))
+	sending.Wait(p.t)
 }
 
-func (p *process) usage() Usage {
-	p.t.Helper()
-	return ask[Usage](p, "Usage", none)
+// Dials is a number of dials to one endpoint.
+type Dials struct {
+	Endpoint agent.Endpoint
+	N        int
 }
 
-// flooded returns how many bytes the peer's Flood is known to have written.
+// startDials starts dials whose connections stay open and send nothing.
+var startDials = agent.DefineAction("StartDials", func(d Dials) error {
+	for range d.N {
+		go func() {
+			if c, err := d.Endpoint.Dial(context.Background()); err == nil {
+				_, _ = io.Copy(io.Discard, c)
+			}
+		}()
+	}
+	return nil
+})
+
+// startFlood starts to write without end, and records its count in the shared file.
+var startFlood = agent.DefineAction("StartFlood", func(id agent.ID) error {
+	f, shared := agent.FlowOf(id), os.NewFile(sharedFD, "shared")
+	go func() {
+		for f.Send(5000) == nil {
+			if _, err := shared.WriteAt(binary.NativeEndian.AppendUint64(nil, uint64(f.Sent())), 0); err != nil {
+				panic(err)
+			}
+		}
+	}()
+	return nil
+})
+
+// flooded returns how many bytes startFlood is known to have written.
 func (p *process) flooded() int64 {
 	var count [8]byte
-	_, err := p.ledger.ReadAt(count[:], 0)
+	_, err := p.shared.ReadAt(count[:], 0)
 	require.NoError(p.t, err)
 	return int64(binary.NativeEndian.Uint64(count[:]))
-}
-
-// kill, exit and stop return once the peer is gone or has stopped.
-func (p *process) kill() {
-	p.t.Helper()
-	require.NoError(p.t, p.cmd.Process.Kill())
-	require.EqualError(p.t, background(p.t, p.wait)(), "signal: killed")
-}
-
-func (p *process) exit(f Farewell) {
-	p.t.Helper()
-	err := start(p, "Exit", f, new(None))()
-	require.NotErrorAs(p.t, err, new(rpc.ServerError))
-	require.NoError(p.t, background(p.t, p.wait)())
-}
-
-func (p *process) stop() {
-	p.t.Helper()
-	require.NoError(p.t, p.cmd.Process.Signal(syscall.SIGSTOP))
-	eventually(p.t, func() error {
-		var info unix.Siginfo
-		err := unix.Waitid(unix.P_PID, p.cmd.Process.Pid, &info, unix.WSTOPPED|unix.WNOHANG, nil)
-		return unless(err == nil && info.Signo != 0, "the peer has not stopped (%v)", err)
-	})
-}
-
-func (p *process) resume() {
-	p.t.Helper()
-	require.NoError(p.t, p.cmd.Process.Signal(syscall.SIGCONT))
 }

@@ -10,18 +10,20 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
+	"github.com/sdpnet/sdpnet/internal/testkit/agent"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
-// A Lack is a system call that does nothing, and returns Errno, when the bits of
-// Mask in one of its arguments have a value.
+// A Lack describes a system call that the kernel refuses. If the bits of Mask in
+// one of its arguments equal Value, the call does nothing and returns Errno.
 type Lack struct {
 	Call, Argument, Mask, Value uint32
 	Errno                       syscall.Errno
 }
 
-// Lack plays a kernel that lacks something, for all threads and for good.
-func (p *Peer) Lack(l Lack, _ *None) error {
+// simulateLack installs a seccomp filter on all threads. It cannot be removed.
+var simulateLack = agent.DefineAction("SimulateLack", func(l Lack) error {
 	const (
 		load      = unix.BPF_LD | unix.BPF_W | unix.BPF_ABS
 		ifEqual   = unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K
@@ -44,15 +46,12 @@ func (p *Peer) Lack(l Lack, _ *None) error {
 	program := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
 	thread, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, unix.SECCOMP_FILTER_FLAG_TSYNC, uintptr(unsafe.Pointer(&program)))
 	return unless(errno == 0 && thread == 0, "seccomp: thread %d: %w", thread, errno)
-}
+})
 
-// TransportErr returns why the latest listener doesn't offer a transport.
-func (p *Peer) TransportErr(tr sdp.Transport, why *string) error {
-	if err := p.listener.TransportErr(tr); err != nil {
-		*why = err.Error()
-	}
-	return nil
-}
+// transportErr fails if the latest listener doesn't offer a transport.
+var transportErr = agent.DefineAction("TransportErr", func(tr sdp.Transport) error {
+	return agent.ListenerOf(agent.Latest).Listener.(*sdp.Listener).TransportErr(tr)
+})
 
 func lacks() map[string]Lack {
 	const all = ^uint32(0)
@@ -73,7 +72,8 @@ func lacks() map[string]Lack {
 			found[name+"_"+unix.ErrnoName(l.Errno)] = l
 		}
 	}
-	// ppoll says this under a descriptor limit of none too, which shared memory copes with.
+	// ppoll also returns EINVAL when the descriptor limit is zero, so shared memory
+	// works around that error and does not fall back.
 	delete(found, "ppoll_EINVAL")
 	return found
 }
@@ -85,14 +85,15 @@ func TestKernelLacksSomething(t *testing.T) {
 			for _, role := range []string{"listener", "dialler"} {
 				t.Run(fmt.Sprint(name, "/", role), func(t *testing.T) {
 					p, e := spawn(t), local(tr, sdp.TCP)
-					need(t, "seccomp", start(p, "Lack", lack, new(None))())
+					failure := simulateLack.Start(p, lack).Reply(t).Err
+					testkit.Need(t, "seccomp", unless(failure == "", "%s", failure))
 					e.Any = true
 					f := p.connectAs(role, e)
-					p.converse(f, 100)
-					p.converse(f, burst)
+					p.sendEachWay(f, 100)
+					p.sendEachWay(f, burst)
 					require.Equal(t, sdp.TCP, sdp.TransportOf(f.Conn))
 					if role == "listener" {
-						require.NotEmpty(t, ask[string](p, "TransportErr", tr))
+						require.NotEmpty(t, transportErr.Start(p, tr).Reply(t).Err)
 					} else {
 						require.Len(t, p.usage().Stats.Fallbacks, 1)
 					}

@@ -11,6 +11,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
+	"github.com/sdpnet/sdpnet/internal/testkit/agent"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
@@ -23,56 +25,56 @@ func count(tr sdp.Transport, large, small int) int {
 	return large
 }
 
-// echoThenHush turns keepalive off after the byte that follows openMany's round trip.
-func echoThenHush(c net.Conn) {
+// echoThenStopKeepAlive is an echo server that turns keepalive off once it has
+// echoed the 64 bytes of openMany and one more.
+var echoThenStopKeepAlive = agent.DefineServer("EchoThenStopKeepAlive", func(c net.Conn) {
 	defer c.Close()
 	if _, err := io.CopyN(c, c, 64+1); err == nil && c.(*sdp.Conn).SetKeepAlive(false) == nil {
-		echo(c)
+		agent.EchoConn(c)
 	}
-}
+})
 
 func TestIdleConnectionsCostNothing(t *testing.T) {
-	onOurs(t, func(t *testing.T, tr sdp.Transport) {
+	onFast(t, func(t *testing.T, tr sdp.Transport) {
 		if !isolate(t) {
 			return
 		}
 		const connections = 1000
 		p := spawn(t)
-		e, ends := p.listen(local(tr)), bothEnds(t, p)
-		tell(p, "EchoThenHush", none)
+		e, ends := p.serve(local(tr), echoThenStopKeepAlive), bothEnds(t, p)
 		spareThreads()
-		tell(p, "SpareThreads", none)
+		p.spareThreads()
 		threads := [2]int{ends[0].usage().Threads, ends[1].usage().Threads}
 		flows := openMany(t, e, connections)
 		reads := background(t, func() error {
-			return inParallel(connections, connections, func(i int) error { return flows[i].receive(2) })
+			return inParallel(connections, connections, func(i int) error { return flows[i].Receive(2) })
 		})
 		awaitParked(t, "sdp.(*Conn).Read", connections)
 		for i, end := range ends {
 			u := end.collected()
 			require.Equal(t, connections, u.Open)
 			require.LessOrEqual(t, u.Threads, threads[i], "threads of the %s", end.name)
-			// An emulated device makes keepalive probes dear: see the figure below.
+			// On an emulated device the keepalive probes alone exceed the limit. Their cost is logged below.
 			if tr != sdp.RDMA || !inGuest {
 				end.awaitIdle(t)
 			}
 		}
 
-		spell := time.Second
+		interval := time.Second
 		if tr == sdp.RDMA {
-			spell = 15 * time.Second // one keepalive probe for each connection
+			interval = 15 * time.Second // one keepalive probe for each connection
 		}
 		before := [2]time.Duration{ends[0].cpu(t), ends[1].cpu(t)}
-		time.Sleep(spell)
+		time.Sleep(interval)
 		for i, end := range ends {
 			used := end.cpu(t) - before[i]
-			t.Logf("the %s used %v in %v: %.3f%% of a processor", end.name, used, spell, 100*used.Seconds()/spell.Seconds())
+			t.Logf("the %s used %v in %v: %.3f%% of a processor", end.name, used, interval, 100*used.Seconds()/interval.Seconds())
 		}
 
-		// The probes are all that there is.
+		// Without keepalive probes, both processes must be idle on any device.
 		for _, f := range flows {
 			require.NoError(t, f.Conn.(*sdp.Conn).SetKeepAlive(false))
-			require.NoError(t, f.send(1))
+			require.NoError(t, f.Send(1))
 		}
 		awaitParked(t, "sdp.(*Conn).Read", connections)
 		for _, end := range ends {
@@ -80,24 +82,24 @@ func TestIdleConnectionsCostNothing(t *testing.T) {
 		}
 
 		for _, f := range flows {
-			require.NoError(t, f.send(1))
+			require.NoError(t, f.Send(1))
 		}
 		require.NoError(t, reads())
 	})
 }
 
 func TestThousandsOfConnections(t *testing.T) {
-	onOurs(t, func(t *testing.T, tr sdp.Transport) {
+	onFast(t, func(t *testing.T, tr sdp.Transport) {
 		if !isolate(t) {
 			return
 		}
 		total := count(tr, 5000, 2000)
 		p := spawn(t)
 		e, ends := p.echo(local(tr)), bothEnds(t, p)
-		openMany(t, e, 20) // pays for what all connections share
-		base := [2]Usage{ends[0].collected(), ends[1].collected()}
+		openMany(t, e, 20) // This allocates what all connections share.
+		base := [2]agent.Usage{ends[0].collected(), ends[1].collected()}
 
-		var flows []*flow
+		var flows []*agent.Flow
 		var took time.Duration
 		growTo := func(n int) (resident [2]int) {
 			began := time.Now()
@@ -118,15 +120,15 @@ func TestThousandsOfConnections(t *testing.T) {
 		for i, end := range ends {
 			require.LessOrEqual(t, many[i], few[i]*5/4+4<<10, "bytes for each connection at the %s", end.name)
 		}
-		require.NoError(t, inParallel(4, total, func(i int) error { return flows[i].exchange(64) }))
+		require.NoError(t, inParallel(4, total, func(i int) error { return flows[i].Exchange(64) }))
 	})
 }
 
-// A trip is a message that is echoed after a pause. It holds its own number, the
-// pause in microseconds, and whether that must be exact.
-type trip [8]byte
+// A message is echoed after a pause. Bytes 0 to 3 are its number, byte 4 is the
+// pause in microseconds, and byte 5 is 1 if the pause must be exact.
+type message [8]byte
 
-func (m *trip) pause() {
+func (m *message) pause() {
 	d := time.Duration(m[4]) * time.Microsecond
 	if m[5] == 0 {
 		time.Sleep(d)
@@ -136,9 +138,10 @@ func (m *trip) pause() {
 	}
 }
 
-func echoLate(c net.Conn) {
+// echoLate echoes each message after the pause that it asks for.
+var echoLate = agent.DefineServer("EchoLate", func(c net.Conn) {
 	defer c.Close()
-	for m := new(trip); ; {
+	for m := new(message); ; {
 		if _, err := io.ReadFull(c, m[:]); err != nil {
 			return
 		}
@@ -147,17 +150,17 @@ func echoLate(c net.Conn) {
 			return
 		}
 	}
-}
+})
 
-// travel makes round trips, each with a pause at one end or the other.
-func travel(c net.Conn, random *rand.Rand, trips int, exact bool) error {
-	var out, back trip
+// roundTrips makes round trips, each with a pause at one end or the other.
+func roundTrips(c net.Conn, random *rand.Rand, trips int, exact bool) error {
+	var out, back message
 	if exact {
 		out[5] = 1
 	}
 	for i := range trips {
 		if i%64 == 0 {
-			_ = c.SetDeadline(time.Now().Add(patience))
+			_ = c.SetDeadline(time.Now().Add(testkit.Timeout))
 		}
 		binary.BigEndian.PutUint32(out[:], uint32(i))
 		if out[4] = byte(random.IntN(201)); random.IntN(2) == 0 {
@@ -171,14 +174,14 @@ func travel(c net.Conn, random *rand.Rand, trips int, exact bool) error {
 			return fmt.Errorf("round trip %d: %w", i, err)
 		}
 		if back != out {
-			return fmt.Errorf("%w: sent %x, got %x", errWrongBytes, out, back)
+			return fmt.Errorf("%w: sent %x, got %x", testkit.ErrWrongBytes, out, back)
 		}
 	}
 	return nil
 }
 
 func TestNoWakeUpIsLost(t *testing.T) {
-	onOurs(t, func(t *testing.T, tr sdp.Transport) {
+	onFast(t, func(t *testing.T, tr sdp.Transport) {
 		const seed = 1
 		connections, trips, exactTrips := 100, 10_000, 10_000
 		if inGuest || reduced() {
@@ -186,9 +189,8 @@ func TestNoWakeUpIsLost(t *testing.T) {
 		}
 		p := spawn(t)
 		e := local(tr)
-		e.KeepAlive = -1 // a probe would wake a reader that had been forgotten
-		e = p.listen(e)
-		tell(p, "EchoLate", none)
+		e.KeepAlive = -1 // A probe would wake a reader whose wake-up was lost, and so hide the fault.
+		e = p.serve(e, echoLate)
 		conns := make([]net.Conn, connections)
 		for i := range conns {
 			conns[i] = dial(t, e)
@@ -196,11 +198,12 @@ func TestNoWakeUpIsLost(t *testing.T) {
 
 		began := time.Now()
 		require.NoError(t, inParallel(connections, connections, func(i int) error {
-			return travel(conns[i], rand.New(rand.NewPCG(seed, uint64(i))), trips, false)
+			return roundTrips(conns[i], rand.New(rand.NewPCG(seed, uint64(i))), trips, false)
 		}))
 		t.Logf("%d round trips on %d connections took %v", connections*trips, connections, time.Since(began))
 
-		// One connection alone spins, and exact pauses meet the moment when it stops.
-		require.NoError(t, travel(conns[0], rand.New(rand.NewPCG(seed, 0)), exactTrips, true))
+		// A lone connection busy-waits before it sleeps. Exact pauses make some messages
+		// arrive just as it changes from one to the other.
+		require.NoError(t, roundTrips(conns[0], rand.New(rand.NewPCG(seed, 0)), exactTrips, true))
 	})
 }

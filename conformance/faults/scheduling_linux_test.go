@@ -15,12 +15,14 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
+	"github.com/sdpnet/sdpnet/internal/testkit/agent"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
-// A stage says how far a request has got. It lies in the ledger, which both
-// processes map, because a system call would wake the runtime's monitor and so
-// hide the fault.
+// A stage says how far a request has got. Both processes map it from the shared
+// file, because reporting it by a system call would wake the runtime's sysmon
+// thread and so hide the fault.
 type stage struct{ *atomic.Uint32 }
 
 const (
@@ -32,11 +34,11 @@ const (
 	finished
 )
 
-func mapStage(ledger int) (stage, error) {
-	if err := unix.Ftruncate(ledger, 8); err != nil {
+func mapStage(fd int) (stage, error) {
+	if err := unix.Ftruncate(fd, 8); err != nil {
 		return stage{}, err
 	}
-	b, err := unix.Mmap(ledger, 0, 8, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	b, err := unix.Mmap(fd, 0, 8, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	if err != nil {
 		return stage{}, err
 	}
@@ -47,35 +49,36 @@ func (s stage) release() { s.CompareAndSwap(computing, released) }
 
 func (s stage) await(t *testing.T, want uint32) {
 	t.Helper()
-	eventually(t, func() error { return unless(s.Load() >= want, "the request has not reached stage %d", want) })
+	testkit.EventuallyNoError(t, func() error { return unless(s.Load() >= want, "the request has not reached stage %d", want) })
 }
 
-// A request is one byte, which says what comes before the computing.
+// A request is one byte, which says what the handler does before it computes.
 const (
 	justCompute = iota
 	startTimer
 	startCollection
 	blockInWrite
-	idleRequest // on which it does not compute
+	idleRequest // The handler does not compute.
 	afterTrickle
-	floodAside // starts a Write that blocks, and reads again once it has
+	startBlockedWrite // It starts a Write that blocks, and then reads the next request.
 	besideWrite
 )
 
-// Compute serves requests on which it computes until it is released.
-func (p *Peer) Compute(None, *None) error {
-	s, err := mapStage(ledgerFD)
+// compute is a server whose handler computes, without blocking, until the stage
+// changes to released.
+var compute = agent.DefineAction("Compute", func(id agent.ID) error {
+	s, err := mapStage(sharedFD)
 	if err != nil {
 		return err
 	}
-	return p.serve(func(c net.Conn) {
+	agent.Serve(agent.ListenerOf(id), func(c net.Conn) {
 		defer c.Close()
 		for request := make([]byte, 1); ; {
 			if _, err := c.Read(request); err != nil {
 				return
 			}
-			if request[0] == floodAside {
-				go newFlow(c).send(forever) //nolint:errcheck // it ends with the connection
+			if request[0] == startBlockedWrite {
+				go agent.NewFlow(c).Send(agent.Forever) //nolint:errcheck // it ends with the connection
 				time.Sleep(100 * time.Millisecond)
 				s.Store(writing)
 				continue
@@ -85,8 +88,8 @@ func (p *Peer) Compute(None, *None) error {
 			}
 			if request[0] == blockInWrite {
 				s.Store(writing)
-				for f := newFlow(c); s.Load() == writing; {
-					if f.send(chunk) != nil {
+				for f := agent.NewFlow(c); s.Load() == writing; {
+					if f.Send(agent.Chunk) != nil {
 						return
 					}
 				}
@@ -106,45 +109,45 @@ func (p *Peer) Compute(None, *None) error {
 			s.Store(finished)
 		}
 	})
-}
+	return nil
+})
 
 func TestComputingHandlerHoldsNobodyUp(t *testing.T) {
 	t.Parallel()
 	on(t, func(t *testing.T, tr sdp.Transport) {
 		for _, procs := range []string{"1", "2", "64"} {
-			t.Run("GOMAXPROCS="+procs, func(t *testing.T) { computeBeside(t, tr, spawn(t, "GOMAXPROCS="+procs)) })
+			t.Run("GOMAXPROCS="+procs, func(t *testing.T) { computeBeside(t, tr, spawn(t, agent.WithEnv("GOMAXPROCS="+procs))) })
 		}
 	}, sdp.TCP, sdp.SharedMemory, sdp.RDMA, sdp.Rsocket)
 }
 
 func computeBeside(t *testing.T, tr sdp.Transport, p *process) {
-	// The runtime needs 10 or 20 ms. This is the server's processor time, which a
-	// loaded machine doesn't stretch, and is too short for a timer of the
-	// library's to come to the rescue.
+	// The runtime needs 10 or 20 ms to preempt the handler. The allowance is in the
+	// server's processor time, so a loaded machine does not use it up. It is too
+	// short for one of the library's timers to wake the runtime and hide the fault.
 	allowance := 500 * time.Millisecond
 	if inGuest {
 		allowance *= 4
 	}
-	s, err := mapStage(int(p.ledger.Fd()))
+	s, err := mapStage(int(p.shared.Fd()))
 	require.NoError(t, err)
 	server, same := p.end(), p.echo(local(tr))
 	ours, plain := openMany(t, same, 1)[0], openMany(t, p.echo(local(sdp.TCP)), 1)[0]
-	e := p.listen(local(tr))
-	tell(p, "Compute", none)
+	e := p.serve(local(tr), compute)
 
 	for _, c := range []struct {
 		name    string
 		request byte
 		beside  func() error
 	}{
-		{"bystander", justCompute, func() error { return ours.exchange(64) }},
-		{"plain_bystander", justCompute, func() error { return plain.exchange(64) }},
-		{"newcomer", justCompute, func() error { return visit(t, same) }},
-		{"after_light_traffic", afterTrickle, func() error { return plain.exchange(64) }},
-		{"beside_a_waiting_Write", besideWrite, func() error { return plain.exchange(64) }},
+		{"bystander", justCompute, func() error { return ours.Exchange(64) }},
+		{"plain_bystander", justCompute, func() error { return plain.Exchange(64) }},
+		{"newcomer", justCompute, func() error { return echoOnce(t, same) }},
+		{"after_light_traffic", afterTrickle, func() error { return plain.Exchange(64) }},
+		{"beside_a_waiting_Write", besideWrite, func() error { return plain.Exchange(64) }},
 		{"timer", startTimer, nil},
 		{"collection", startCollection, nil},
-		{"after_Write_waited", blockInWrite, func() error { return plain.exchange(64) }},
+		{"after_Write_waited", blockInWrite, func() error { return plain.Exchange(64) }},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			s.Store(resting)
@@ -152,7 +155,7 @@ func computeBeside(t *testing.T, tr sdp.Transport, p *process) {
 			defer s.release()
 			server.awaitSleep(t, 30*time.Millisecond)
 			if c.request == besideWrite {
-				_, err := busy.Write([]byte{floodAside})
+				_, err := busy.Write([]byte{startBlockedWrite})
 				require.NoError(t, err)
 				s.await(t, writing)
 				server.awaitSleep(t, 30*time.Millisecond)
@@ -180,7 +183,7 @@ func computeBeside(t *testing.T, tr sdp.Transport, p *process) {
 				})
 			}
 			var used time.Duration
-			eventually(t, func() error {
+			testkit.EventuallyNoError(t, func() error {
 				if s.Load() >= released {
 					return nil
 				}
@@ -202,35 +205,35 @@ func TestNoConnectionStarves(t *testing.T) {
 			return
 		}
 		ln, e := listen(t, local(tr))
-		var inProcess []*flow
+		var inProcess []*agent.Flow
 		for range 4 {
-			inProcess = append(inProcess, newFlow(dial(t, e)))
+			inProcess = append(inProcess, agent.NewFlow(dial(t, e)))
 			far := accept(t, ln, e)
-			go echo(far)
+			go agent.EchoConn(far)
 		}
 		for _, procs := range []int{1, 2} {
 			runtime.GOMAXPROCS(procs)
 			setting := fmt.Sprint("GOMAXPROCS=", procs)
-			p := spawn(t, setting)
+			p := spawn(t, agent.WithEnv(setting))
 			plain, remote := openMany(t, p.echo(local(sdp.TCP)), 1), openMany(t, p.echo(local(tr)), 8)
-			for name, flows := range map[string][]*flow{
+			for name, flows := range map[string][]*agent.Flow{
 				"two_processes": remote,
 				"one_process":   inProcess,
 				"mixed":         slices.Concat(plain, remote[:2], inProcess[:2]),
 				"one_and_plain": slices.Concat(plain, remote[:1]),
 			} {
-				t.Run(setting+"/"+name, func(t *testing.T) { runAbreast(t, flows, count(tr, 1000, 100)) })
+				t.Run(setting+"/"+name, func(t *testing.T) { requireFairness(t, flows, count(tr, 1000, 100)) })
 			}
 		}
 	})
 }
 
-// runAbreast has every flow make round trips without a pause, until the slowest
+// requireFairness has every flow make round trips without a pause, until the slowest
 // has made so many.
-func runAbreast(t *testing.T, flows []*flow, trips int) {
-	// On average the others may make this many each for one of the slowest's. A
-	// connection that is served only when the runtime's monitor steps in, every
-	// 10 ms, falls further behind than that; one that is merely slower doesn't.
+func requireFairness(t *testing.T, flows []*agent.Flow, trips int) {
+	// The others may average this many round trips for each one of the slowest. A
+	// connection that is served only when sysmon polls the network, every 10 ms,
+	// falls further behind than that. One that is merely slower does not.
 	const lead = 1000
 	var total, finished atomic.Int64
 	made := make([]int, len(flows))
@@ -239,7 +242,7 @@ func runAbreast(t *testing.T, flows []*flow, trips int) {
 			if total.Add(1) > int64(lead*trips*len(flows)) {
 				return errors.New("some starve")
 			}
-			if err := flows[i].exchange(64); err != nil {
+			if err := flows[i].Exchange(64); err != nil {
 				finished.Store(int64(len(flows)))
 				return err
 			}

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"io"
 	"os"
-	"os/exec"
 	"runtime"
 	"runtime/debug"
 	"runtime/pprof"
@@ -15,10 +14,12 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
+	"github.com/sdpnet/sdpnet/internal/testkit/agent"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
-// Both ends are in the one process, which the setting affects.
+// Both ends are in this process, so that the setting affects both.
 func TestTrafficUnderUnusualSettings(t *testing.T) {
 	t.Parallel()
 	notInShortGuestRun(t)
@@ -36,7 +37,7 @@ func TestTrafficUnderUnusualSettings(t *testing.T) {
 			var done atomic.Bool
 			wait := background(t, func() (err error) {
 				for err == nil && !done.Load() {
-					_, err = run("true")
+					_, err = agent.Output("true")
 				}
 				return err
 			})
@@ -49,7 +50,7 @@ func TestTrafficUnderUnusualSettings(t *testing.T) {
 			require.NoError(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 64, Max: 64}))
 		},
 	}
-	onOurs(t, func(t *testing.T, tr sdp.Transport) {
+	onFast(t, func(t *testing.T, tr sdp.Transport) {
 		for name, apply := range settings {
 			t.Run(name, func(t *testing.T) {
 				if !isolate(t) {
@@ -58,12 +59,12 @@ func TestTrafficUnderUnusualSettings(t *testing.T) {
 				apply(t)
 				e := echoHere(t, local(tr))
 				require.NoError(t, inParallel(4, count(tr, 100, 10), func(i int) error {
-					c, err := e.dial(t.Context())
+					c, err := e.Dial(t.Context())
 					if err != nil {
 						return err
 					}
-					f := newFlow(c)
-					return errors.Join(f.exchange(64), f.exchange(1+int64(i)*7919), f.exchange(64), c.Close())
+					f := agent.NewFlow(c)
+					return errors.Join(f.Exchange(64), f.Exchange(1+int64(i)*7919), f.Exchange(64), c.Close())
 				}))
 			})
 		}
@@ -71,17 +72,17 @@ func TestTrafficUnderUnusualSettings(t *testing.T) {
 }
 
 // echoHere returns the endpoint of an echo server in this process.
-func echoHere(t *testing.T, e Endpoint) Endpoint {
+func echoHere(t *testing.T, e agent.Endpoint) agent.Endpoint {
 	ln, e := listen(t, e)
-	require.NoError(t, (&Peer{listener: ln}).Echo(none, nil))
+	agent.Serve(ln, agent.EchoConn)
 	return e
 }
 
-// busyCrowd opens connections that may fall back to TCP, and has each carry a burst.
-func busyCrowd(t *testing.T, e Endpoint, n int) {
+// openAndUse opens connections that may fall back to TCP, and has each carry a burst.
+func openAndUse(t *testing.T, e agent.Endpoint, n int) {
 	t.Helper()
 	for i, f := range openMany(t, e, n) {
-		require.NoError(t, f.exchange(lastWords), "connection %d", i)
+		require.NoError(t, f.Exchange(buffered), "connection %d", i)
 	}
 	t.Logf("fallbacks among %d dials: %v", n, sdp.ReadStats().Fallbacks)
 }
@@ -94,7 +95,7 @@ func TestLittleAddressSpace(t *testing.T) {
 			t.Skip("the race detector maps memory of its own")
 		}
 		// Each of malloc's arenas would take 64 MiB.
-		if !isolate(t, func(_ *testing.T, cmd *exec.Cmd) { cmd.Env = append(cmd.Env, "MALLOC_ARENA_MAX=1") }) {
+		if !isolate(t, agent.WithEnv("MALLOC_ARENA_MAX=1")) {
 			return
 		}
 		e := local(tr, sdp.TCP)
@@ -103,7 +104,7 @@ func TestLittleAddressSpace(t *testing.T) {
 		spareThreads()
 		limit := uint64(number(t, "/proc/self/status", "VmSize:")<<10 + 512<<20)
 		require.NoError(t, unix.Setrlimit(unix.RLIMIT_AS, &unix.Rlimit{Cur: limit, Max: limit}))
-		busyCrowd(t, e, 1000)
+		openAndUse(t, e, 1000)
 		runtime.KeepAlive(make([]byte, 128<<20))
 	}, sdp.TCP, sdp.SharedMemory)
 }
@@ -119,11 +120,11 @@ func TestAllMemoryLocked(t *testing.T) {
 		e := local(tr, sdp.TCP)
 		e.Any = true
 		e = echoHere(t, e)
-		require.NoError(t, visit(t, e))
+		require.NoError(t, echoOnce(t, e))
 		spareThreads()
-		need(t, "the right to lock memory", unix.Mlockall(unix.MCL_FUTURE))
-		busyCrowd(t, e, connections)
-		require.NoError(t, awaitFor(idleAfter, func() error {
+		testkit.Need(t, "the right to lock memory", unix.Mlockall(unix.MCL_FUTURE))
+		openAndUse(t, e, connections)
+		require.NoError(t, testkit.Poll(idleAfter, func() error {
 			each := sharedBytes(t, os.Getpid()) / connections
 			return unless(each <= idleSize, "each idle connection holds %d bytes", each)
 		}))

@@ -4,11 +4,9 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"runtime"
 	"runtime/debug"
-	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -17,86 +15,42 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/sdpnet/sdpnet/sdp"
+	"github.com/sdpnet/sdpnet/internal/testkit"
+	"github.com/sdpnet/sdpnet/internal/testkit/agent"
 )
 
-// Usage is what a process holds.
-type Usage struct {
-	Goroutines, Threads, Descriptors int
-	Mappings, FileMappings           int
-	Resident, Pinned, Heap           int // bytes; Pinned is the kernel's count
-	Open, Links                      int // connections that the program has, and that RDMA workers serve
-	Stats                            sdp.Stats
-}
-
-func measure() (Usage, error) {
-	status, err1 := os.ReadFile("/proc/self/status")
-	maps, err2 := os.ReadFile("/proc/self/maps")
-	fds, err3 := os.ReadDir("/proc/self/fd")
-	err := errors.Join(err1, err2, err3)
-	field := func(name string) int {
-		_, rest, _ := strings.Cut(string(status), "\n"+name+":")
-		number, _, _ := strings.Cut(rest, "\n")
-		n, bad := strconv.Atoi(strings.Trim(number, " \tkB"))
-		err = errors.Join(err, bad)
-		return n
-	}
-	var memory runtime.MemStats
-	runtime.ReadMemStats(&memory)
-	u := Usage{
-		Goroutines: runtime.NumGoroutine(), Threads: field("Threads"), Descriptors: len(fds),
-		Mappings: strings.Count(string(maps), "\n"), FileMappings: strings.Count(string(maps), " /"),
-		Resident: field("VmRSS") << 10, Pinned: field("VmPin") << 10, Heap: int(memory.HeapAlloc),
-		Stats: sdp.ReadStats(),
-	}
-	for _, s := range u.Stats.Transports {
-		u.Open += int(s.Open)
-	}
-	for _, loads := range u.Stats.Workers {
-		for _, n := range loads {
-			u.Links += n
-		}
-	}
-	return u, err
-}
-
-func (u Usage) String() string {
-	return fmt.Sprintf("%d goroutines, %d threads, %d descriptors, %d mappings (%d of files), %d KiB pinned, %d KiB of heap",
-		u.Goroutines, u.Threads, u.Descriptors, u.Mappings, u.FileMappings, u.Pinned>>10, u.Heap>>10)
-}
-
-// An end is either of the two processes.
+// An end is the process at one end of the connections: the test's own, or an agent.
 type end struct {
 	name    string
 	pid     int
-	usage   func() Usage
+	usage   func() agent.Usage
 	collect func()
 }
 
 func ourEnd(t *testing.T) end {
-	return end{"dialler", os.Getpid(), func() Usage {
-		u, err := measure()
+	return end{"dialler", os.Getpid(), func() agent.Usage {
+		u, err := agent.ReadUsage()
 		require.NoError(t, err)
 		return u
 	}, debug.FreeOSMemory}
 }
 
 func (p *process) end() end {
-	return end{"listener", p.cmd.Process.Pid, p.usage, func() { tell(p, "Collect", none) }}
+	return end{"listener", p.PID, p.usage, func() { agent.Collect.Call(p.t, p, agent.None{}) }}
 }
 
 func bothEnds(t *testing.T, p *process) [2]end { return [2]end{ourEnd(t), p.end()} }
 
-// collected returns the usage without garbage.
-func (e end) collected() Usage {
+// collected collects garbage, and then returns the usage.
+func (e end) collected() agent.Usage {
 	e.collect()
 	return e.usage()
 }
 
 // atRest waits until the end has no connection left, and returns its usage.
-func (e end) atRest(t *testing.T) Usage {
+func (e end) atRest(t *testing.T) agent.Usage {
 	t.Helper()
-	eventually(t, func() error {
+	testkit.EventuallyNoError(t, func() error {
 		u := e.usage()
 		return unless(u.Open == 0 && len(u.Stats.Workers) == 0 && u.Stats.PinnedBytes == 0,
 			"the %s still has %d connections, workers %v and %d bytes pinned", e.name, u.Open, u.Stats.Workers, u.Stats.PinnedBytes)
@@ -104,19 +58,19 @@ func (e end) atRest(t *testing.T) Usage {
 	return e.collected()
 }
 
-// The runtime and malloc map anonymous memory as they see fit, and the heap keeps
-// the room that tables once needed.
+// These allow for the anonymous memory that the runtime and malloc map at times of
+// their own choosing, and for maps and slices that never shrink.
 const (
 	mappingSlack = 48
 	heapSlack    = 1 << 20
 )
 
-// backTo waits until the end holds no more than it did.
-func (e end) backTo(t *testing.T, was Usage) {
+// backTo waits until the end holds no more than it did at an earlier measurement.
+func (e end) backTo(t *testing.T, was agent.Usage) {
 	t.Helper()
-	var now Usage
+	var now agent.Usage
 	e.atRest(t)
-	eventually(t, func() error {
+	testkit.EventuallyNoError(t, func() error {
 		now = e.collected()
 		return unless(now.Goroutines <= was.Goroutines && now.Threads <= was.Threads && now.Descriptors <= was.Descriptors &&
 			now.FileMappings <= was.FileMappings && now.Mappings <= was.Mappings+mappingSlack &&
@@ -133,21 +87,21 @@ func (e end) cpu(t *testing.T) time.Duration {
 	return time.Duration(used.Nano())
 }
 
-// awaitIdle waits for a spell in which the end uses under 2% of a processor. A
+// awaitIdle waits for an interval in which the end uses under 2% of a processor. A
 // loaded machine still gives a spinning process far more than that.
 func (e end) awaitIdle(t *testing.T) {
 	t.Helper()
-	const spell = 500 * time.Millisecond
-	eventually(t, func() error {
+	const interval = 500 * time.Millisecond
+	testkit.EventuallyNoError(t, func() error {
 		before := e.cpu(t)
-		time.Sleep(spell)
+		time.Sleep(interval)
 		used := e.cpu(t) - before
-		return unless(used < spell/50, "the %s used %v of processor time in %v", e.name, used, spell)
+		return unless(used < interval/50, "the %s used %v of processor time in %v", e.name, used, interval)
 	})
 }
 
-// switches counts the times that the end's threads have left a processor, and
-// reports whether all are asleep.
+// switches counts the context switches of the end's threads, and reports whether
+// all of them are asleep.
 func (e end) switches(t *testing.T) (n int, asleep bool) {
 	threads, err := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/status", e.pid))
 	require.NoError(t, err)
@@ -162,15 +116,15 @@ func (e end) switches(t *testing.T) (n int, asleep bool) {
 	return n, asleep
 }
 
-// awaitSleep waits for a spell in which none of the end's threads runs at all.
-func (e end) awaitSleep(t *testing.T, spell time.Duration) {
+// awaitSleep waits for an interval in which none of the end's threads runs at all.
+func (e end) awaitSleep(t *testing.T, interval time.Duration) {
 	t.Helper()
 	last, since := -1, time.Now()
-	eventually(t, func() error {
+	testkit.EventuallyNoError(t, func() error {
 		if n, asleep := e.switches(t); n != last || !asleep {
 			last, since = n, time.Now()
 		}
-		return unless(time.Since(since) >= spell, "the %s never sleeps for %v: it has switched %d times", e.name, spell, last)
+		return unless(time.Since(since) >= interval, "the %s never sleeps for %v: it has switched %d times", e.name, interval, last)
 	})
 }
 
@@ -191,17 +145,17 @@ func spareThreads() {
 	done.Wait()
 }
 
+var agentSpareThreads = agent.DefineAction("SpareThreads", func(agent.None) error {
+	spareThreads()
+	return nil
+})
+
+func (p *process) spareThreads() { agentSpareThreads.Call(p.t, p, agent.None{}) }
+
+var agentLimitLockedMemory = agent.DefineAction("LimitLockedMemory", limitLockedMemory)
+
 func limitLockedMemory(bytes uint64) error {
 	return unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: bytes, Max: bytes})
-}
-
-func run(command string) (string, error) {
-	words := strings.Fields(command)
-	out, err := exec.Command(words[0], words[1:]...).CombinedOutput()
-	if err != nil {
-		return "", fmt.Errorf("%s: %w: %s", command, err, out)
-	}
-	return string(out), nil
 }
 
 // rdmaObjects counts the kernel's objects of each kind that belong to processes
@@ -213,7 +167,7 @@ func rdmaObjects() (map[string]int, error) {
 	}
 	counts := map[string]int{}
 	for _, kind := range []string{"qp", "cm_id", "cq", "mr", "pd"} {
-		out, err := run("rdma res show " + kind)
+		out, err := agent.Output("rdma res show " + kind)
 		if err != nil {
 			return nil, err
 		}

@@ -1,4 +1,4 @@
-// Package interop tests package sdp against stock C programs that use rsockets:
+// Package interop tests package sdp against unmodified C programs that use rsockets:
 // rstream, and curl and wget under librspreload.so. It boots two guests, so it
 // runs only when asked:
 //

@@ -1,24 +1,26 @@
 package interop
 
 import (
+	"fmt"
 	"io"
 	"net"
 	"os/exec"
 	"regexp"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
 // librdmacm keeps its context open for good, so contexts aren't counted.
 var resourceCount = regexp.MustCompile(`\b(pd|cq|qp|cm_id|mr) \d+`)
 
-func resources(t require.TestingT) []string {
+func resources(t *testing.T) []string {
 	out, err := exec.Command("rdma", "res", "show").CombinedOutput()
 	require.NoError(t, err, "%s", out)
 	counts := resourceCount.FindAllString(string(out), -1)
@@ -30,8 +32,8 @@ func (g guest) testKilled(t *testing.T) {
 	before := resources(t)
 	c, rstream := g.acceptFrom(t, script{64, 1, 1}.client)
 	require.NoError(t, c.SetKeepAlive(false))
-	require.NoError(t, newPlayer(c, greetingLen).receive(greetingLen))
-	require.True(t, rstream.signal(syscall.SIGSTOP))
+	require.NoError(t, newRunner(c, syncLen).receive(syncLen))
+	rstream.Signal(t, syscall.SIGSTOP)
 
 	ended := make(chan error, 2)
 	go func() {
@@ -42,15 +44,15 @@ func (g guest) testKilled(t *testing.T) {
 		_, err := c.Write(make([]byte, 8<<20))
 		ended <- err
 	}()
-	// rstream's first buffer is all the room that it is sure to have given.
-	require.Eventually(t, func() bool { return c.Stats().BytesWritten >= 512<<10 }, patience, 10*time.Millisecond)
+	// The stopped rstream is only sure to have granted its first buffer, of 512 KiB.
+	testkit.Eventually(t, "rstream's buffer to fill", func() bool { return c.Stats().BytesWritten >= 512<<10 })
 	require.NotEqual(t, before, resources(t))
 	require.Empty(t, ended)
 
 	require.NoError(t, c.SetDeadline(time.Now().Add(10*time.Second)))
-	require.True(t, rstream.signal(syscall.SIGKILL))
+	rstream.Signal(t, syscall.SIGKILL)
 	first, second := <-ended, <-ended
-	rstream.wait()
+	rstream.Wait(t)
 	for _, err := range []error{first, second} {
 		var op *net.OpError
 		require.ErrorAs(t, err, &op)
@@ -62,10 +64,12 @@ func (g guest) testKilled(t *testing.T) {
 		}
 	}
 	require.NoError(t, c.Close())
-	require.EventuallyWithT(t, func(collect *assert.CollectT) {
-		assert.Equal(collect, before, resources(collect))
-		assert.Zero(collect, sdp.ReadStats().PinnedBytes)
-	}, patience, 100*time.Millisecond)
+	testkit.EventuallyNoError(t, func() error {
+		if now, pinned := resources(t), sdp.ReadStats().PinnedBytes; !slices.Equal(before, now) || pinned != 0 {
+			return fmt.Errorf("the device had %v, and has %v with %d bytes pinned", before, now, pinned)
+		}
+		return nil
+	})
 }
 
 // A C program that dialled in blocking mode sees no connection manager events,
@@ -78,7 +82,7 @@ func (g guest) testAborted(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, c.SetLinger(0))
 	require.NoError(t, c.Close())
-	outcome := wget.wait()
-	require.Positive(t, outcome.Status, outcome.Output)
+	outcome := wget.Wait(t)
+	require.Positive(t, outcome.Status.ExitStatus(), outcome.Output)
 	require.Contains(t, outcome.Output, "No data received")
 }

@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/internal/testkit"
 )
 
 func preloaded(args ...string) []string {
@@ -32,7 +34,7 @@ func startExample(t *testing.T) (nextLine func() string) {
 	})
 	lines := bufio.NewScanner(r)
 	return func() string {
-		require.NoError(t, r.SetDeadline(time.Now().Add(patience)))
+		require.NoError(t, r.SetDeadline(time.Now().Add(testkit.Timeout)))
 		require.True(t, lines.Scan(), "the server's log ended: %v", lines.Err())
 		return lines.Text()
 	}
@@ -49,13 +51,13 @@ func (g guest) testHTTP(t *testing.T) {
 	} {
 		t.Run(client[0], func(t *testing.T) {
 			path := fmt.Sprintf("/bytes?n=%d&by=%s", size, client[0])
-			header := g.start(t, append(preloaded(client...), "http://"+address+path)...).succeed()
+			header := g.Spawn(t, append(preloaded(client...), "http://"+address+path)...).Succeed(t)
 			// The preload library falls back to TCP without a word.
 			require.Regexp(t, ` rsocket \S+ GET `+regexp.QuoteMeta(path)+`$`, nextLine())
 			require.Contains(t, header, fmt.Sprint("Content-Length: ", size))
-			sum := strings.Fields(g.start(t, "sha256sum", file).succeed())[0]
+			sum := strings.Fields(g.Spawn(t, "sha256sum", file).Succeed(t))[0]
 			require.Contains(t, header, "X-Sha256: "+sum)
-			g.start(t, "rm", file).succeed()
+			g.Spawn(t, "rm", file).Succeed(t)
 		})
 	}
 }

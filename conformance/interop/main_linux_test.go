@@ -2,46 +2,39 @@ package interop
 
 import (
 	"flag"
-	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strings"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
+
+	"github.com/sdpnet/sdpnet/internal/testkit"
+	"github.com/sdpnet/sdpnet/internal/testkit/agent"
 )
 
-// The test binary runs three times: on the host, which boots the guests; in one
-// guest as the Go end of every connection; and in the other to start C programs.
+// The test binary runs three times: on the host, where it boots the guests; in one
+// guest as the Go end of every connection; and in the other as an agent, which
+// starts the C programs.
 const (
-	roleVariable = "SDP_TEST_ROLE"
-	httpVariable = "SDP_TEST_HTTP"
+	httpVariable = "SDP_TEST_HTTP" // the path of the HTTP example, set only for the Go end
 	preload      = "/usr/lib/x86_64-linux-gnu/rsocket/librspreload.so"
-
-	// patience bounds the wait for something that must happen.
-	patience = time.Minute
 )
-
-func inGuestAs(role string) bool {
-	return os.Getenv("SDP_TEST_GUEST") == "1" && os.Getenv(roleVariable) == role
-}
 
 func TestMain(m *testing.M) {
-	if inGuestAs("c") {
-		fmt.Fprintln(os.Stderr, serveLauncher())
-		os.Exit(1)
-	}
+	agent.Main()
 	goleak.VerifyTestMain(m)
 }
 
+// A guest is the agent in the guest where the C programs run.
+type guest struct{ *agent.Client }
+
 func TestCPrograms(t *testing.T) {
 	switch {
-	case inGuestAs("go"):
-		peer := dialLauncher(t)
-		t.Run("killed", peer.testKilled) // first, while the device is as it booted
+	case testkit.InGuest() && os.Getenv(httpVariable) != "":
+		peer := guest{agent.Connect(t.Context(), t, os.Getenv("GUEST_SHARE"))}
+		t.Run("killed", peer.testKilled) // This counts the device's objects, so it runs before others make any.
 		t.Run("aborted", peer.testAborted)
 		t.Run("rstream", peer.testRstream)
 		t.Run("http", peer.testHTTP)
@@ -53,8 +46,6 @@ func TestCPrograms(t *testing.T) {
 	}
 }
 
-func quote(s string) string { return "'" + strings.ReplaceAll(s, "'", `'\''`) + "'" }
-
 func bootPair(t *testing.T) {
 	run(t, exec.CommandContext(t.Context(), "../guest/image")) // installs rstream too
 	for _, tool := range []string{"rstream", "curl", "wget", "sha256sum"} {
@@ -62,15 +53,14 @@ func bootPair(t *testing.T) {
 		require.NoError(t, err)
 	}
 	require.FileExists(t, preload)
-	self, err := os.Executable()
-	require.NoError(t, err)
 	server := filepath.Join(t.TempDir(), "http")
 	run(t, exec.CommandContext(t.Context(), "go", "build", "-o", server, "../../examples/http"))
 
-	out := run(t, exec.CommandContext(t.Context(), "../guest/run", "--memory", "1G", "--pair",
-		fmt.Sprintf("%s=c %s", roleVariable, quote(self)),
-		fmt.Sprintf("%s=go %s=%s %s -test.v -test.run=%s -test.skip=%s", roleVariable, httpVariable, quote(server), quote(self),
-			quote(flag.Lookup("test.run").Value.String()), quote(flag.Lookup("test.skip").Value.String()))))
+	share := t.TempDir()
+	goEnd := agent.ShellQuote("env", httpVariable+"="+server, agent.Self(t).Path, "-test.v",
+		"-test.run="+flag.Lookup("test.run").Value.String(), "-test.skip="+flag.Lookup("test.skip").Value.String())
+	out := run(t, exec.CommandContext(t.Context(), "../guest/run", "--memory", "1G", "--timeout", "1800", "--share", share,
+		"--pair", agent.ShellQuote(agent.CommandLine(t, share)...), goEnd))
 	t.Log(out)
 	require.Contains(t, out, "--- PASS: TestCPrograms ")
 }

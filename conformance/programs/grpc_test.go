@@ -15,6 +15,8 @@ import (
 	testpb "google.golang.org/grpc/interop/grpc_testing"
 	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
+
+	"github.com/sdpnet/sdpnet/internal/testkit"
 )
 
 // echoService answers each message with its payload.
@@ -89,10 +91,10 @@ func requireReceived(t *testing.T, stream testpb.TestService_FullDuplexCallClien
 func TestGRPCUnary(t *testing.T) {
 	onEveryTransport(t, func(t *testing.T, n *network) {
 		g := n.serveGRPC()
-		n.assertUnaryEcho(g.client, payload(0, bulk()))
+		n.assertUnaryEcho(g.client, testkit.Pattern(0, bulk()))
 		concurrently(8, func(i int) {
 			for size := range 10 {
-				n.assertUnaryEcho(g.client, payload(i, size*size*100))
+				n.assertUnaryEcho(g.client, testkit.Pattern(i, size*size*100))
 			}
 		})
 		assert.EqualValues(t, 1, n.dialled.Load(), "connections")
@@ -102,7 +104,7 @@ func TestGRPCUnary(t *testing.T) {
 func TestGRPCStreaming(t *testing.T) {
 	onEveryTransport(t, func(t *testing.T, n *network) {
 		const messages = 100
-		message := func(i int) []byte { return payload(i, i*bulk()/2500) }
+		message := func(i int) []byte { return testkit.Pattern(i, i*bulk()/2500) }
 		stream, err := n.serveGRPC().client.FullDuplexCall(n.ctx)
 		require.NoError(t, err)
 		n.background(func() {
@@ -157,7 +159,7 @@ func TestGRPCGracefulStop(t *testing.T) {
 		}
 		assert.Equal(t, codes.Unavailable, status.Code(err), err)
 
-		p := payload(0, bulk())
+		p := testkit.Pattern(0, bulk())
 		require.NoError(t, sendOn(stream, p))
 		requireReceived(t, stream, p)
 		require.NoError(t, stream.CloseSend())

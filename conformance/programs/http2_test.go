@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
@@ -43,7 +44,7 @@ func (n *network) serveHTTP2(h http.HandlerFunc) (string, *http.Transport) {
 	only.SetHTTP2(true)
 	server, client := n.tlsConfigs()
 	addr := n.serve(&http.Server{
-		Protocols: &only, TLSConfig: server, ReadHeaderTimeout: patience,
+		Protocols: &only, TLSConfig: server, ReadHeaderTimeout: testkit.Timeout,
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			assert.Equal(n.t, "HTTP/2.0", r.Proto)
 			h(w, r)
@@ -64,7 +65,7 @@ func TestHTTP2Multiplexing(t *testing.T) {
 		url, tr := n.serveHTTP2(echoBody)
 		n.fetch(tr, url, nil, nil)
 		concurrently(16, func(i int) {
-			p := payload(i, bulk()/8+i)
+			p := testkit.Pattern(i, bulk()/8+i)
 			n.fetch(tr, url, p, p)
 		})
 		assert.EqualValues(t, 1, n.dialled.Load(), "connections")
@@ -82,7 +83,7 @@ func TestHTTP2FullDuplex(t *testing.T) {
 		resp, err := request(n.ctx, tr, http.MethodPost, url, pr)
 		require.NoError(t, err)
 		defer resp.Body.Close()
-		assertEchoes(t, pw, pw.Close, resp.Body, payload(0, bulk()))
+		assertEchoes(t, pw, pw.Close, resp.Body, testkit.Pattern(0, bulk()))
 	})
 }
 

@@ -15,6 +15,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/internal/testkit"
 )
 
 // serve runs srv until the test ends, and returns its address.
@@ -32,7 +34,7 @@ func (n *network) serve(srv *http.Server) string {
 }
 
 func (n *network) serveHTTP(h http.HandlerFunc) string {
-	return n.serve(&http.Server{Handler: h, ReadHeaderTimeout: patience})
+	return n.serve(&http.Server{Handler: h, ReadHeaderTimeout: testkit.Timeout})
 }
 
 func (n *network) httpTransport() *http.Transport {
@@ -83,7 +85,7 @@ func TestHTTPKeepAlive(t *testing.T) {
 		defer c.Close()
 		br := bufio.NewReader(c)
 		for i, size := range []int{0, 1, 4096, bulk(), 10, 70000, 0} {
-			p := payload(i, size)
+			p := testkit.Pattern(i, size)
 			req, err := http.NewRequestWithContext(n.ctx, http.MethodPost, "http://"+addr, bytes.NewReader(p))
 			require.NoError(t, err)
 			require.NoError(t, req.Write(c))
@@ -102,7 +104,7 @@ func TestHTTPConcurrentClients(t *testing.T) {
 		url, tr := "http://"+n.serveHTTP(echoBody), n.httpTransport()
 		concurrently(8, func(i int) {
 			for _, size := range []int{0, 100, bulk() / 8, 5000} {
-				p := payload(i, size)
+				p := testkit.Pattern(i, size)
 				n.fetch(tr, url, p, p)
 			}
 		})
@@ -112,7 +114,7 @@ func TestHTTPConcurrentClients(t *testing.T) {
 // The server sends a file through the connection's ReadFrom.
 func TestHTTPServeFile(t *testing.T) {
 	onEveryTransport(t, func(t *testing.T, n *network) {
-		p, name := payload(0, bulk()), filepath.Join(t.TempDir(), "file")
+		p, name := testkit.Pattern(0, bulk()), filepath.Join(t.TempDir(), "file")
 		require.NoError(t, os.WriteFile(name, p, 0o600))
 		url := "http://" + n.serveHTTP(func(w http.ResponseWriter, r *http.Request) { http.ServeFile(w, r, name) })
 		tr := n.httpTransport()
@@ -161,7 +163,7 @@ func (n *network) assertUpgradedEcho(addr string) {
 	require.Equal(t, http.StatusSwitchingProtocols, resp.StatusCode)
 	half, ok := c.(interface{ CloseWrite() error })
 	require.True(t, ok, "%T has no CloseWrite", c)
-	assertEchoes(t, c, half.CloseWrite, br, payload(0, bulk()))
+	assertEchoes(t, c, half.CloseWrite, br, testkit.Pattern(0, bulk()))
 }
 
 func TestHTTPHijack(t *testing.T) {
@@ -214,9 +216,9 @@ func TestHTTPCancellation(t *testing.T) {
 // Shutdown refuses new clients, closes idle ones, and lets a request finish.
 func TestHTTPShutdown(t *testing.T) {
 	onEveryTransport(t, func(t *testing.T, n *network) {
-		p := payload(0, bulk())
+		p := testkit.Pattern(0, bulk())
 		entered, release := make(chan struct{}), make(chan struct{})
-		srv := &http.Server{ReadHeaderTimeout: patience, Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		srv := &http.Server{ReadHeaderTimeout: testkit.Timeout, Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			if r.URL.Path == "/slow" {
 				close(entered)
 				wait(n, release, "the release of the handler")

@@ -5,32 +5,28 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"io"
-	"math/rand/v2"
 	"net"
 	"os"
 	"runtime"
 	"sync"
 	"sync/atomic"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-// patience allows for an emulated machine and the race detector together.
-const patience = 3 * time.Minute
-
 // A network listens and dials on one transport, and asserts that every
 // connection is on it. Programs get the connections as package sdp made them.
 type network struct {
 	t         *testing.T
-	ctx       context.Context // ends when patience does, or after the clean-ups
+	ctx       context.Context // ends when the test times out, or after the clean-ups
 	transport sdp.Transport
 	host      string
 
@@ -49,7 +45,7 @@ func onEveryTransport(t *testing.T, f func(*testing.T, *network)) {
 					t.Skip("SDP_TEST_ADDR does not name an address on an RDMA interface")
 				}
 			}
-			ctx, cancel := context.WithTimeout(context.Background(), patience)
+			ctx, cancel := context.WithTimeout(context.Background(), 2*testkit.Timeout) // A test is many waits.
 			t.Cleanup(cancel)
 			n := &network{t: t, ctx: ctx, transport: transport, host: host}
 			f(t, n)
@@ -59,7 +55,7 @@ func onEveryTransport(t *testing.T, f func(*testing.T, *network)) {
 	}
 }
 
-// watch asserts c's transport, and closes it when patience ends, so that a
+// watch asserts c's transport, and closes it when n.ctx ends, so that a
 // program that is stuck fails.
 func (n *network) watch(c net.Conn) {
 	assert.Equal(n.t, n.transport, sdp.TransportOf(c))
@@ -108,7 +104,7 @@ func (n *network) background(f func()) {
 	}()
 }
 
-// wait may be called from any goroutine. It gives a zero value if patience ends.
+// wait may be called from any goroutine. It gives a zero value if n.ctx ends.
 func wait[T any](n *network, ch <-chan T, what string) T {
 	var v T
 	select {
@@ -129,16 +125,10 @@ func concurrently(count int, f func(i int)) {
 
 // bulk is a size that overruns the windows of the transports and the programs.
 func bulk() int {
-	if testing.Short() || os.Getenv("SDP_TEST_GUEST") != "" {
+	if testing.Short() || testkit.InGuest() {
 		return 300_001
 	}
 	return 3_000_001
-}
-
-func payload(seed, size int) []byte {
-	p := make([]byte, size)
-	_, _ = rand.NewChaCha8([32]byte{byte(seed)}).Read(p) // cannot fail
-	return p
 }
 
 // digest stands in for a payload in assertions, to keep failures readable.

@@ -9,6 +9,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+
+	"github.com/sdpnet/sdpnet/internal/testkit"
 )
 
 // serveProxy puts a reverse proxy in front of h, and returns its address. Both
@@ -35,7 +37,7 @@ func TestReverseProxy(t *testing.T) {
 		tr := n.httpTransport()
 		concurrently(4, func(i int) {
 			for _, size := range []int{0, 100, bulk() / 4} {
-				p := payload(i, size)
+				p := testkit.Pattern(i, size)
 				n.fetch(tr, "http://"+addr, p, p)
 			}
 		})

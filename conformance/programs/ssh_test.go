@@ -12,6 +12,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/crypto/ssh"
+
+	"github.com/sdpnet/sdpnet/internal/testkit"
 )
 
 func newSigner(t *testing.T) ssh.Signer {
@@ -97,7 +99,7 @@ func TestSSH(t *testing.T) {
 				return
 			}
 			defer session.Close()
-			p := payload(i, bulk()/4)
+			p := testkit.Pattern(i, bulk()/4)
 			session.Stdin = bytes.NewReader(p)
 			got, err := session.Output("echo")
 			assert.NoError(t, err)

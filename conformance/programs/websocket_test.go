@@ -8,6 +8,8 @@ import (
 	"github.com/gorilla/websocket"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/internal/testkit"
 )
 
 // echoMessages returns the error that ends the conversation.
@@ -19,10 +21,10 @@ func echoMessages(w http.ResponseWriter, r *http.Request) error {
 	defer ws.Close()
 	// The default handlers give up on a reply after a second.
 	ws.SetPingHandler(func(data string) error {
-		return ws.WriteControl(websocket.PongMessage, []byte(data), time.Now().Add(patience))
+		return ws.WriteControl(websocket.PongMessage, []byte(data), time.Now().Add(testkit.Timeout))
 	})
 	ws.SetCloseHandler(func(code int, _ string) error {
-		return ws.WriteControl(websocket.CloseMessage, websocket.FormatCloseMessage(code, ""), time.Now().Add(patience))
+		return ws.WriteControl(websocket.CloseMessage, websocket.FormatCloseMessage(code, ""), time.Now().Add(testkit.Timeout))
 	})
 	for {
 		kind, p, err := ws.ReadMessage()
@@ -57,7 +59,7 @@ func TestWebSocket(t *testing.T) {
 		})
 		require.NoError(t, ws.WriteMessage(websocket.PingMessage, []byte("ping")))
 		for i, size := range []int{0, 1, 125, 126, 65535, 65536, bulk()} {
-			p := payload(i, size)
+			p := testkit.Pattern(i, size)
 			require.NoError(t, ws.WriteMessage(websocket.BinaryMessage, p))
 			_, got, err := ws.ReadMessage()
 			require.NoError(t, err)

@@ -12,6 +12,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
+	"github.com/sdpnet/sdpnet/internal/testkit/agent"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
@@ -39,20 +41,20 @@ func TestCapture(t *testing.T) {
 	var written uint64
 	ran := t.Run("HTTP", func(t *testing.T) {
 		server, client := p.spawnUnprivileged(t)
-		l := server.listen(t, httpAnywhere)
+		l := server.listenHTTP(t)
 		client.meet(t, server, a4, a6)
 		for _, host := range []netip.Addr{a4, a6} {
-			client.postOverRDMA(t, PostOrder{Address: l.at(host), Up: mib, Down: 2 * mib})
+			client.postOverRDMA(t, Post{Address: l.at(host).Address, Up: mib, Down: 2 * mib})
 		}
-		for _, agent := range []*process{client, server} {
+		for _, end := range []*process{client, server} {
 			var stats sdp.TransportStats
-			await(t, "the connections are closed", func() bool {
-				stats = call[sdp.TransportStats](t, agent, "RDMAStats", struct{}{})
+			testkit.Eventually(t, "the connections are closed", func() bool {
+				stats = agent.Measure.Call(t, end, agent.None{}).Stats.Transports[sdp.RDMA]
 				return stats.Open == 0
 			})
 			written += stats.BytesWritten
 		}
-		await(t, "the last messages have gone", func() bool { return p.b.resources(t, "qp") == 0 })
+		testkit.Eventually(t, "the last messages have gone", func() bool { return p.b.resources(t, "qp") == 0 })
 	})
 	require.True(t, ran)
 	p.stop()
@@ -74,7 +76,7 @@ func TestCapture(t *testing.T) {
 			}
 			payload += m.length - headerLen
 		}
-		// Clients close first, which may leave a server nobody to tell.
+		// Clients close first, so a server may find the connection gone before it sends DisConn.
 		if f.source == b4 || f.source == b6 {
 			require.Equal(t, 1, ends, "%v: DisConn messages", f)
 		}

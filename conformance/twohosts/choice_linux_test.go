@@ -8,20 +8,22 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit/agent"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
-// How long a dial waits for a new host, and for one that has lately answered.
+// A dial waits this long for an answer over RDMA from a new host, and from one that
+// has lately answered.
 const (
-	firstPatience = 500 * time.Millisecond
-	knownPatience = 5 * time.Second
+	unknownHostTimeout = 500 * time.Millisecond
+	knownHostTimeout   = 5 * time.Second
 )
 
-func (p *pair) testBothOurs(t *testing.T) {
-	l, client := p.a.spawn(t).listenAnywhere(t), p.b.spawn(t)
+func (p *pair) testBothUseSDP(t *testing.T) {
+	l, client := p.a.spawn(t).listen(t, anywhere), p.b.spawn(t)
 	for _, host := range []netip.Addr{a4, a6} {
 		client.connectAfresh(t, l, host).exchange(t, mib)
-		t.Logf("the next got rdma in %v", client.connect(t, l, host, sdp.RDMA).dial.took())
+		t.Logf("the next got rdma in %v", client.connect(t, l, host, sdp.RDMA).dial.Took())
 	}
 	l.requireNoStrays(t)
 }
@@ -31,18 +33,18 @@ func (p *pair) testPlainServer(t *testing.T) {
 	client.meet(t, server, a4, a6)
 	for _, host := range []netip.Addr{a4, a6} {
 		for _, serverFirst := range []bool{false, true} {
-			l := server.listen(t, ListenOrder{Network: "tcp", Address: ":0", Plain: true})
-			k := client.dial(t, l, DialOrder{Address: l.at(host)})
+			l := server.listenPlain(t, anywhere)
+			k := client.dial(t, l, l.at(host))
 			k.requireFallback(t, "no-listener")
-			t.Logf("%v: tcp in %v", host, k.dial.took())
+			t.Logf("%v: tcp in %v", host, k.dial.Took())
 
 			first, second := k.client, k.server
 			if serverFirst {
 				first, second = second, first
 			}
 			for _, turn := range [][2]conn{{first, second}, {second, first}} {
-				require.Empty(t, turn[0].send(1000, closeWrite).wait(t).Err)
-				requireWhole(t, turn[1].receive(forever), 1000)
+				turn[0].send(1000, agent.CloseWrite).Wait(t)
+				requireWhole(t, turn[1].receive(agent.Forever), 1000)
 			}
 			l.requireNoStrays(t)
 		}
@@ -64,7 +66,7 @@ func (p *pair) testListenAddress(t *testing.T) {
 		network, address string
 		serves           []netip.Addr
 	}{
-		{"tcp", ":0", all}, // which shows that each refusal below is the listener's doing
+		{"tcp", ":0", all}, // This shows that every address can be reached.
 		{"tcp", "127.0.0.1:0", []netip.Addr{loop4}},
 		{"tcp", "[::1]:0", []netip.Addr{loop6}},
 		{"tcp", netip.AddrPortFrom(a4, 0).String(), []netip.Addr{a4}},
@@ -73,13 +75,13 @@ func (p *pair) testListenAddress(t *testing.T) {
 		{"tcp6", ":0", []netip.Addr{a6, second6, loop6}},
 	} {
 		t.Run(c.network+" "+c.address, func(t *testing.T) {
-			l := server.listen(t, ListenOrder{Network: c.network, Address: c.address})
+			l := server.listen(t, agent.Endpoint{Network: c.network, Address: c.address})
 			try := func(from *process, host netip.Addr, only sdp.Transport, served bool) {
-				order := DialOrder{Address: l.at(host), Transports: []sdp.Transport{only}}
+				e := l.at(host, only)
 				if served {
-					from.dial(t, l, order).requireTransport(t, only)
+					from.dial(t, l, e).requireTransport(t, only)
 				} else {
-					from.requireRefused(t, order)
+					from.requireRefused(t, e)
 				}
 			}
 			for _, host := range all {
@@ -94,7 +96,7 @@ func (p *pair) testListenAddress(t *testing.T) {
 					try(remote, host, only, served)
 				}
 				if !served {
-					remote.requireRefused(t, DialOrder{Address: l.at(host)})
+					remote.requireRefused(t, l.at(host))
 				}
 			}
 			l.requireNoStrays(t)
@@ -106,68 +108,76 @@ func (p *pair) testListenAddress(t *testing.T) {
 func (p *pair) testSamePortHere(t *testing.T) {
 	server, client := p.a.spawn(t), p.b.spawn(t)
 	client.meet(t, server, a4, a6)
-	order := ListenOrder{Network: "tcp", Address: ":7000"}
-	here := client.listen(t, order)
+	e := agent.Endpoint{Network: "tcp", Address: ":7000"}
+	here := client.listen(t, e)
 
 	for _, want := range []sdp.Transport{sdp.RDMA, sdp.TCP} {
-		order.Plain = want == sdp.TCP
-		there := server.listen(t, order)
+		listen := server.listen
+		if want == sdp.TCP {
+			listen = server.listenPlain
+		}
+		there := listen(t, e)
 		client.connect(t, there, a4, want).exchange(t, 1000)
 		client.connect(t, there, a6, want).exchange(t, 1000)
 		there.close(t)
 	}
-	client.requireRefused(t, DialOrder{Address: here.at(a4)})
-	client.requireRefused(t, DialOrder{Address: here.at(a6)})
+	client.requireRefused(t, here.at(a4))
+	client.requireRefused(t, here.at(a6))
 
 	client.connect(t, here, b4, sdp.SharedMemory)
 	client.connect(t, here, b6, sdp.SharedMemory)
 	here.requireNoStrays(t)
 }
 
+func within(timeout time.Duration, e agent.Endpoint) agent.Endpoint {
+	e.DialTimeout = timeout
+	return e
+}
+
 func (p *pair) testDeviceGone(t *testing.T) {
-	server, known, stranger := p.a.spawn(t), p.b.spawn(t), p.b.spawn(t)
-	l := server.listenAnywhere(t)
-	bound := server.listen(t, ListenOrder{Network: "tcp", Address: netip.AddrPortFrom(a4, 0).String()})
+	server, known, fresh := p.a.spawn(t), p.b.spawn(t), p.b.spawn(t)
+	l := server.listen(t, anywhere)
+	bound := server.listen(t, agent.Endpoint{Network: "tcp", Address: netip.AddrPortFrom(a4, 0).String()})
 	known.meet(t, server, a4, a6)
 	restore := p.a.removeDevice(t)
 
-	fallBack := func(client *process, order DialOrder) time.Duration {
+	fallBack := func(client *process, e agent.Endpoint) time.Duration {
 		t.Helper()
-		k := client.dial(t, l, order)
+		k := client.dial(t, l, e)
 		k.requireFallback(t, "no-answer")
 		k.exchange(t, 1000)
-		return k.dial.took()
+		return k.dial.Took()
 	}
-	const deadline = 4 * time.Second // less than the dial would like to wait
+	const deadline = 4 * time.Second // less than knownHostTimeout
 	requireBetween(t, "a dial with a deadline of 4 s, to a host that has lately answered",
-		fallBack(known, DialOrder{Address: l.at(a6), Timeout: deadline}), 0, deadline)
+		fallBack(known, within(deadline, l.at(a6))), 0, deadline)
 	requireBetween(t, "the first dial to a host that has lately answered",
-		fallBack(known, DialOrder{Address: l.at(a4)}), knownPatience, 4*knownPatience)
-	// Starting RDMA in a new process takes time that isn't the peer's.
-	stranger.meet(t, stranger, b4)
+		fallBack(known, l.at(a4)), knownHostTimeout, 4*knownHostTimeout)
+	// Open the device first, so that the time this takes is not counted below.
+	fresh.meet(t, fresh, b4)
 	for _, host := range []netip.Addr{a4, a6} {
-		requireBetween(t, "the first dial to a new host", fallBack(stranger, DialOrder{Address: l.at(host)}), firstPatience, knownPatience)
+		requireBetween(t, "the first dial to a new host", fallBack(fresh, l.at(host)), unknownHostTimeout, knownHostTimeout)
 	}
-	for _, client := range []*process{known, stranger} {
+	for _, client := range []*process{known, fresh} {
 		var later []time.Duration
 		for range 5 {
-			later = append(later, fallBack(client, DialOrder{Address: l.at(a4)}))
+			later = append(later, fallBack(client, l.at(a4)))
 		}
 		t.Logf("later dials: %v", later)
 		slices.Sort(later)
-		require.Less(t, later[len(later)/2], firstPatience, "later dials must not wait for RDMA")
+		require.Less(t, later[len(later)/2], unknownHostTimeout, "later dials must not wait for RDMA")
 	}
 
 	const limit = 2 * time.Second
-	o := call[Dialed](t, stranger, "Dial", DialOrder{Address: l.at(a4), Transports: []sdp.Transport{sdp.RDMA}, Timeout: limit}).Outcome
+	o := agent.Dial.Start(fresh, within(limit, l.at(a4, sdp.RDMA))).Reply(t)
 	require.True(t, o.Timeout, o.Err)
 	require.Contains(t, o.Err, "no answer over RDMA")
-	requireBetween(t, o.Err, o.took(), limit, 10*limit)
+	requireBetween(t, o.Err, o.Took(), limit, 10*limit)
 
-	// Dials pass a silent host over, so only a probe can bring these back.
+	// Dials now skip RDMA for this host, so only a background probe can restore it.
 	restore()
 	start := time.Now()
-	for _, client := range []*process{known, stranger} {
+	for _, client := range []*process{known, fresh} {
 		for _, host := range []netip.Addr{a4, a6} {
 			client.awaitRDMA(t, l, host).exchange(t, 1000)
 		}

@@ -1,7 +1,6 @@
 package twohosts
 
 import (
-	"math"
 	"net"
 	"net/netip"
 	"syscall"
@@ -10,105 +9,122 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
+	"github.com/sdpnet/sdpnet/internal/testkit/agent"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
-const (
-	mib     = 1 << 20
-	forever = math.MaxInt64 // bytes
-)
+const mib = 1 << 20
 
-// A listener is the tests' handle on one in an agent.
+// A transfer is a Send or Receive that is under way. Its value is a count of bytes.
+type transfer = agent.Pending[int64]
+
+// A listener is the tests' handle on a listener in an agent.
 type listener struct {
-	Listening
 	p        *process
-	expected int64 // connections that a dialler has been given
+	id       agent.ID
+	port     uint16
+	expected int64 // the number of dials to it that have succeeded
 }
 
-func (p *process) listen(t *testing.T, order ListenOrder) *listener {
+var anywhere = agent.Endpoint{Network: "tcp", Address: ":0"}
+
+// listenWith listens with one command, and starts to accept with another.
+func (p *process) listenWith(t *testing.T, listen agent.Command[agent.Endpoint, agent.Listening], e agent.Endpoint,
+	serve agent.Command[agent.ID, agent.None],
+) *listener {
 	t.Helper()
-	return &listener{Listening: call[Listening](t, p, "Listen", order), p: p}
+	ln := listen.Call(t, p, e)
+	serve.Call(t, p, ln.ID)
+	return &listener{p: p, id: ln.ID, port: netip.MustParseAddrPort(ln.Address).Port()}
 }
 
-func (p *process) listenAnywhere(t *testing.T) *listener {
+func (p *process) listen(t *testing.T, e agent.Endpoint) *listener {
 	t.Helper()
-	return p.listen(t, ListenOrder{Network: "tcp", Address: ":0"})
+	return p.listenWith(t, agent.Listen, e, agent.AcceptAll)
 }
 
-func (l *listener) at(host netip.Addr) string { return netip.AddrPortFrom(host, l.Port).String() }
+func (p *process) listenPlain(t *testing.T, e agent.Endpoint) *listener {
+	t.Helper()
+	return p.listenWith(t, agent.ListenPlain, e, agent.AcceptAll)
+}
 
-func (l *listener) close(t *testing.T) { call[struct{}](t, l.p, "CloseListener", l.ID) }
+// at returns the endpoint that dials l at one of its host's addresses. With no
+// transports given, it has the default settings.
+func (l *listener) at(host netip.Addr, only ...sdp.Transport) agent.Endpoint {
+	return agent.Endpoint{Network: "tcp", Address: netip.AddrPortFrom(host, l.port).String(), Transports: only, Any: true}
+}
+
+func (l *listener) close(t *testing.T) { agent.CloseListener.Call(t, l.p, l.id) }
 
 func (l *listener) requireNoStrays(t *testing.T) {
 	t.Helper()
-	require.Equal(t, l.expected, call[int64](t, l.p, "Accepted", l.ID), "connections that the server saw")
+	require.Equal(t, l.expected, agent.Accepted.Call(t, l.p, l.id), "connections that the server saw")
 }
 
 // A conn is the tests' handle on one end of a connection.
 type conn struct {
-	End
+	agent.Conn
 	p *process
 }
 
 // A link is both ends of a connection, and how its dial went.
 type link struct {
 	client, server conn
-	dial           Span
-	fallbacks      []string
+	dial           agent.Span
 }
 
 // dial requires success, and that this is the listener's very next connection.
-func (p *process) dial(t *testing.T, l *listener, order DialOrder) link {
+func (p *process) dial(t *testing.T, l *listener, e agent.Endpoint) link {
 	t.Helper()
-	d := call[Dialed](t, p, "Dial", order)
-	require.Empty(t, d.Outcome.Err, "dialling %+v", order)
-	accepted := call[End](t, l.p, "Accept", l.ID)
+	d := agent.Dial.Start(p, e).Wait(t)
+	accepted := agent.Accept.Call(t, l.p, l.id)
 	l.expected++
-	require.Equal(t, d.End.Transport, accepted.Transport, "the two ends' transports")
-	require.Equal(t, d.End.Local, accepted.Remote, "the server accepted another connection")
-	require.Equal(t, order.Address, accepted.Local.String())
-	return link{conn{d.End, p}, conn{accepted, l.p}, d.Outcome.Span, d.Fallbacks}
+	require.Equal(t, d.Value.Transport, accepted.Transport, "the two ends' transports")
+	require.Equal(t, d.Value.Local, accepted.Remote, "the server accepted another connection")
+	require.Equal(t, e.Address, accepted.Local.String())
+	return link{conn{d.Value, p}, conn{accepted, l.p}, d.Span}
 }
 
 // connect dials with the default settings, and requires a transport.
 func (p *process) connect(t *testing.T, l *listener, host netip.Addr, want sdp.Transport) link {
 	t.Helper()
-	k := p.dial(t, l, DialOrder{Address: l.at(host)})
+	k := p.dial(t, l, l.at(host))
 	k.requireTransport(t, want)
 	return k
 }
 
 func (k link) requireTransport(t *testing.T, want sdp.Transport) {
 	t.Helper()
-	require.Equal(t, want.String(), k.client.Transport, "after %v, with the fallbacks %q", k.dial.took(), k.fallbacks)
+	require.Equal(t, want.String(), k.client.Transport, "after %v, with the fallbacks %q", k.dial.Took(), k.client.Fallbacks)
 }
 
 func (k link) requireFallback(t *testing.T, reason string) {
 	t.Helper()
 	k.requireTransport(t, sdp.TCP)
-	require.Equal(t, []string{reason}, k.fallbacks)
+	require.Equal(t, []string{reason}, k.client.Fallbacks)
 }
 
 // connectAfresh is connect on rdma, to a host that may not have answered lately.
-// A starved guest can take over 500 ms to do so. Then, and only then, TCP is the
-// right result, until a probe has got through.
+// A guest that is short of processor time can take longer than unknownHostTimeout
+// to answer. Only then may the dial get TCP, and a later dial must get rdma.
 func (p *process) connectAfresh(t *testing.T, l *listener, host netip.Addr) link {
 	t.Helper()
-	k := p.dial(t, l, DialOrder{Address: l.at(host)})
-	t.Logf("a dial to %v got %s in %v", host, k.client.Transport, k.dial.took())
+	k := p.dial(t, l, l.at(host))
+	t.Logf("a dial to %v got %s in %v", host, k.client.Transport, k.dial.Took())
 	if k.client.Transport == sdp.RDMA.String() {
 		return k
 	}
 	k.requireFallback(t, "no-answer")
-	require.GreaterOrEqual(t, k.dial.took(), firstPatience)
+	require.GreaterOrEqual(t, k.dial.Took(), unknownHostTimeout)
 	return p.awaitRDMA(t, l, host)
 }
 
 // awaitRDMA dials with the default settings until it gets rdma.
 func (p *process) awaitRDMA(t *testing.T, l *listener, host netip.Addr) (k link) {
 	t.Helper()
-	await(t, "a dial gets rdma", func() bool {
-		k = p.dial(t, l, DialOrder{Address: l.at(host)})
+	testkit.Eventually(t, "a dial gets rdma", func() bool {
+		k = p.dial(t, l, l.at(host))
 		if k.client.Transport == sdp.RDMA.String() {
 			return true
 		}
@@ -119,42 +135,41 @@ func (p *process) awaitRDMA(t *testing.T, l *listener, host netip.Addr) (k link)
 	return k
 }
 
-// meet has p learn that a server's host answers over RDMA at some addresses.
+// meet dials over RDMA alone, so that p learns that the server's host answers at
+// these addresses, and later waits for it for knownHostTimeout.
 func (p *process) meet(t *testing.T, server *process, hosts ...netip.Addr) {
 	t.Helper()
-	l := server.listenAnywhere(t)
+	l := server.listen(t, anywhere)
 	for _, host := range hosts {
-		k := p.dial(t, l, DialOrder{Address: l.at(host), Transports: []sdp.Transport{sdp.RDMA}})
+		k := p.dial(t, l, l.at(host, sdp.RDMA))
 		k.requireTransport(t, sdp.RDMA)
 		k.close(t)
 	}
 	l.close(t)
 }
 
-func (p *process) requireRefused(t *testing.T, order DialOrder) {
+func (p *process) requireRefused(t *testing.T, e agent.Endpoint) {
 	t.Helper()
-	d := call[Dialed](t, p, "Dial", order)
-	require.Equal(t, syscall.ECONNREFUSED, d.Outcome.Errno, "dialling %+v gave %q %s", order, d.Outcome.Err, d.End.Transport)
+	d := agent.Dial.Start(p, e).Reply(t)
+	require.Equal(t, syscall.ECONNREFUSED, d.Errno, "dialling %+v gave %q %s", e, d.Err, d.Value.Transport)
 }
 
-func (c conn) send(n int64, then Sequel) pending[Outcome] {
-	return begin[Outcome](c.p, "Send", Transfer{c.ID, n, then})
+func (c conn) send(n int64, then agent.Sequel) transfer {
+	return agent.Send.Start(c.p, agent.Transfer{Conn: c.ID, Bytes: n, Then: then})
 }
 
-func (c conn) receive(n int64) pending[Outcome] {
-	return begin[Outcome](c.p, "Receive", Transfer{ID: c.ID, Bytes: n})
+func (c conn) receive(n int64) transfer {
+	return agent.Receive.Start(c.p, agent.Transfer{Conn: c.ID, Bytes: n})
 }
 
 func (c conn) close(t *testing.T) time.Duration {
 	t.Helper()
-	o := call[Outcome](t, c.p, "Close", c.ID)
-	require.Empty(t, o.Err)
-	return o.took()
+	return agent.Close.Start(c.p, c.ID).Wait(t).Took()
 }
 
-func (c conn) setKeepAlive(t *testing.T, config net.KeepAliveConfig) Span {
+func (c conn) setKeepAlive(t *testing.T, config net.KeepAliveConfig) agent.Span {
 	t.Helper()
-	return call[Span](t, c.p, "SetKeepAlive", KeepAliveOrder{c.ID, config})
+	return agent.SetKeepAlive.Start(c.p, agent.KeepAlive{Conn: c.ID, Config: config}).Wait(t).Span
 }
 
 func (k link) close(t *testing.T) {
@@ -164,16 +179,16 @@ func (k link) close(t *testing.T) {
 }
 
 // flood starts an endless stream, and returns once it is well under way.
-func flood(t *testing.T, from, to conn) (writing, reading pending[Outcome]) {
+func flood(t *testing.T, from, to conn) (writing, reading transfer) {
 	t.Helper()
-	writing, reading = from.send(forever, stayOpen), to.receive(forever)
-	await(t, "the stream flows", func() bool {
-		for _, side := range []pending[Outcome]{writing, reading} {
-			if side.done() {
-				t.Fatalf("the stream ended before any fault: %+v", side.wait(t))
+	writing, reading = from.send(agent.Forever, agent.StayOpen), to.receive(agent.Forever)
+	testkit.Eventually(t, "the stream flows", func() bool {
+		for _, side := range []transfer{writing, reading} {
+			if side.Done() {
+				t.Fatalf("the stream ended before any fault: %+v", side.Reply(t))
 			}
 		}
-		return call[int64](t, to.p, "Received", to.ID) >= mib
+		return agent.Progress.Call(t, to.p, to.ID).Received >= mib
 	})
 	return writing, reading
 }
@@ -181,28 +196,28 @@ func flood(t *testing.T, from, to conn) (writing, reading pending[Outcome]) {
 // exchange sends n bytes each way at once, each followed by a clean EOF.
 func (k link) exchange(t *testing.T, n int64) time.Duration {
 	t.Helper()
-	up, down := k.server.receive(forever), k.client.receive(forever)
-	for _, writing := range []pending[Outcome]{k.client.send(n, closeWrite), k.server.send(n, closeWrite)} {
-		require.Empty(t, writing.wait(t).Err)
+	up, down := k.server.receive(agent.Forever), k.client.receive(agent.Forever)
+	for _, writing := range []transfer{k.client.send(n, agent.CloseWrite), k.server.send(n, agent.CloseWrite)} {
+		writing.Wait(t)
 	}
-	return max(requireWhole(t, up, n).took(), requireWhole(t, down, n).took())
+	return max(requireWhole(t, up, n).Took(), requireWhole(t, down, n).Took())
 }
 
 // requireWhole requires exactly n bytes, and then EOF.
-func requireWhole(t *testing.T, reading pending[Outcome], n int64) Outcome {
+func requireWhole(t *testing.T, reading transfer, n int64) agent.Reply[int64] {
 	t.Helper()
-	o := reading.wait(t)
-	require.True(t, o.EOF, "after %d of %d bytes: %s", o.Bytes, n, o.Err)
-	require.Equal(t, n, o.Bytes)
+	o := reading.Reply(t)
+	require.True(t, o.EOF, "after %d of %d bytes: %s", o.Value, n, o.Err)
+	require.Equal(t, n, o.Value)
 	return o
 }
 
-// requireFailure requires one of some errors. Neither EOF nor a wrong byte has an
-// errno, so a reader that passes has had an exact prefix.
-func requireFailure(t *testing.T, p pending[Outcome], allowed ...syscall.Errno) Outcome {
+// requireFailure requires one of the allowed errors. Neither EOF nor a wrong byte
+// has an errno, so a reader that passes has read only correct bytes.
+func requireFailure(t *testing.T, p transfer, allowed ...syscall.Errno) agent.Reply[int64] {
 	t.Helper()
-	o := p.wait(t)
-	require.Contains(t, allowed, o.Errno, "after %d bytes: %q", o.Bytes, o.Err)
+	o := p.Reply(t)
+	require.Contains(t, allowed, o.Errno, "after %d bytes: %q", o.Value, o.Err)
 	return o
 }
 

@@ -7,7 +7,7 @@
 //
 //	SDP_TEST_PAIR=1 go test -v -timeout 30m ./conformance/twohosts
 //
-// The tests themselves stay outside the guests. Copies of the test binary run
-// inside, and take their orders through a shared folder, which still works when
-// the wire between the guests is cut.
+// The tests themselves stay outside the guests. Agents run inside, and take their
+// commands through a shared folder, which still works when the link between the
+// guests is cut.
 package twohosts

@@ -8,6 +8,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit/agent"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
@@ -15,11 +16,11 @@ import (
 func (p *pair) serverAndClient(t *testing.T) (*listener, *process) {
 	server, client := p.a.spawn(t), p.b.spawn(t)
 	client.meet(t, server, a4)
-	return server.listenAnywhere(t), client
+	return server.listen(t, anywhere), client
 }
 
 func (p *pair) testLoss(t *testing.T) {
-	const size = 8 * mib // 2,048 packets, which all get through one time in 10^9
+	const size = 8 * mib // The chance that none of these 2,048 packets is lost is one in 10^9.
 	p.emulate(t)
 	l, client := p.serverAndClient(t)
 	k := client.connect(t, l, a4, sdp.RDMA)
@@ -36,17 +37,17 @@ func (p *pair) testLoss(t *testing.T) {
 func (p *pair) testPeerKilled(t *testing.T) {
 	l, client := p.serverAndClient(t)
 	down, up, idle := client.connect(t, l, a4, sdp.RDMA), client.connect(t, l, a4, sdp.RDMA), client.connect(t, l, a4, sdp.RDMA)
-	bystander := client.connect(t, p.a.spawn(t).listenAnywhere(t), a4, sdp.RDMA)
-	waiting := idle.client.receive(forever)
+	bystander := client.connect(t, p.a.spawn(t).listen(t, anywhere), a4, sdp.RDMA)
+	waiting := idle.client.receive(agent.Forever)
 	_, reading := flood(t, down.server, down.client)
 	writing, _ := flood(t, up.client, up.server)
 
 	start := time.Now()
 	l.p.kill(t)
 	o := requireFailure(t, reading, syscall.ECONNRESET)
-	t.Logf("%d bytes, and then, within %v of the kill: %s", o.Bytes, time.Since(start), o.Err)
+	t.Logf("%d bytes, and then, within %v of the kill: %s", o.Value, time.Since(start), o.Err)
 	requireFailure(t, writing, syscall.ECONNRESET, syscall.EPIPE)
-	require.Zero(t, requireFailure(t, waiting, syscall.ECONNRESET).Bytes)
+	require.Zero(t, requireFailure(t, waiting, syscall.ECONNRESET).Value)
 	bystander.exchange(t, mib)
 }
 
@@ -60,21 +61,21 @@ func (p *pair) testExitAfterClose(t *testing.T) {
 		}
 		for _, server := range servers {
 			client.meet(t, server, a4)
-			links = append(links, client.connect(t, server.listenAnywhere(t), a4, sdp.RDMA))
+			links = append(links, client.connect(t, server.listen(t, anywhere), a4, sdp.RDMA))
 		}
 		return links
 	}
 	busyReader := func(t *testing.T, k link) {
 		const size = 2 * mib
-		k.server.send(size, closeAndExit)
-		requireWhole(t, k.client.receive(forever), size)
+		k.server.send(size, agent.CloseAndExit)
+		requireWhole(t, k.client.receive(agent.Forever), size)
 		require.Zero(t, k.server.p.wait(t))
 	}
 	lateReader := func(t *testing.T, k link) {
 		const size = 128 << 10 // fits the read buffer
-		k.server.send(size, closeAndExit)
+		k.server.send(size, agent.CloseAndExit)
 		require.Zero(t, k.server.p.wait(t))
-		requireWhole(t, k.client.receive(forever), size)
+		requireWhole(t, k.client.receive(agent.Forever), size)
 	}
 
 	t.Run("clean", func(t *testing.T) {
@@ -96,7 +97,8 @@ func (p *pair) testExitAfterClose(t *testing.T) {
 	})
 }
 
-// testLinkCut has connections in every state share one cut, to share its waits.
+// testLinkCut cuts the link under connections in every state at once, so that
+// their timeouts overlap.
 func (p *pair) testLinkCut(t *testing.T) {
 	const (
 		defaultIdle = 15 * time.Second
@@ -105,41 +107,42 @@ func (p *pair) testLinkCut(t *testing.T) {
 	p.emulate(t)
 	l, client := p.serverAndClient(t)
 	connect := func() link { return client.connect(t, l, a4, sdp.RDMA) }
-	unwatched := connect() // first, so that it would be the first to fail by default
-	unwatched.client.setKeepAlive(t, net.KeepAliveConfig{Enable: false})
-	unwatched.server.setKeepAlive(t, net.KeepAliveConfig{Enable: false})
-	idle, watched, closing, busy := connect(), connect(), connect(), connect()
-	unwatchedRead, watchedRead := unwatched.client.receive(1), watched.client.receive(forever)
-	idleRead, idleServerRead := idle.client.receive(forever), idle.server.receive(forever)
-	closingRead := closing.server.receive(forever)
+	noKeepAlive := connect() // This is the oldest, so with keepalive on it would fail first.
+	noKeepAlive.client.setKeepAlive(t, net.KeepAliveConfig{Enable: false})
+	noKeepAlive.server.setKeepAlive(t, net.KeepAliveConfig{Enable: false})
+	idle, fastKeepAlive, closing, busy := connect(), connect(), connect(), connect()
+	noKeepAliveRead, fastKeepAliveRead := noKeepAlive.client.receive(1), fastKeepAlive.client.receive(agent.Forever)
+	idleRead, idleServerRead := idle.client.receive(agent.Forever), idle.server.receive(agent.Forever)
+	closingRead := closing.server.receive(agent.Forever)
 	writing, reading := flood(t, busy.client, busy.server)
 
 	cut := p.lose(t, 100)
 
-	set := watched.client.setKeepAlive(t, net.KeepAliveConfig{Enable: true, Idle: time.Second, Interval: time.Second, Count: 1})
-	require.Empty(t, closing.client.send(100, stayOpen).wait(t).Err)
-	// The margin ends before the card would give up, which would also end Close.
+	set := fastKeepAlive.client.setKeepAlive(t, net.KeepAliveConfig{Enable: true, Idle: time.Second, Interval: time.Second, Count: 1})
+	closing.client.send(100, agent.StayOpen).Wait(t)
+	// The margin is shorter than the device's retry timeout, which would end Close too.
 	requireBetween(t, "Close", closing.client.close(t), 0, closeBound+1500*time.Millisecond)
 
 	wrote := requireFailure(t, writing, syscall.ETIMEDOUT)
 	// The cut came at some moment while tc ran, which is long in a busy guest.
 	require.Greater(t, wrote.End.Sub(cut.Start), 3*time.Second, "a busy Write failed early")
-	requireBetween(t, "a busy Write failed, from its call", wrote.End.Sub(wrote.LastWrite), 0, 10*time.Second)
+	lastWrite := agent.Progress.Call(t, client, busy.client.ID).LastWrite
+	requireBetween(t, "a busy Write failed, from its call", wrote.End.Sub(lastWrite), 0, 10*time.Second)
 	read := requireFailure(t, reading, syscall.ETIMEDOUT)
-	t.Logf("its reader had %d of %d bytes, and then: %s", read.Bytes, wrote.Bytes, read.Err)
-	require.LessOrEqual(t, read.Bytes, wrote.Bytes)
+	t.Logf("its reader had %d of %d bytes, and then: %s", read.Value, wrote.Value, read.Err)
+	require.LessOrEqual(t, read.Value, wrote.Value)
 
 	requireBetween(t, "an idle Read failed, from setting a keepalive of 1 s and 1 s",
-		requireFailure(t, watchedRead, syscall.ETIMEDOUT).End.Sub(set.Start), time.Second, defaultIdle*2/3)
+		requireFailure(t, fastKeepAliveRead, syscall.ETIMEDOUT).End.Sub(set.Start), time.Second, defaultIdle*2/3)
 	requireBetween(t, "an idle Read failed by default, from its dial",
 		requireFailure(t, idleRead, syscall.ETIMEDOUT).End.Sub(idle.dial.Start), defaultIdle, cut.End.Sub(idle.dial.Start)+2*defaultIdle)
 	requireFailure(t, idleServerRead, syscall.ETIMEDOUT)
-	require.Zero(t, requireFailure(t, closingRead, syscall.ETIMEDOUT).Bytes)
-	require.False(t, unwatchedRead.done(), "a Read with keepalive off has ended")
+	require.Zero(t, requireFailure(t, closingRead, syscall.ETIMEDOUT).Value)
+	require.False(t, noKeepAliveRead.Done(), "a Read with keepalive off has ended")
 
 	p.lose(t, 0)
-	require.Empty(t, unwatched.server.send(1, stayOpen).wait(t).Err)
-	require.Empty(t, unwatchedRead.wait(t).Err, "with keepalive off, a connection outlasts the cut")
+	noKeepAlive.server.send(1, agent.StayOpen).Wait(t)
+	require.Empty(t, noKeepAliveRead.Reply(t).Err, "with keepalive off, a connection outlasts the cut")
 	client.connectAfresh(t, l, a4).exchange(t, mib)
 }
 
@@ -151,12 +154,12 @@ func (p *pair) testDeviceRemovedUnderTraffic(t *testing.T) {
 
 	start := time.Now()
 	restore := p.a.removeDevice(t)
-	// Whether the peer's farewell leaves before its device does is a race.
-	for _, ours := range []pending[Outcome]{writing, reading} {
+	// The peer may or may not send its disconnect request before its device is gone.
+	for _, ours := range []transfer{writing, reading} {
 		o := requireFailure(t, ours, syscall.ECONNRESET, syscall.ETIMEDOUT)
 		t.Logf("within %v: %s", time.Since(start), o.Err)
 	}
-	for _, theirs := range []pending[Outcome]{peerWriting, peerReading} {
+	for _, theirs := range []transfer{peerWriting, peerReading} {
 		t.Logf("on the host that lost it: %s", requireFailure(t, theirs, syscall.ECONNABORTED, syscall.ECONNRESET).Err)
 	}
 

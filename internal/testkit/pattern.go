@@ -10,16 +10,15 @@ import (
 )
 
 // The pattern is an endless stream of random bytes that repeats after Period.
-// Its bytes must never change, because released builds of the test agent send
-// and expect them.
 const (
 	// Period is prime, so that the loss or repetition of a whole buffer, ring or
-	// window always shows.
-	Period = 131071
+	// window always shows. It is not next to a power of two, because tests of
+	// boundaries write those sizes.
+	Period = 262147
 
 	// seedStride is Period divided by the golden ratio, which keeps the offsets
 	// of small seeds far from each other.
-	seedStride = 81006
+	seedStride = 162016
 )
 
 // twoPeriods lets a slice of up to one period start at any offset.
@@ -30,7 +29,7 @@ var twoPeriods = sync.OnceValue(func() []byte {
 })
 
 // ErrWrongBytes is wrapped by the error for data that is not the pattern.
-var ErrWrongBytes = errors.New("wrong bytes")
+var ErrWrongBytes = errors.New("wrong byte")
 
 // Pattern returns n bytes of the pattern, which the caller may change. Each seed
 // selects another starting offset, and seed 0 selects offset 0.
@@ -61,7 +60,7 @@ func Check(offset int64, got []byte) error {
 			for got[i] == want[i] {
 				i++
 			}
-			return fmt.Errorf("%w from offset %d: got %#02x; want %#02x", ErrWrongBytes, offset+int64(i), got[i], want[i])
+			return fmt.Errorf("%w at offset %d: got %#02x; want %#02x", ErrWrongBytes, offset+int64(i), got[i], want[i])
 		}
 		got, offset = got[len(want):], offset+int64(len(want))
 	}

@@ -7,23 +7,39 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptrace"
+	"os"
 	"strconv"
-	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/testkit"
+	"github.com/sdpnet/sdpnet/internal/testkit/agent"
 	"github.com/sdpnet/sdpnet/sdp"
 )
+
+// An Identity is what limits the memory that a process may register.
+type Identity struct {
+	UID     int
+	Memlock uint64
+}
+
+var identify = agent.Define("Identify", func(agent.None) (Identity, error) {
+	var limit unix.Rlimit
+	err := unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit)
+	return Identity{os.Geteuid(), limit.Cur}, err
+})
 
 type transportKey struct{}
 
 // serveHTTP checks each request's body, and answers "/N" with N bytes. Headers
 // say what the server saw.
-func serveHTTP(ln net.Listener) {
+var serveHTTP = agent.DefineAction("ServeHTTP", func(id agent.ID) error {
 	mux := http.NewServeMux()
 	mux.HandleFunc("/{size}", func(w http.ResponseWriter, r *http.Request) {
 		var received int64
 		size, err := strconv.ParseInt(r.PathValue("size"), 10, 64)
 		if err == nil {
-			received, err = io.Copy(new(pattern), r.Body)
+			received, err = io.Copy(new(testkit.Stream), r.Body)
 		}
 		if err != nil {
 			http.Error(w, err.Error(), http.StatusBadRequest)
@@ -32,51 +48,52 @@ func serveHTTP(ln net.Listener) {
 		w.Header().Set("Transport", r.Context().Value(transportKey{}).(sdp.Transport).String())
 		w.Header().Set("Received", fmt.Sprint(received))
 		w.Header().Set("Content-Length", fmt.Sprint(size))
-		_, _ = io.CopyN(w, new(pattern), size) // the client counts them
+		_, _ = io.CopyN(w, new(testkit.Stream), size) // the client counts them
 	})
 	server := http.Server{Handler: mux, ConnContext: func(ctx context.Context, c net.Conn) context.Context {
 		return context.WithValue(ctx, transportKey{}, sdp.TransportOf(c))
 	}}
-	_ = server.Serve(ln) // until the listener is closed
-}
+	go server.Serve(agent.ListenerOf(id)) //nolint:errcheck // it ends when the listener is closed
+	return nil
+})
 
-type PostOrder struct {
+// A Post is an HTTP request, with the sizes of its body and of the response's.
+type Post struct {
 	Address  string
 	Up, Down int64
 }
 
+// Posted is how a Post went.
 type Posted struct {
-	Span
 	ClientTransport, ServerTransport string
 	Up, Down                         int64 // the bytes that arrived intact
 }
 
-// Post makes one request on a new connection, and closes that.
-func (*Agent) Post(order PostOrder, reply *Posted) error {
+// post makes one request on a new connection, and closes the connection.
+var post = agent.Define("Post", func(request Post) (reply Posted, err error) {
 	client := http.Client{Transport: &http.Transport{DialContext: sdp.DialContext}}
 	defer client.CloseIdleConnections()
 	ctx := httptrace.WithClientTrace(context.Background(), &httptrace.ClientTrace{
 		GotConn: func(info httptrace.GotConnInfo) { reply.ClientTransport = sdp.TransportOf(info.Conn).String() },
 	})
-	url := fmt.Sprintf("http://%s/%d", order.Address, order.Down)
-	request, err := http.NewRequestWithContext(ctx, http.MethodPost, url, io.LimitReader(new(pattern), order.Up))
+	url := fmt.Sprintf("http://%s/%d", request.Address, request.Down)
+	r, err := http.NewRequestWithContext(ctx, http.MethodPost, url, io.LimitReader(new(testkit.Stream), request.Up))
 	if err != nil {
-		return err
+		return reply, err
 	}
-	start := time.Now()
-	response, err := client.Do(request)
+	response, err := client.Do(r)
 	if err != nil {
-		return err
+		return reply, err
 	}
 	defer response.Body.Close()
 	if response.StatusCode != http.StatusOK {
 		why, _ := io.ReadAll(response.Body)
-		return fmt.Errorf("%s: %s", response.Status, why)
+		return reply, fmt.Errorf("%s: %s", response.Status, why)
 	}
-	if reply.Down, err = io.Copy(new(pattern), response.Body); err != nil {
-		return err
+	if reply.Down, err = io.Copy(new(testkit.Stream), response.Body); err != nil {
+		return reply, err
 	}
-	reply.Span, reply.ServerTransport = since(start), response.Header.Get("Transport")
+	reply.ServerTransport = response.Header.Get("Transport")
 	reply.Up, err = strconv.ParseInt(response.Header.Get("Received"), 10, 64)
-	return err
-}
+	return reply, err
+})
