@@ -119,7 +119,7 @@ func TestDialsThatWaitForRoomAllGetIn(t *testing.T) {
 // awaitLine returns once an RDMA dial is waiting for room at ln.
 func awaitLine(t *testing.T, ln net.Listener) {
 	key := backlog.Key{Transport: settings.RDMA, Addr: addrPort(ln.Addr().(*net.TCPAddr))}
-	eventually(t, "a line to form", func() bool { return backlog.Hurry(key) })
+	eventually(t, "a line to form", func() bool { return backlog.RetrySoon(key) })
 }
 
 func TestDialsThatWaitForASilentHostFailTogether(t *testing.T) {

@@ -2,7 +2,7 @@
 //
 // TCP leaves such dials to the kernel, which retries them at little cost. Ours
 // would each make a whole connection attempt, again and again. So they wait in
-// one line for each destination, in order of arrival, and only the head retries.
+// one queue for each destination, in order of arrival, and only the head retries.
 package backlog
 
 import (
@@ -20,57 +20,60 @@ type Key struct {
 	Transport settings.Transport
 	Addr      netip.AddrPort
 	// From is the source address, if the dial chose one. The path from it may be
-	// dead while others work, so its dials must not stand ahead of theirs.
+	// dead while others work, so its dials must not wait ahead of theirs.
 	From netip.Addr
 }
 
-// A line holds the dials that wait for one destination.
-type line struct {
+// A queue holds the dials that wait for one destination.
+type queue struct {
 	waiters   list.List     // of chan struct{}, closed when that dial reaches the head
-	hurry     chan struct{} // cuts the head's pause short
-	dismissed chan struct{} // closed when the line is taken out of lines
+	retrySoon chan struct{} // cuts the head's pause short
+
+	// released is cancelled by Release, as it takes the queue out of queues.
+	released context.Context
+	release  context.CancelFunc
 }
 
 var (
-	mu    sync.Mutex
-	lines map[Key]*line // has no empty line
+	mu     sync.Mutex
+	queues = map[Key]*queue{} // has no empty queue
 )
 
 // Wait calls try until it reports that it is done, and then returns nil. If the
 // context ends first, it returns the context's error.
 //
-// The caller has just found the backlog full. Only the head of the line calls
+// The caller has just found the backlog full. Only the head of the queue calls
 // try, after pauses that double from first to longest. When it is done or gives
-// up, the next in line tries at once. Wait must be called outside any synctest
+// up, the next in the queue tries at once. Wait must be called outside any synctest
 // bubble.
 func Wait(ctx context.Context, key Key, first, longest time.Duration, try func() (done bool)) error {
 	for {
-		if again, err := stand(ctx, key, first, longest, try); !again {
+		if again, err := waitInQueue(ctx, key, first, longest, try); !again {
 			return err
 		}
 	}
 }
 
-// stand waits in one line. If that is dismissed and the backlog turns out to be
+// waitInQueue waits in one queue. If that is released and the backlog turns out to be
 // full still, it reports that the dial must join another.
-func stand(ctx context.Context, key Key, first, longest time.Duration, try func() bool) (again bool, _ error) {
+func waitInQueue(ctx context.Context, key Key, first, longest time.Duration, try func() bool) (again bool, _ error) {
 	turn := make(chan struct{})
-	l, place, alone := join(key, turn)
-	defer l.leave(key, place)
+	q, place, alone := join(key, turn)
+	defer q.leave(key, place)
 	if !alone {
 		select {
 		case <-turn:
-		case <-l.dismissed:
+		case <-q.released.Done():
 		case <-ctx.Done():
 		}
 		if err := ctx.Err(); err != nil || try() {
 			return false, err
 		}
 	}
-	for pause := first; !l.isDismissed(); pause = min(2*pause, longest) {
-		// Hurry never shortens the first pause, which bounds the rate of tries.
+	for pause := first; q.released.Err() == nil; pause = min(2*pause, longest) {
+		// RetrySoon never shortens a pause to less than first, which bounds the rate of tries.
 		sleep(ctx, first, nil)
-		sleep(ctx, pause-first, l.hurry)
+		sleep(ctx, pause-first, q.retrySoon)
 		if err := ctx.Err(); err != nil || try() {
 			return false, err
 		}
@@ -78,38 +81,29 @@ func stand(ctx context.Context, key Key, first, longest time.Duration, try func(
 	return true, nil
 }
 
-// Dismiss has all the dials behind the head of key's line try at once. It is for a
+// Release has all the dials behind the head of key's queue try at once. It is for a
 // destination that has stopped answering, where each try takes long to fail.
-func Dismiss(key Key) {
+func Release(key Key) {
 	mu.Lock()
 	defer mu.Unlock()
-	if l := lines[key]; l != nil {
-		delete(lines, key)
-		close(l.dismissed)
+	if q := queues[key]; q != nil {
+		delete(queues, key)
+		q.release()
 	}
 }
 
-func (l *line) isDismissed() bool {
-	select {
-	case <-l.dismissed:
-		return true
-	default:
-		return false
-	}
-}
-
-// Hurry reports whether dials are waiting for key, and if so has the head try
+// RetrySoon reports whether dials are waiting for key, and if so has the head try
 // again soon. A new dial whose tries are costly can then go straight to Wait,
 // and still gets in promptly if the backlog has room by now.
-func Hurry(key Key) (waiting bool) {
+func RetrySoon(key Key) (waiting bool) {
 	mu.Lock()
 	defer mu.Unlock()
-	l := lines[key]
-	if l == nil {
+	q := queues[key]
+	if q == nil {
 		return false
 	}
 	select {
-	case l.hurry <- struct{}{}:
+	case q.retrySoon <- struct{}{}:
 	default:
 	}
 	return true
@@ -119,38 +113,36 @@ func sleep(ctx context.Context, d time.Duration, interrupt <-chan struct{}) {
 	if d <= 0 {
 		return
 	}
-	timer := time.NewTimer(d)
-	defer timer.Stop()
 	select {
-	case <-timer.C:
+	case <-time.After(d):
 	case <-interrupt:
 	case <-ctx.Done():
 	}
 }
 
-func join(key Key, turn chan struct{}) (l *line, place *list.Element, alone bool) {
+// join adds a dial to the back of key's queue, which it makes if there is none.
+func join(key Key, turn chan struct{}) (q *queue, place *list.Element, alone bool) {
 	mu.Lock()
 	defer mu.Unlock()
-	if l = lines[key]; l == nil {
-		if lines == nil {
-			lines = map[Key]*line{}
-		}
-		l = &line{hurry: make(chan struct{}, 1), dismissed: make(chan struct{})}
-		lines[key] = l
+	if q = queues[key]; q == nil {
+		q = &queue{retrySoon: make(chan struct{}, 1)}
+		q.released, q.release = context.WithCancel(context.Background())
+		queues[key] = q
 	}
-	place = l.waiters.PushBack(turn)
-	return l, place, l.waiters.Len() == 1
+	place = q.waiters.PushBack(turn)
+	return q, place, q.waiters.Len() == 1
 }
 
-func (l *line) leave(key Key, place *list.Element) {
+// leave removes a dial from the queue. If it was the head, the next dial gets its turn.
+func (q *queue) leave(key Key, place *list.Element) {
 	mu.Lock()
 	defer mu.Unlock()
-	wasHead := l.waiters.Front() == place
-	l.waiters.Remove(place)
-	switch next := l.waiters.Front(); {
-	case l.isDismissed(): // key may have a new line by now
+	wasHead := q.waiters.Front() == place
+	q.waiters.Remove(place)
+	switch next := q.waiters.Front(); {
+	case q.released.Err() != nil: // All the dials are awake, and key may have a new queue by now.
 	case next == nil:
-		delete(lines, key)
+		delete(queues, key)
 	case wasHead:
 		close(next.Value.(chan struct{}))
 	}

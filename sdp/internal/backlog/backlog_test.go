@@ -38,8 +38,8 @@ func inBubble(t *testing.T, test func(t *testing.T, l *listener)) {
 		l := &listener{key: Key{Transport: settings.RDMA}, start: time.Now()}
 		test(t, l)
 		l.dials.Wait()
-		assert.Empty(t, lines)
-		assert.False(t, Hurry(l.key))
+		assert.Empty(t, queues)
+		assert.False(t, RetrySoon(l.key))
 	})
 }
 
@@ -98,7 +98,7 @@ func TestDialsGetInByOrderOfArrival(t *testing.T) {
 	})
 }
 
-func TestDestinationsHaveTheirOwnLines(t *testing.T) {
+func TestDestinationsHaveTheirOwnQueues(t *testing.T) {
 	inBubble(t, func(t *testing.T, l *listener) {
 		l.dial(t.Context(), t, 0, nil)
 		assert.NoError(t, Wait(t.Context(), Key{Transport: settings.SharedMemory}, first, longest, func() bool { return true }))
@@ -107,31 +107,31 @@ func TestDestinationsHaveTheirOwnLines(t *testing.T) {
 	})
 }
 
-func TestHurryShortensAllButTheFirstPause(t *testing.T) {
+func TestRetrySoonShortensAllButTheFirstPause(t *testing.T) {
 	inBubble(t, func(t *testing.T, l *listener) {
 		l.dial(t.Context(), t, 0, nil)
 		time.Sleep(100 * time.Millisecond)
-		assert.True(t, Hurry(l.key))
+		assert.True(t, RetrySoon(l.key))
 		synctest.Wait()
 		l.makeRoom(1)
-		assert.True(t, Hurry(l.key))
+		assert.True(t, RetrySoon(l.key))
 		l.dials.Wait()
 		assert.Equal(t, []time.Duration{10, 30, 70, 100, 110}, l.tries)
 	})
 }
 
-func TestDismissedDialsTryAtOnceAndFormANewLine(t *testing.T) {
+func TestReleasedDialsTryAtOnceAndFormANewQueue(t *testing.T) {
 	inBubble(t, func(t *testing.T, l *listener) {
 		head, cancelHead := context.WithCancel(t.Context())
 		l.dial(head, t, 0, context.Canceled)
 		for n := range 3 {
 			l.dial(t.Context(), t, 1+n, nil)
 		}
-		Dismiss(l.key)
+		Release(l.key)
 		synctest.Wait()
 		cancelHead()
 		synctest.Wait()
-		assert.True(t, Hurry(l.key), "the old line's last dial took the new line with it")
+		assert.True(t, RetrySoon(l.key), "the old queue's last dial took the new queue with it")
 		l.makeRoom(3)
 		l.dials.Wait()
 		assert.Equal(t, []time.Duration{0, 0, 0, 10, 10, 10}, l.tries)

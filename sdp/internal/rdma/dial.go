@@ -87,13 +87,13 @@ func (d *Driver) dialOrWait(ctx context.Context, route cm.Route, allowed setting
 		s, err = d.dialProtocols(ctx, route, allowed)
 		// These are how the kernel gives up on the peer's link-layer address, or on its answer.
 		if errors.Is(err, syscall.ETIMEDOUT) || errors.Is(err, syscall.EHOSTUNREACH) {
-			backlog.Dismiss(key) // or each would wait out the silence in turn
+			backlog.Release(key) // or each would wait out the silence in turn
 		}
 		reject := rejection(err)
 		return reject == nil || reject.Reason != cm.BacklogFull
 	}
 	// Each try makes a queue pair, so a dial that finds others waiting joins them without one.
-	if !backlog.Hurry(key) && try() {
+	if !backlog.RetrySoon(key) && try() {
 		return s, err
 	}
 	if ended := backlog.Wait(ctx, key, firstBacklogPause, longestBacklogPause, try); ended != nil {

@@ -59,9 +59,10 @@ var starter = struct {
 	wake    chan struct{}
 }{wake: make(chan struct{}, 1)}
 
-// escape has the starter run f. A goroutine that we started would inherit our
-// bubble, so the starter is launched by a cleanup, which the runtime calls on a
-// goroutine of its own. That costs a collection, but only in tests.
+// escape has the starter run f outside the caller's bubble. A goroutine that we started would
+// inherit the bubble, so the starter is launched by a cleanup function, which the runtime
+// calls on a goroutine of its own. That costs a garbage collection, but bubbles exist only in
+// tests.
 func escape(f func()) {
 	starter.mu.Lock()
 	starter.jobs = append(starter.jobs, f)
@@ -80,6 +81,7 @@ func escape(f func()) {
 	runtime.GC()
 }
 
+// runStarter starts the queued jobs, and returns once none has come for starterLinger.
 func runStarter() {
 	for idle := false; ; {
 		starter.mu.Lock()
