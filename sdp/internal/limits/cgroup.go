@@ -8,10 +8,10 @@ import (
 
 // cgroups returns the folders of the process's cgroup and of its visible
 // ancestors, any of which may set a limit for the controller.
-func (t tree) cgroups(controller string) (dirs []string, v2 bool) {
+func (root *rootFS) cgroups(controller string) (dirs []string, v2 bool) {
 	// A line is "id:controllers:path". Version 2 has the controllers that no line names.
 	var group string
-	for line := range strings.Lines(t.text("/proc/self/cgroup")) {
+	for line := range strings.Lines(root.text("/proc/self/cgroup")) {
 		f := strings.SplitN(strings.TrimSpace(line), ":", 3)
 		if len(f) == 3 && listed(f[1], controller) {
 			group, v2 = f[2], false
@@ -22,7 +22,7 @@ func (t tree) cgroups(controller string) (dirs []string, v2 bool) {
 		}
 	}
 	// A line is "id parent device root mount-point ... - type source options".
-	for line := range strings.Lines(t.mountinfo()) {
+	for line := range strings.Lines(root.mountinfo()) {
 		before, after, _ := strings.Cut(line, " - cgroup")
 		if after == "" {
 			continue
@@ -48,18 +48,18 @@ func listed(list, name string) bool { return slices.Contains(strings.Split(list,
 
 // mountinfo returns the lines for cgroups. It reads the file only until it finds
 // some, since a host can have thousands of mounts.
-func (t tree) mountinfo() string {
-	if known := t.mounts.Load(); known != nil {
+func (root *rootFS) mountinfo() string {
+	if known := root.mounts.Load(); known != nil {
 		return *known
 	}
 	var found string
-	for line := range strings.Lines(t.text("/proc/self/mountinfo")) {
+	for line := range strings.Lines(root.text("/proc/self/mountinfo")) {
 		if strings.Contains(line, " - cgroup") {
 			found += line
 		}
 	}
 	if found != "" {
-		t.mounts.Store(&found)
+		root.mounts.Store(&found)
 	}
 	return found
 }

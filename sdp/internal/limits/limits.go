@@ -6,6 +6,7 @@
 package limits
 
 import (
+	"fmt"
 	"io/fs"
 	"os"
 	"strconv"
@@ -17,26 +18,24 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 )
 
-// A tree is a root file system, with /proc and /sys.
-type tree struct {
+// A rootFS is a root file system, with /proc and /sys.
+type rootFS struct {
 	files  fs.FS
-	mounts *atomic.Pointer[string] // the cgroup lines of mountinfo, once they have been read
+	mounts atomic.Pointer[string] // the cgroup lines of mountinfo, once they have been read
 }
 
-func newTree(files fs.FS) tree { return tree{files, new(atomic.Pointer[string])} }
-
-var host = newTree(os.DirFS("/"))
+var host = &rootFS{files: os.DirFS("/")}
 
 // text returns a file's contents, or nothing if it can't be read.
-func (t tree) text(path string) string {
-	b, _ := fs.ReadFile(t.files, strings.TrimPrefix(path, "/"))
+func (root *rootFS) text(path string) string {
+	b, _ := fs.ReadFile(root.files, strings.TrimPrefix(path, "/"))
 	return string(b)
 }
 
-// numbers returns a file's fields, or none unless they all are numbers.
-func (t tree) numbers(path string) []int64 {
+// parseNumbers returns the fields of text, or none unless they all are numbers.
+func parseNumbers(text string) []int64 {
 	var numbers []int64
-	for field := range strings.FieldsSeq(t.text(path)) {
+	for field := range strings.FieldsSeq(text) {
 		n, err := strconv.ParseInt(field, 10, 64)
 		if err != nil {
 			return nil
@@ -46,28 +45,33 @@ func (t tree) numbers(path string) []int64 {
 	return numbers
 }
 
-// number returns the one number that a file holds, or 0.
-func (t tree) number(path string) int64 {
-	if n := t.numbers(path); len(n) == 1 {
+// number returns the one number that a file holds, or else fallback.
+func (root *rootFS) number(path string, fallback int64) int64 {
+	if n := parseNumbers(root.text(path)); len(n) == 1 {
 		return n[0]
 	}
-	return 0
+	return fallback
 }
 
 // field returns the number that follows key in a table such as /proc/meminfo, or 0.
-func field(table, key string) int64 {
-	for line := range strings.Lines(table) {
-		if rest, ok := strings.CutPrefix(line, key+" "); ok {
-			value, _, _ := strings.Cut(strings.TrimSpace(rest), " ")
-			n, _ := strconv.ParseInt(value, 10, 64)
-			return n
-		}
-	}
-	return 0
+func field(table, key string) (n int64) {
+	_, rest, _ := strings.Cut("\n"+table, "\n"+key+" ")
+	_, _ = fmt.Sscan(rest, &n) // If there is no number, n stays 0.
+	return n
 }
 
 // Numbers returns the numbers in a file under /proc, or none if it can't be read.
-func Numbers(path string) []int64 { return host.numbers(path) }
+func Numbers(path string) []int64 { return parseNumbers(host.text(path)) }
+
+// Number returns the one number in a file under /proc, or fallback if it can't be read.
+func Number(path string, fallback int64) int64 { return host.number(path, fallback) }
+
+// AllUsersMapped reports whether the process's user namespace maps every user ID, as the
+// initial namespace does. Both results are false if the map can't be read.
+func AllUsersMapped() (all, known bool) {
+	m := Numbers("/proc/self/uid_map")
+	return len(m) == 3 && m[2] == 1<<32-1, len(m) > 0
+}
 
 // EphemeralPorts returns the range from which the kernel picks source ports.
 func EphemeralPorts() (low, high uint16) {
@@ -80,47 +84,49 @@ func EphemeralPorts() (low, high uint16) {
 // Limits can change while a process runs, and it can be moved to another cgroup.
 // So they are read again when they are next wanted, and never from a timer.
 const (
-	// unconfinedAge is how long it is trusted that there is no limit.
+	// unconfinedAge is how long the absence of a limit is cached. Limits are seldom added to a
+	// running process.
 	unconfinedAge = time.Second
-	// confinedAge is how long a reading is trusted if there is one, since it includes
-	// what is used. A reading takes about 100 µs, which this keeps to a fraction of a percent.
+	// confinedAge is how long a value is cached if there is a limit, since it depends on the
+	// current usage. Reading the files takes about 100 µs, which this keeps to a fraction of a
+	// percent of the time.
 	confinedAge = 50 * time.Millisecond
 )
 
-// A reading caches the result of read, which also says whether it found a limit.
-type reading[T Quota | memory] struct {
-	read    func(tree) (value T, confined bool)
+// A cached holds the latest result of read, which also says whether it found a limit.
+type cached[T Quota | memory] struct {
+	read    func(*rootFS) (value T, confined bool)
 	mu      sync.Mutex // held by the goroutine that reads
 	value   atomic.Pointer[T]
 	expires atomic.Int64 // on realtime's clock
 }
 
-func (r *reading[T]) get() T {
-	if realtime.Now() >= time.Duration(r.expires.Load()) {
-		r.refresh()
+func (c *cached[T]) get() T {
+	if realtime.Now() >= time.Duration(c.expires.Load()) {
+		c.refresh()
 	}
-	return *r.value.Load()
+	return *c.value.Load()
 }
 
-func (r *reading[T]) refresh() {
-	old := r.value.Load()
+func (c *cached[T]) refresh() {
+	old := c.value.Load()
 	if old == nil {
-		r.mu.Lock()
-	} else if !r.mu.TryLock() {
-		return // the old value will do meanwhile
+		c.mu.Lock()
+	} else if !c.mu.TryLock() {
+		return // Another goroutine is reading, and the old value will do meanwhile.
 	}
-	defer r.mu.Unlock()
-	if r.value.Load() != old {
+	defer c.mu.Unlock()
+	if c.value.Load() != old {
 		return
 	}
 	age := confinedAge
 	// With no descriptor free every file seems to be missing, which must not lift a limit.
 	if readable := host.text("/proc/self/cgroup") != ""; readable || old == nil {
-		value, confined := r.read(host)
-		r.value.Store(&value)
+		value, confined := c.read(host)
+		c.value.Store(&value)
 		if readable && !confined {
 			age = unconfinedAge
 		}
 	}
-	r.expires.Store(int64(realtime.Now() + age))
+	c.expires.Store(int64(realtime.Now() + age))
 }

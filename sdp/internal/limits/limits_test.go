@@ -34,7 +34,7 @@ var (
 )
 
 // with returns a host of 8 GiB that has the files of f and of more.
-func (f files) with(more files) tree {
+func (f files) with(more files) *rootFS {
 	all := files{"proc/meminfo": "MemTotal:        8388608 kB\nCommitLimit:     4194304 kB\nCommitted_AS:    4185088 kB\n"}
 	maps.Copy(all, f)
 	maps.Copy(all, more)
@@ -42,14 +42,14 @@ func (f files) with(more files) tree {
 	for name, text := range all {
 		root[name] = &fstest.MapFile{Data: []byte(text)}
 	}
-	return newTree(root)
+	return &rootFS{files: root}
 }
 
 func inMiB(n int) string { return fmt.Sprintln(n * mib) }
 
 func TestCgroupsAreFound(t *testing.T) {
 	for name, c := range map[string]struct {
-		host tree
+		host *rootFS
 		want []string
 	}{
 		"version 1":          {version1.with(nil), []string{"/cg/memory/pod/app", "/cg/memory/pod", "/cg/memory"}},
@@ -59,7 +59,7 @@ func TestCgroupsAreFound(t *testing.T) {
 			version2.with(files{"proc/self/mountinfo": "30 25 0:26 /pod/app /cg ro - cgroup2 cgroup rw\n"}), []string{"/cg"},
 		},
 		"another subtree": {version2.with(files{"proc/self/mountinfo": "30 25 0:26 /pod/a /cg ro - cgroup2 cgroup rw\n"}), nil},
-		"no /proc":        {newTree(fstest.MapFS{}), nil},
+		"no /proc":        {&rootFS{files: fstest.MapFS{}}, nil},
 	} {
 		got, _ := c.host.cgroups("memory")
 		assert.Equal(t, c.want, got, name)
@@ -68,13 +68,13 @@ func TestCgroupsAreFound(t *testing.T) {
 
 func TestMemoryLimits(t *testing.T) {
 	for name, c := range map[string]struct {
-		host     tree
+		host     *rootFS
 		limit    int64
 		confined bool
 	}{
 		"no limit":     {version2.with(files{"cg/pod/memory.max": "max\n"}), 512 * mib, false},
 		"a large host": {version2.with(files{"proc/meminfo": "MemTotal: 999999999 kB\n"}), maxLimit, false},
-		"no /proc":     {newTree(fstest.MapFS{}), maxLimit, false},
+		"no /proc":     {&rootFS{files: fstest.MapFS{}}, maxLimit, false},
 		"version 1, unlimited": {
 			version1.with(files{"cg/memory/pod/memory.limit_in_bytes": "9223372036854771712\n"}), 512 * mib, false,
 		},
@@ -101,7 +101,7 @@ func TestMemoryLimits(t *testing.T) {
 func TestQuotas(t *testing.T) {
 	const ms = time.Millisecond
 	for name, c := range map[string]struct {
-		host tree
+		host *rootFS
 		want Quota
 	}{
 		"version 1, none": {version1.with(files{"cg/cpu,cpuacct/pod/cpu.cfs_quota_us": "-1\n"}), Quota{}},
@@ -127,14 +127,14 @@ func TestUsageSumsTheAllowedProcessors(t *testing.T) {
 }
 
 func TestTheAccountKeepsToItsLimit(t *testing.T) {
-	defer func(was tree) { host = was; allowed.expires.Store(0) }(host)
+	defer func(was *rootFS) { host = was; allowed.expires.Store(0) }(host)
 	host = version1.with(files{"cg/memory/pod/memory.limit_in_bytes": inMiB(4096)})
 	allowed.expires.Store(0)
 	require.True(t, TakeMemory(minLimit-1))
 	require.False(t, TakeMemory(2))
 	require.True(t, TakeMemory(1))
 
-	host = newTree(fstest.MapFS{}) // as if descriptors had run out
+	host = &rootFS{files: fstest.MapFS{}} // as if descriptors had run out
 	allowed.expires.Store(0)
 	require.False(t, TakeMemory(1))
 	require.True(t, MemoryConfined())

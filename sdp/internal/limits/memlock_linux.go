@@ -8,11 +8,10 @@ import (
 
 // LockedMemory returns how many bytes the process may lock, and so register with a device.
 func LockedMemory() uint64 {
-	// CAP_IPC_LOCK lifts the limit, but only in the first user namespace.
+	// CAP_IPC_LOCK lifts the limit, but only in the initial user namespace.
 	var sets [2]unix.CapUserData
 	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0])
-	if m := Numbers("/proc/self/uid_map"); err == nil && sets[0].Effective&(1<<unix.CAP_IPC_LOCK) != 0 &&
-		(len(m) == 0 || len(m) == 3 && m[2] == math.MaxUint32) {
+	if all, known := AllUsersMapped(); err == nil && sets[0].Effective&(1<<unix.CAP_IPC_LOCK) != 0 && (all || !known) {
 		return math.MaxUint64
 	}
 	limit := unix.Rlimit{Cur: 8 << 20} // Linux's default

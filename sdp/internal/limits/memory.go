@@ -13,9 +13,10 @@ const (
 	hostShare = 16
 	maxLimit  = 1 << 30
 
-	// minLimit is all that the account has where TCP's buffers would cost the
-	// process nothing but ours count: under cgroup v1 and under strict overcommit.
-	// It holds one full connection, and two processes stay under 16 MiB.
+	// minLimit is the account's limit under cgroup v1 and under strict overcommit. There TCP's
+	// buffers cost a process nothing but ours count against its limit, so a program that was
+	// sized for TCP has little to spare. It holds one full connection, and keeps two processes
+	// under 16 MiB together.
 	minLimit = 6 << 20
 
 	// cgroup v2 charges TCP's buffers too. There the account may have an eighth
@@ -34,8 +35,8 @@ type memory struct {
 
 var (
 	taken   atomic.Int64
-	allowed = reading[memory]{read: func(t tree) (memory, bool) {
-		m := t.memory(taken.Load())
+	allowed = cached[memory]{read: func(root *rootFS) (memory, bool) {
+		m := root.memory(taken.Load())
 		return m, m.confined
 	}}
 )
@@ -68,30 +69,33 @@ func MemoryConfined() bool { return allowed.get().confined }
 // StrictOvercommit reports whether the kernel refuses memory that it can't back.
 func StrictOvercommit() bool { return host.strictOvercommit() }
 
-func (t tree) strictOvercommit() bool { return t.number("/proc/sys/vm/overcommit_memory") == 2 }
+func (root *rootFS) strictOvercommit() bool {
+	return root.number("/proc/sys/vm/overcommit_memory", 0) == 2
+}
 
-// memory works out the limit of an account that already holds so much.
-func (t tree) memory(held int64) memory {
-	meminfo := t.text("/proc/meminfo")
+// memory works out the limit of an account that already holds held bytes.
+func (root *rootFS) memory(held int64) memory {
+	meminfo := root.text("/proc/meminfo")
 	total := field(meminfo, "MemTotal:") << 10
 	if total <= 0 {
 		total = maxLimit * hostShare
 	}
 	m := memory{limit: min(max(total/hostShare, minLimit), maxLimit)}
+	// confine lowers the limit to share, though not below minLimit, and to what is free.
 	confine := func(share, free int64) {
 		m = memory{limit: min(m.limit, max(share, minLimit), max(held+free-reserve, 0)), confined: true}
 	}
-	if t.strictOvercommit() {
+	if root.strictOvercommit() {
 		confine(0, (field(meminfo, "CommitLimit:")-field(meminfo, "Committed_AS:"))<<10)
 	}
-	dirs, v2 := t.cgroups("memory")
+	dirs, v2 := root.cgroups("memory")
 	for _, dir := range dirs {
-		limit := t.memoryLimit(dir, v2)
+		limit := root.memoryLimit(dir, v2)
 		if limit >= total {
 			continue
 		}
 		var share int64
-		free := limit - t.memoryUsed(dir, v2)
+		free := limit - root.memoryUsed(dir, v2)
 		if v2 && free >= limit/2 {
 			share = limit / cgroupShare
 		}
@@ -100,14 +104,14 @@ func (t tree) memory(held int64) memory {
 	return m
 }
 
-func (t tree) memoryLimit(dir string, v2 bool) int64 {
+func (root *rootFS) memoryLimit(dir string, v2 bool) int64 {
 	files := []string{"/memory.limit_in_bytes"}
 	if v2 {
 		files = []string{"/memory.max", "/memory.high"}
 	}
 	limit := int64(math.MaxInt64)
 	for _, file := range files {
-		if n := t.number(dir + file); n > 0 {
+		if n := root.number(dir+file, 0); n > 0 {
 			limit = min(limit, n)
 		}
 	}
@@ -115,10 +119,10 @@ func (t tree) memoryLimit(dir string, v2 bool) int64 {
 }
 
 // memoryUsed leaves out the page cache, which the kernel drops before it kills.
-func (t tree) memoryUsed(dir string, v2 bool) int64 {
-	stat := t.text(dir + "/memory.stat")
+func (root *rootFS) memoryUsed(dir string, v2 bool) int64 {
+	stat := root.text(dir + "/memory.stat")
 	if v2 {
-		return t.number(dir+"/memory.current") - field(stat, "active_file") - field(stat, "inactive_file")
+		return root.number(dir+"/memory.current", 0) - field(stat, "active_file") - field(stat, "inactive_file")
 	}
-	return t.number(dir+"/memory.usage_in_bytes") - field(stat, "total_active_file") - field(stat, "total_inactive_file")
+	return root.number(dir+"/memory.usage_in_bytes", 0) - field(stat, "total_active_file") - field(stat, "total_inactive_file")
 }
