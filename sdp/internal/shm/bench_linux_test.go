@@ -9,6 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
@@ -68,7 +69,7 @@ func BenchmarkRoundTrip(b *testing.B) {
 func BenchmarkOneWay(b *testing.B) {
 	for _, size := range []int{64, 4 << 10, 64 << 10, 4 << 20} {
 		b.Run(fmt.Sprint(size), func(b *testing.B) {
-			c, buf := blocking{dialTo(b, benchServer(b)), benchSpin}, noise(6, size)
+			c, buf := blocking{dialTo(b, benchServer(b)), benchSpin}, testkit.Pattern(6, size)
 			send(b, c.s, []byte("d"))
 			b.SetBytes(int64(size))
 			for b.Loop() {

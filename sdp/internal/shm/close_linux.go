@@ -9,14 +9,15 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 )
 
-// A peer can send us a descriptor whose last close blocks for as long as it
-// likes, such as a lingering TCP socket. Reading or closing the socket that
-// carries it is that last close, so whatever may carry one goes to the closer.
+// A peer can send us a descriptor whose last close blocks for as long as the peer likes, such
+// as a TCP socket with SO_LINGER. If we read or close the Unix socket that carries it, that
+// last close happens on our thread. So a socket that may carry a descriptor is closed by a
+// background goroutine.
 
-// closeSafely ends and closes a socket that a peer could write to. file is the
-// socket's owner, if it has one.
+// closeSafely shuts down and closes a socket that a peer could write to, and never blocks.
+// file is the socket's owner, or nil if it has none.
 func closeSafely(fd int, file *os.File) {
-	shutdown(fd) // nothing arrives after the look
+	shutdown(fd) // Now nothing can arrive after safeToClose has looked.
 	switch safe := safeToClose(fd); {
 	case safe && file == nil:
 		closeSocket(fd)
@@ -29,7 +30,9 @@ func closeSafely(fd int, file *os.File) {
 	}
 }
 
-// safeToClose reports whether a socket that has ended carries no descriptor.
+// safeToClose reports whether a socket that has been shut down carries no descriptor. An
+// honest peer leaves at most a hello and a few batches of doorbells unread, so a socket with
+// more than fits the buffer is taken to be unsafe.
 func safeToClose(fd int) bool {
 	var b [4 * helloSize]byte
 	n, plain := peekData(fd, b[:])
@@ -38,13 +41,13 @@ func safeToClose(fd int) bool {
 
 // closeListenSocket resets the clients in a listening socket's backlog, and closes it.
 func closeListenSocket(listening int) {
-	shutdown(listening) // no more come, even if a child between fork and exec shares it
+	shutdown(listening) // This stops new clients, even if a child between fork and exec shares the socket.
 	for {
 		switch fd, _, err := unix.Accept4(listening, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC); err {
 		case nil:
 			closeSafely(fd, nil)
 		case unix.EINTR, unix.ECONNABORTED:
-		case unix.EAGAIN, unix.EINVAL: // empty, or it never listened
+		case unix.EAGAIN, unix.EINVAL: // The backlog is empty, or the socket never listened.
 			closeSocket(listening)
 			return
 		default:
@@ -57,10 +60,11 @@ func closeListenSocket(listening int) {
 // closeInBackground closes a descriptor whose close may block.
 func closeInBackground(fd int) { closer.add(func() error { return unix.Close(fd) }) }
 
-// There is one closer, so that peers can hold at most one thread.
+// closer runs the closes that may block. There is only one, so that peers can hold up at most
+// one thread.
 var closer closeQueue
 
-// A closeQueue has a goroutine while it is not empty.
+// A closeQueue runs its jobs in order, on a goroutine that exists only while there are any.
 type closeQueue struct {
 	mu   sync.Mutex
 	jobs []func() error // the first is running

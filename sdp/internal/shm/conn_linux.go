@@ -13,19 +13,19 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
-// What we have found out that the peer's state word does not say.
+// These are the values of conn.peerStatus. They record what we have found out about the peer
+// that its header does not say.
 const (
-	peerAlive   = iota
-	peerExited  // it is gone, having read everything
-	peerReset   // it is gone with bytes unread, or never accepted
-	peerCorrupt // it published an impossible position
+	peerAlive   = iota // as far as we know
+	peerExited         // it is gone, having read everything
+	peerReset          // it is gone with bytes unread, or never accepted
+	peerCorrupt        // it published an impossible position
 )
 
 var errCorrupt = fmt.Errorf("the peer corrupted the shared memory: %w", unix.ECONNRESET)
 
-// A conn is one end of a connection. Its locks are taken in this order: its own,
-// the sleeper's, the writer's or the reader's, and last those of the sweep's list,
-// the orphans and sysmon's timer.
+// A conn is one end of a connection. Its locks are taken in this order: mu, then sleep.mu,
+// then out.mu or in.mu, and last those of sweeper and sysmonTimer.
 type conn struct {
 	mem           memory
 	own, peer     *header
@@ -33,17 +33,18 @@ type conn struct {
 	role          role
 	version       version
 	peerStatus    atomic.Uint32
-	refs          atomic.Int32 // on mem after Close, by loans
-	watched       atomic.Bool  // by the sweep
+	refs          atomic.Int32 // to mem after Close: one for each outstanding loan
+	watched       atomic.Bool  // the sweep visits this connection
 	local, remote netip.AddrPort
-	pair          *openPair // on the acceptor
+	pair          *openPair // nil on the dialler
 
 	// mu keeps Close apart from what may run at any time: Tune, the sweep and Accept.
 	mu     sync.Mutex
 	closed bool
 	sweep  sweepState
 
-	// The two sides may run on different processors.
+	// Reading and writing may run on different processors, so padding keeps their fields in
+	// separate cache lines.
 	_     [64]byte
 	in    reader
 	_     [64]byte
@@ -58,14 +59,17 @@ func newConn(fd int, mem memory, r role, h hello) (*conn, error) {
 	c.local, c.remote = withZone(fd, h.src, h.zone), withZone(fd, h.dst, h.zone)
 	c.in.rings, c.out.rings = mem.rings(r.other(), h.version), mem.rings(r, h.version)
 	c.out.chosen = inTurn
-	if err := c.initSleep(); err != nil {
+	c.sleep.poll[transport.In] = func(uintptr) bool { return c.poll(transport.In) }
+	c.sleep.poll[transport.Out] = func(uintptr) bool { return c.poll(transport.Out) }
+	var err error
+	if c.sleep.file, c.sleep.raw, err = register(fd); err != nil {
 		mem.unmap()
 		return nil, err
 	}
 	c.out.checked = realtime.Now()
 	if r == acceptor {
 		c.local, c.remote = c.remote, c.local
-		c.out.checked -= longSilence // the dialler may have exited long ago
+		c.out.checked -= longSilence // The dialler may have exited long ago, so the first write must check.
 		c.own.state.Store(stateAccepted)
 	}
 	return c, nil
@@ -79,8 +83,9 @@ func (c *conn) Ready(s transport.Side) bool {
 	return c.writable()
 }
 
-// peerGone records that the socket ended when we had written up to tail. The
-// peer may also have read what we have written since, and only then gone.
+// peerGone records that the socket has ended, which was noticed when we had written up to
+// tail. The peer exited cleanly if it had read exactly that far, or if it has also read all
+// that we have written since. Otherwise the connection is reset.
 func (c *conn) peerGone(tail uint64) {
 	unaccepted := c.role == dialler && c.peer.state.Load()&stateAccepted == 0
 	if head := c.peer.head.Load(); unaccepted || head != tail && head != c.own.tail.Load() {
@@ -90,7 +95,8 @@ func (c *conn) peerGone(tail uint64) {
 	}
 }
 
-// corrupt fails both sides. Ending the socket wakes whoever waits, at both ends.
+// corrupt fails reading and writing after the peer has broken the protocol. Shutting the
+// socket down wakes whoever waits, at both ends.
 func (c *conn) corrupt() error {
 	if c.peerStatus.Swap(peerCorrupt) != peerCorrupt {
 		c.own.state.Or(stateReset)
@@ -120,6 +126,7 @@ func (c *conn) Abort() {
 	}
 }
 
+// finish closes the connection, and tells the peer how through the given state bit.
 func (c *conn) finish(how uint32) {
 	c.mu.Lock()
 	c.closed = true
@@ -134,7 +141,7 @@ func (c *conn) finish(how uint32) {
 	raceRelease()
 	c.own.state.Or(stateClosed | how)
 	c.dropSysmonTimer()
-	closeSafely(c.fd, c.sleep.file) // which wakes the peer
+	closeSafely(c.fd, c.sleep.file) // This wakes the peer.
 	c.refs.Store(1)
 	if c.in.lent > 0 {
 		c.refs.Add(1)
@@ -145,6 +152,7 @@ func (c *conn) finish(how uint32) {
 	c.release()
 }
 
+// release drops a reference to a closed connection's memory.
 func (c *conn) release() {
 	if c.refs.Add(-1) == 0 {
 		c.free()

@@ -14,17 +14,20 @@ import (
 	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/backlog"
 	"github.com/sdpnet/sdpnet/sdp/internal/peers"
-	"github.com/sdpnet/sdpnet/sdp/internal/spare"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
-// What can't be polled for is tried again, after pauses that double.
+// The poller can't report room in a backlog, room for a doorbell or a listener's Accept,
+// so those are checked again after pauses that double.
 const (
-	firstRetry   = 500 * time.Microsecond
+	// firstRetry is about as short a pause as Go's timers can keep in an idle process.
+	firstRetry = 500 * time.Microsecond
+	// longestRetry keeps the added delay well under TCP's shortest retransmission timeout.
 	longestRetry = 64 * time.Millisecond
-	// Room in a backlog may be long in coming. TCP's shortest pause for it is this long.
+	// longestBacklogRetry is longer, because a backlog may stay full for long. It equals
+	// TCP's first pause before it repeats a SYN.
 	longestBacklogRetry = time.Second
-	// Looking up a name's owner lists the host's Unix sockets, so it is done seldom.
+	// ownerRecheck is long because looking up a name's owner lists all the host's Unix sockets.
 	ownerRecheck = 10 * time.Second
 )
 
@@ -35,7 +38,19 @@ var errMemoryShort = transport.NewError(transport.NoMemory, "unread bytes have t
 // listener of this wire version is there.
 var errNoListener = transport.NewError(transport.NoListener, "no shared-memory listener at that address")
 
+// errAdvertWithdrawn is Dial's error when the listener wants no new connections for now.
 var errAdvertWithdrawn = fmt.Errorf("%w: it is short of memory or mappings, or is not allowed to receive a memfd", errNoListener)
+
+// A dial is the state of one call to Dial.
+type dial struct {
+	fd            int
+	local, remote netip.AddrPort // as the caller gave them
+	hello         hello
+	wildcard      bool // the listener is on the wildcard address
+	canFallBack   bool
+	foreign       bool // the destination has proved to be another host's
+	toSelf        bool // this is the self-test, which must pass even for a user whom checkOwner distrusts
+}
 
 // Dial implements transport.Dialer. It needs nothing from the listener's program.
 func (driver Driver) Dial(ctx context.Context, config transport.DialConfig) (transport.Stream, error) {
@@ -65,7 +80,7 @@ func (driver Driver) Dial(ctx context.Context, config transport.DialConfig) (tra
 	return s, err
 }
 
-// connect is the rest of a dial, once a listener's sign has been found.
+// connect is the rest of a dial, once findAdvert has found a listener.
 func (d *dial) connect(ctx context.Context) (transport.Stream, error) {
 	var err error
 	if d.fd, err = newSocket(); err != nil {
@@ -86,55 +101,8 @@ func (d *dial) connect(ctx context.Context) (transport.Stream, error) {
 	return c, nil
 }
 
-type dial struct {
-	fd            int
-	local, remote netip.AddrPort // as given
-	hello         hello
-	wildcard      bool // the listener is on the wildcard address
-	canFallBack   bool
-	foreign       bool // the destination has proved to be another host's
-	toSelf        bool // for the self-test, which must pass even as a user that checkOwner distrusts
-}
-
-// findAdvert is all that happens in the common case, in which nobody is there.
-func (d *dial) findAdvert() error {
-	// The spare socket may be of another network namespace, and so miss a listener.
-	// Only a dial that can fall back uses it.
-	fd, kept, err := 0, false, error(nil)
-	if d.canFallBack {
-		fd, kept = spare.Take()
-	}
-	if !kept {
-		if fd, err = unixSocket(unix.SOCK_DGRAM); err != nil {
-			return err
-		}
-	}
-	if d.canFallBack {
-		defer spare.Keep(fd, closeSocket)
-	} else {
-		defer closeSocket(fd)
-	}
-	h := &d.hello
-	h.dst = netip.AddrPortFrom(destination(bare(d.local.Addr()), bare(d.remote.Addr())), d.remote.Port())
-	if h.zone, err = zoneIndex(fd, d.remote.Addr()); err != nil {
-		return errNoListener
-	}
-	var buf [maxName]byte
-	errno := connect(fd, advertName(d.appendName(buf[:0], version1)))
-	if errno == unix.ECONNREFUSED {
-		d.wildcard = true
-		errno = connect(fd, advertName(d.appendName(buf[:0], version1)))
-	}
-	if errno == unix.EPERM {
-		return errAdvertWithdrawn
-	}
-	// Only a listener that serves TCP too has version 2's sign.
-	if errno == 0 && d.canFallBack && memoryShort() && connect(fd, advertName(d.appendName(buf[:0], version2))) == 0 {
-		return errMemoryShort
-	}
-	return connectError(errno)
-}
-
+// appendName appends the abstract name, for version v, of the listener that the dial is
+// trying.
 func (d *dial) appendName(b []byte, v version) []byte {
 	dst := d.hello.dst
 	if d.wildcard {
@@ -154,7 +122,8 @@ func connectError(errno unix.Errno) error {
 	}
 }
 
-// meet connects to a listener that has the right to the address, and fills in the hello.
+// connectSocket connects to the listener, checks that its user has the right to the address,
+// and fills in the hello.
 func (d *dial) connectSocket(ctx context.Context) error {
 	if err := d.chooseSource(); err != nil {
 		return err
@@ -186,7 +155,8 @@ func destination(src, dst netip.Addr) netip.Addr {
 	return loopback4
 }
 
-// chooseSource also makes sure that the destination is this host.
+// chooseSource makes sure that the destination is this host, and sets the hello's source
+// address to the one that TCP would use.
 func (d *dial) chooseSource() error {
 	h := &d.hello
 	src, err := localSource(h.dst.Addr(), h.zone)
@@ -211,8 +181,9 @@ func (d *dial) chooseSource() error {
 	return nil
 }
 
-// enterBacklog connects, with the newest version that the listener has a name for.
-func (d *dial) enterBacklog(ctx context.Context) error {
+// enterBacklog connects with the newest version that the listener has a name for, and waits
+// for room if the backlog is full.
+func (d *dial) enterBacklog(ctx context.Context) (err error) {
 	var name []byte
 	var errno unix.Errno
 	for _, d.hello.version = range []version{version2, version1} {
@@ -224,12 +195,8 @@ func (d *dial) enterBacklog(ctx context.Context) error {
 	if errno != unix.EAGAIN {
 		return connectError(errno)
 	}
-	return d.awaitRoom(ctx, name)
-}
-
-// awaitRoom connects once the backlog has room. Meanwhile it checks who holds the
-// name, or else a squatter with a full backlog could keep us here for ever.
-func (d *dial) awaitRoom(ctx context.Context, name []byte) (err error) {
+	// While we wait we check who holds the name, or else another user who took it and keeps
+	// its backlog full could hold us here for ever.
 	var checked time.Time
 	fd, h := d.fd, d.hello
 	gaveUp := backlog.Wait(ctx, backlog.Key{Transport: settings.SharedMemory, Addr: h.dst}, firstRetry, longestBacklogRetry, func() bool {
@@ -249,16 +216,15 @@ func (d *dial) awaitRoom(ctx context.Context, name []byte) (err error) {
 	return cmp.Or(gaveUp, err)
 }
 
-// offer makes the memory and sends it. It takes over the socket, even if it fails.
+// sendMemory makes the memfd and sends it with the hello. It takes over the socket, even if it
+// fails.
 func (d *dial) sendMemory() (*conn, error) {
-	h := d.hello
-	memfd, err := newMemfd(h.version)
-	if err != nil {
-		closeSafely(d.fd, nil)
-		return nil, err
+	var mem memory
+	memfd, err := newMemfd(d.hello.version)
+	if err == nil {
+		defer unix.Close(memfd) //nolint:errcheck // nothing to flush
+		mem, err = mapMemory(memfd)
 	}
-	defer unix.Close(memfd) //nolint:errcheck // nothing to flush
-	mem, err := mapMemory(memfd)
 	if err == nil && mem.locked() {
 		mem.unmap()
 		err = errLocked
@@ -267,29 +233,30 @@ func (d *dial) sendMemory() (*conn, error) {
 		closeSafely(d.fd, nil)
 		return nil, err
 	}
-	c, err := newConn(d.fd, mem, dialler, h)
+	c, err := newConn(d.fd, mem, dialler, d.hello)
 	if err != nil {
 		return nil, err
 	}
-	message := h.encode()
+	message := d.hello.encode()
 	if err := unix.Sendmsg(d.fd, message[:], unix.UnixRights(memfd), nil, unix.MSG_NOSIGNAL); err != nil {
 		c.Abort()
 		if errors.Is(err, unix.EPIPE) || errors.Is(err, unix.ECONNRESET) {
-			return nil, errNoListener // it closed just now
+			return nil, errNoListener // The listener has just closed, or dropped us.
 		}
 		return nil, fmt.Errorf("passing the shared memory: %w", os.NewSyscallError("sendmsg", err))
 	}
 	return c, nil
 }
 
-// awaitAcceptIfWarned returns at once, unless the listener has given notice (see
-// dismiss). Then it may or may not have seen the hello, and we wait to learn which.
+// awaitAcceptIfWarned returns at once, unless the listener has warned that it is about to drop
+// us (see dropIfSilent). In that case it may or may not have seen the hello, so we wait until
+// it accepts the connection or closes the socket.
 func (c *conn) awaitAcceptIfWarned(ctx context.Context) error {
 	if nothingUnread(c.fd) {
 		return nil
 	}
 	for delay := firstRetry; ; delay = min(2*delay, longestRetry) {
-		gone := hungUp(c.fd) // first: after that, the state is final
+		gone := hungUp(c.fd) // Check this first: once the peer is gone, its state is final.
 		switch {
 		case c.peer.state.Load()&stateAccepted != 0:
 			return nil

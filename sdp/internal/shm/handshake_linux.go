@@ -1,9 +1,11 @@
 package shm
 
 import (
+	"bytes"
 	"errors"
 	"net/netip"
 	"os"
+	"slices"
 
 	"golang.org/x/sys/unix"
 )
@@ -16,8 +18,8 @@ var (
 	errBadAddress = errors.New("the hello claims an address that it has no right to")
 )
 
-// handshake checks a client's hello and maps its memory. After errNoHelloYet or
-// an exhausted resource the hello is still unread, and it can be called again.
+// handshake checks a client's hello and maps its memory. After errNoHelloYet or a shortage the
+// hello is still unread, and handshake can be called again.
 func (l *listener) handshake(fd int) (hello, memory, error) {
 	var buf [helloSize]byte
 	n, memfd, err := peekHello(fd, buf[:])
@@ -32,12 +34,12 @@ func (l *listener) handshake(fd int) (hello, memory, error) {
 		closeInBackground(memfd)
 		return hello{}, nil, err
 	}
-	l.received = true
+	l.withheldPause = withheldRetry
 	var mem memory
 	if err = errUrgent; !hasUrgent(fd) {
 		mem, err = mapMemory(memfd)
 	}
-	_ = unix.Close(memfd) // before checkAddresses, which may need a descriptor
+	_ = unix.Close(memfd) // Close it now, because checkAddresses may need a descriptor.
 	if err != nil {
 		return hello{}, nil, err
 	}
@@ -49,10 +51,10 @@ func (l *listener) handshake(fd int) (hello, memory, error) {
 	return h, mem, nil
 }
 
-// peekHello only peeks, because a read would destroy the memfd if there were no
-// descriptor free for it.
+// peekHello copies the hello to buf and returns the memfd that came with it. It only peeks,
+// because a read would destroy the memfd if there were no descriptor free for it.
 func peekHello(fd int, buf []byte) (n, memfd int, err error) {
-	const attempts = 4
+	const attempts = 4 // Losing the race for the last descriptor this often is unlikely.
 	control := make([]byte, unix.CmsgSpace(4))
 	for range attempts {
 		n, size, flags, _, err := unix.Recvmsg(fd, buf, control, unix.MSG_PEEK|unix.MSG_DONTWAIT|unix.MSG_CMSG_CLOEXEC)
@@ -61,7 +63,11 @@ func peekHello(fd int, buf []byte) (n, memfd int, err error) {
 		} else if err != nil {
 			return 0, -1, os.NewSyscallError("recvmsg", err)
 		}
-		fds := passedDescriptors(control[:size])
+		// The buffer has room for only one control message.
+		var fds []int
+		if messages, _ := unix.ParseSocketControlMessage(control[:size]); len(messages) > 0 {
+			fds, _ = unix.ParseUnixRights(&messages[0]) // It fails only for other kinds of message.
+		}
 		truncated := flags&unix.MSG_CTRUNC != 0
 		if len(fds) == 1 && !truncated {
 			return n, fds[0], nil
@@ -74,23 +80,13 @@ func peekHello(fd int, buf []byte) (n, memfd int, err error) {
 		}
 		// The kernel doesn't say why it withheld the descriptor. If one is free
 		// now, either it has just come free or a security module is at work.
-		spare, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+		probe, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
 		if err != nil {
 			return 0, -1, os.NewSyscallError("recvmsg", unix.EMFILE)
 		}
-		closeSocket(spare)
+		closeSocket(probe)
 	}
 	return 0, -1, errWithheld
-}
-
-func passedDescriptors(control []byte) []int {
-	messages, _ := unix.ParseSocketControlMessage(control)
-	var fds []int
-	for i := range messages {
-		rights, _ := unix.ParseUnixRights(&messages[i]) // none in other kinds of message
-		fds = append(fds, rights...)
-	}
-	return fds
 }
 
 // checkAddresses accepts only a pair that a local TCP client could have made.
@@ -112,12 +108,9 @@ func (l *listener) checkAddresses(fd int, h hello) error {
 	return err
 }
 
+// serves reports whether the listener has the name of dst, or of the wildcard address.
 func (l *listener) serves(dst netip.AddrPort, zone uint32) bool {
-	wildcard := netip.AddrPortFrom(wildcardOf(dst.Addr()), dst.Port())
-	for _, d := range l.sockets {
-		if d.addr == wildcard || d.addr == dst && d.zone == zone {
-			return true
-		}
-	}
-	return false
+	exact := version1.appendListenName(make([]byte, 0, maxName), dst, zone)
+	wildcard := version1.appendListenName(make([]byte, 0, maxName), netip.AddrPortFrom(wildcardOf(dst.Addr()), dst.Port()), 0)
+	return slices.ContainsFunc(l.sockets, func(s namedSocket) bool { return bytes.Equal(s.name, exact) || bytes.Equal(s.name, wildcard) })
 }

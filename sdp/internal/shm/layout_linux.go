@@ -5,15 +5,17 @@ import (
 	"unsafe"
 )
 
-// Each direction has a small ring, which light traffic never leaves, and a
-// large one. The header lies between the small rings, and the dialler's starts
-// near its end, so that a short connection touches a single page.
+// Each direction has a small ring, which light traffic never leaves, and a large one. The two
+// ends' headers lie between the small rings. The dialler's small ring starts near its own end,
+// next to the headers, so that a short connection touches a single page.
 //
-// The large ring is a queue of blocks. In version 1 it has baseBlocks, which are
-// used in turn. In version 2 the writer chooses each block and publishes its
-// choice in a table, so that it can keep to as few as the unread bytes need. The
-// further blocks, the overflow, lie past the end of version 1's memory and are
-// mapped only while they are in use.
+// The large ring is a queue of blocks. In version 1 it has only the base blocks, which are
+// used in turn. In version 2 the writer chooses each block and publishes its choice in a
+// table, so that it can keep to as few blocks as the unread bytes need. The further blocks,
+// called the overflow, lie past the end of version 1's memory and are mapped only while they
+// are in use.
+//
+// All of these sizes and offsets are part of the wire format.
 const (
 	pageSize  = 4 << 10
 	smallSize = 8 << 10
@@ -24,7 +26,7 @@ const (
 	largeSize    = baseBlocks * blockSize
 	overflowSize = (maxBlocks - baseBlocks) * blockSize
 
-	firstBytes = 1536 // of each small ring, in the header's page
+	firstBytes = 1536 // how much of each small ring shares the headers' page
 	headerSize = 512
 
 	diallerSmall  = firstBytes
@@ -51,7 +53,7 @@ func (v version) capacity() uint32 {
 	return maxBlocks * blockSize
 }
 
-// Bits of words.state. Others are ignored.
+// Bits of header.state. Others are ignored.
 const (
 	stateAccepted = 1 << iota // the listener has taken the connection
 	stateEnded                // no bytes follow those in the rings
@@ -60,8 +62,8 @@ const (
 	stateWriting              // this end has closed, but a call may still be filling a block
 )
 
-// words is one end's half of the header. The four groups change at different
-// times, and are 128 bytes apart because processors fetch lines in pairs.
+// A header is the state that one end publishes. Its four groups of fields change at different
+// times, and are 128 bytes apart because processors fetch cache lines in pairs.
 type header struct {
 	tail atomic.Uint64 // the position written
 	base atomic.Uint32 // the large count that lies at the large ring's start
@@ -71,7 +73,7 @@ type header struct {
 	_    [120]byte
 
 	state  atomic.Uint32
-	asleep [2]atomic.Uint32 // by transport.Side; cleared by the other end as it rings
+	asleep [2]atomic.Uint32 // by transport.Side; the other end clears it as it rings the doorbell
 	// The fields from here on belong to version 2.
 	wakeAt     atomic.Uint32 // the sleeping writer wants waking when no more than this is unread
 	readBuffer atomic.Uint32 // from SetReadBuffer, or 0
@@ -83,7 +85,7 @@ type header struct {
 // A blockTable has the block for each successive blockSize bytes of a large ring.
 type blockTable [maxBlocks]uint8
 
-// inTurn is the table that version 1 implies.
+// inTurn is the table that uses the base blocks in turn, as version 1 always does.
 var inTurn = func() (t blockTable) {
 	for i := range t {
 		t[i] = uint8(i % baseBlocks)
@@ -120,7 +122,7 @@ type rings struct {
 	table        *blockTable // in the mapping, unless it is inTurn
 	smallOffset  uint32      // of small, in the mapping
 	start        uint32      // where the small ring's first byte lies
-	base         uint32      // our copy of words.base
+	base         uint32      // our copy of header.base
 }
 
 // smallSpan returns at most n contiguous bytes, from the given count on.
@@ -129,8 +131,9 @@ func (r *rings) smallSpan(count, n uint32) []byte {
 	return r.small[at:min(at+n, smallSize)]
 }
 
-// restOfPage returns the small ring's bytes from count on that share a page with
-// the byte before. Touching any other but the header's could be refused with SIGBUS.
+// restOfPage returns the small ring's bytes, from count on, that share a page with the byte
+// before count. That page and the headers' are known to have memory. Touching any other could
+// raise SIGBUS under strict overcommit.
 func (r *rings) restOfPage(count uint32) []byte {
 	at := (count + r.start) % smallSize
 	if at == 0 {

@@ -11,6 +11,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/testkit"
 )
 
 // rawDial connects, and leaves the hello to the caller.
@@ -38,6 +40,7 @@ func closeLater(t *testing.T, fd int, err error) int {
 	return fd
 }
 
+// stalledClient connects and sends nothing. It returns its socket and the hello that it owes.
 func stalledClient(t *testing.T, addr netip.AddrPort) (int, hello) {
 	t.Helper()
 	fd, h, err := rawDial(addr)
@@ -121,7 +124,7 @@ func TestFalseAddressesAreDropped(t *testing.T) {
 	}
 }
 
-// claim sends any hello to the abstract name of addr.
+// sendClaim sends any hello to the abstract name of addr.
 func sendClaim(t *testing.T, addr netip.AddrPort, h hello, named bool) int {
 	t.Helper()
 	fd, err := newSocket()
@@ -176,7 +179,7 @@ func TestStalledClients(t *testing.T) {
 		done := background(func() error { _, err := l.Accept(); return err })
 		for range 2 {
 			fd, _ := stalledClient(t, addr)
-			require.Eventually(t, func() bool { return hungUp(fd) }, patience, time.Millisecond)
+			testkit.Eventually(t, "the stalled client to be dropped", func() bool { return hungUp(fd) })
 		}
 		require.NoError(t, l.Close())
 		require.ErrorIs(t, result(done), net.ErrClosed)

@@ -20,14 +20,12 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/sdpnet/sdpnet/internal/settings"
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp/internal/peers"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
-const (
-	childVariable = "SHM_TEST_CHILD"
-	patience      = 20 * time.Second // only a failing test waits this long
-)
+const childVariable = "SHM_TEST_CHILD"
 
 func TestMain(m *testing.M) {
 	if job := strings.Fields(os.Getenv(childVariable)); len(job) == 2 {
@@ -136,6 +134,7 @@ func listen(t testing.TB) (*listener, netip.AddrPort) {
 	return listenOn(t, addr, false, 0), addr
 }
 
+// own returns the conn behind a new stream, and closes it when the test ends.
 func own(t testing.TB, s transport.Stream, err error) *conn {
 	t.Helper()
 	require.NoError(t, err)
@@ -153,7 +152,7 @@ func dialTo(t testing.TB, addr netip.AddrPort) *conn {
 
 func accept(t testing.TB, l *listener) *conn {
 	t.Helper()
-	defer time.AfterFunc(patience, func() { _ = l.Close() }).Stop()
+	defer time.AfterFunc(testkit.Timeout, func() { _ = l.Close() }).Stop()
 	s, err := l.Accept()
 	return own(t, s, err)
 }
@@ -248,7 +247,7 @@ func expectEnd(t testing.TB, s transport.Stream, want error) {
 	}
 }
 
-// stuff writes zeros until Write would have to sleep, and returns how many.
+// writeUntilFull writes zeros until Write would have to sleep, and returns how many.
 func writeUntilFull(t testing.TB, c *conn) (total int) {
 	t.Helper()
 	for zeros := make([]byte, 2*largeSize); ; {
@@ -282,7 +281,7 @@ func result(done <-chan error) error {
 	select {
 	case err := <-done:
 		return err
-	case <-time.After(patience):
+	case <-time.After(testkit.Timeout):
 		return errStuck
 	}
 }
@@ -297,11 +296,11 @@ func park(t *testing.T, c *conn, s transport.Side, how uint8) <-chan error {
 
 func awaitState(t *testing.T, c *conn, s transport.Side, how uint8) {
 	t.Helper()
-	require.Eventually(t, func() bool {
+	testkit.Eventually(t, "the side to park", func() bool {
 		c.sleep.mu.Lock()
 		defer c.sleep.mu.Unlock()
-		return c.sleep.state[s] == how && c.own.asleep[s].Load() == 1
-	}, patience, time.Millisecond)
+		return c.sleep.parked[s] == how && c.own.asleep[s].Load() == 1
+	})
 }
 
 func seed(t *testing.T) uint64 {
@@ -314,12 +313,6 @@ func seed(t *testing.T) uint64 {
 	return n
 }
 
-func noise(seed uint64, n int) []byte {
-	b := make([]byte, n)
-	_, _ = rand.NewChaCha8([32]byte{byte(seed), byte(seed >> 8), byte(seed >> 16)}).Read(b)
-	return b
-}
-
 // closing returns how many descriptors the closer has yet to close.
 func closing() int {
 	closer.mu.Lock()
@@ -329,7 +322,7 @@ func closing() int {
 
 func descriptors(t testing.TB) int {
 	t.Helper()
-	require.Eventually(t, func() bool { return closing() == 0 }, patience, time.Millisecond)
+	testkit.Eventually(t, "the background closes to finish", func() bool { return closing() == 0 })
 	entries, err := os.ReadDir("/proc/self/fd")
 	require.NoError(t, err)
 	return len(entries)

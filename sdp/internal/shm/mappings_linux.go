@@ -17,18 +17,13 @@ import (
 // when it first used shared memory.
 var (
 	mapped    atomic.Int64
-	maxMapped = sync.OnceValue(func() int64 {
-		if n := limits.Numbers("/proc/sys/vm/max_map_count"); len(n) == 1 {
-			return n[0] / 2
-		}
-		return 65530 / 2
-	})
+	maxMapped = sync.OnceValue(func() int64 { return limits.Number("/proc/sys/vm/max_map_count", 65530) / 2 })
 
 	mappedBytes    atomic.Int64
 	maxMappedBytes = sync.OnceValue(func() int64 {
 		limit := unix.Rlimit{Cur: unix.RLIM_INFINITY}
 		_ = unix.Getrlimit(unix.RLIMIT_AS, &limit)
-		free := int64(min(limit.Cur, math.MaxInt)) // which is the limit on 32-bit systems
+		free := int64(min(limit.Cur, math.MaxInt)) // MaxInt is the limit on 32-bit systems.
 		if pages := limits.Numbers("/proc/self/statm"); len(pages) > 0 {
 			free -= pages[0] * int64(os.Getpagesize())
 		}
@@ -39,8 +34,9 @@ var (
 		"and its address space (ulimit -v) leave room for: %w", unix.ENOMEM)
 )
 
-// crowded reports whether new connections should use another transport. The last
-// quarter of each limit is for clients in a backlog, who no longer can.
+// mappingsShort reports whether new connections should use another transport. The last quarter
+// of each limit is kept for clients that are already in a backlog, because they can no longer
+// fall back.
 func mappingsShort() bool {
 	return mapped.Load() >= maxMapped()-maxMapped()/4 || mappedBytes.Load() >= maxMappedBytes()-maxMappedBytes()/4
 }

@@ -26,10 +26,8 @@ func query(protocol int, kind, flags uint16, body []byte, each func([]byte)) err
 		return err
 	}
 	defer closeSocket(fd)
-	request := make([]byte, unix.SizeofNlMsghdr, unix.SizeofNlMsghdr+len(body))
-	binary.NativeEndian.PutUint32(request, uint32(cap(request)))
-	binary.NativeEndian.PutUint16(request[4:], kind)
-	binary.NativeEndian.PutUint16(request[6:], unix.NLM_F_REQUEST|flags)
+	head := unix.NlMsghdr{Len: uint32(unix.SizeofNlMsghdr + len(body)), Type: kind, Flags: unix.NLM_F_REQUEST | flags}
+	request, _ := binary.Append(nil, binary.NativeEndian, head) // It fails only for types of no fixed size.
 	// A connected socket takes messages from the kernel alone.
 	if err := unix.Connect(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK}); err != nil {
 		return os.NewSyscallError("netlink connect", err)
@@ -37,7 +35,7 @@ func query(protocol int, kind, flags uint16, body []byte, each func([]byte)) err
 	if _, err := unix.Write(fd, append(request, body...)); err != nil {
 		return os.NewSyscallError("netlink write", err)
 	}
-	buf := make([]byte, 8<<10)
+	buf := make([]byte, 8<<10) // netlink(7) advises this size to avoid truncation.
 	for {
 		// The kernel answers within our own calls, so there is nothing to wait for.
 		n, _, err := unix.Recvfrom(fd, buf, unix.MSG_DONTWAIT)
@@ -64,7 +62,8 @@ func query(protocol int, kind, flags uint16, body []byte, each func([]byte)) err
 	}
 }
 
-// appendAttr needs a value whose length is a multiple of four.
+// appendAttr appends an attribute. It adds no padding, so the value's length must be a
+// multiple of four.
 func appendAttr(b []byte, kind uint16, value []byte) []byte {
 	b = binary.NativeEndian.AppendUint16(b, uint16(unix.SizeofNlAttr+len(value)))
 	return append(binary.NativeEndian.AppendUint16(b, kind), value...)

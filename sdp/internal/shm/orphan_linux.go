@@ -1,52 +1,59 @@
 package shm
 
 import (
-	"sync"
-	"sync/atomic"
+	"slices"
 	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/limits"
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 )
 
-// An orphan, as in TCP, is a closed connection whose bytes are still unread. Its
-// blocks stay on the account, or else a server that gives up on stalled clients
-// could fill the host's memory in seconds. It keeps its mapping, to see the peer's
-// progress, but no descriptor.
+// An orphan, as in TCP, is a closed connection whose bytes are still unread. Its blocks
+// stay charged to the account, or else a server that gives up on stalled clients could
+// fill the host's memory in seconds. It keeps its mapping, to see the peer's progress,
+// but no descriptor.
 const (
-	// orphanTimeout ends that, since an orphan can't see its peer die. The bytes
-	// stay readable, and from then on only the check for free memory in package limits
-	// counts them. Linux waits as long for an orphan's peer to close.
+	// orphanTimeout limits an orphan's life, because without a socket it can't see its peer
+	// die. The bytes stay readable afterwards, but only the check for free memory in package
+	// limits counts them. The value is the default of Linux's tcp_fin_timeout.
 	orphanTimeout = time.Minute
-	// Each Close looks at this many orphans, so that a server which writes and
-	// closes at a high rate doesn't pile them up between sweeps.
+	// orphansPerClose is how many orphans each Close checks. That is more than it can add,
+	// so a server that writes and closes at a high rate doesn't pile them up between sweeps.
 	orphansPerClose = 2
 )
 
-var orphans orphanQueue
-
-type orphanQueue struct {
-	count atomic.Int64
-
-	mu    sync.Mutex
-	conns []*conn // the next to be looked at comes first
-}
-
-// free gives back the memory of a closed connection on which no loan is out.
+// free releases the memory of a closed connection once no loan is outstanding.
 func (c *conn) free() {
 	c.in.overflow.unmap()
-	orphans.review(orphansPerClose)
+	sweeper.reviewOrphans(orphansPerClose)
 	c.sweep.orphaned = realtime.Now()
+	sweeper.freeOrQueue(c)
+}
+
+// freeOrQueue frees a closed connection, or puts it at the back of the queue of orphans.
+func (s *sweepList) freeOrQueue(c *conn) {
 	if !c.freeIfRead() {
-		orphans.count.Add(1)
-		orphans.push(c)
-		sweeper.mu.Lock()
-		defer sweeper.mu.Unlock()
-		sweeper.schedule(sweepInterval)
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.orphans = append(s.orphans, c)
+		s.schedule(sweepInterval)
 	}
 }
 
-// freeIfRead frees the blocks that have been read, and reports whether that let it free everything.
+// reviewOrphans checks the first n orphans, or all if there are fewer, and frees those that it can.
+func (s *sweepList) reviewOrphans(n int) {
+	s.mu.Lock()
+	first := slices.Clone(s.orphans[:min(n, len(s.orphans))])
+	clear(s.orphans[:len(first)])
+	s.orphans = s.orphans[len(first):]
+	s.mu.Unlock()
+	for _, c := range first {
+		s.freeOrQueue(c)
+	}
+}
+
+// freeIfRead frees the blocks that the peer has read. If none is left, or the orphan has timed
+// out, it unmaps the memory and reports true.
 func (c *conn) freeIfRead() bool {
 	w := &c.out
 	w.mu.Lock()
@@ -62,33 +69,4 @@ func (c *conn) freeIfRead() bool {
 	w.overflow.unmap()
 	c.mem.unmap()
 	return true
-}
-
-// review looks at up to n orphans, and frees those that it can.
-func (q *orphanQueue) review(n int) {
-	for range min(n, int(q.count.Load())) {
-		switch c := q.pop(); {
-		case c == nil:
-			return
-		case c.freeIfRead():
-			q.count.Add(-1)
-		default:
-			q.push(c)
-		}
-	}
-}
-
-func (q *orphanQueue) push(c *conn) {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	q.conns = append(q.conns, c)
-}
-
-func (q *orphanQueue) pop() (c *conn) {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	if len(q.conns) > 0 {
-		c, q.conns[0], q.conns = q.conns[0], nil, q.conns[1:]
-	}
-	return c
 }

@@ -32,7 +32,9 @@ const (
 
 var errSquatter = errors.New("the shared-memory name is held by a user who does not own the TCP port")
 
-// checkOwner decides whether a listener of user uid may have connections to dst.
+// checkOwner decides whether a listener of user uid may have connections to dst. Anyone can
+// bind an abstract name, so the user must be root, our own user, or the owner of the TCP
+// listener on dst.
 func checkOwner(uid uint32, dst netip.AddrPort, zone uint32) error {
 	if uid == 0 {
 		return nil
@@ -89,11 +91,8 @@ func nameOwner(name []byte) (uint32, error) {
 // unmappedUID is the number that stands for every user whom our user namespace
 // doesn't map, and so identifies nobody. It is -1 if all are mapped.
 var unmappedUID = sync.OnceValue(func() int64 {
-	if m := limits.Numbers("/proc/self/uid_map"); len(m) == 3 && m[2] == 1<<32-1 {
+	if all, _ := limits.AllUsersMapped(); all {
 		return -1
 	}
-	if uid := limits.Numbers("/proc/sys/kernel/overflowuid"); len(uid) == 1 {
-		return uid[0]
-	}
-	return 65534
+	return limits.Number("/proc/sys/kernel/overflowuid", 65534)
 })

@@ -1,30 +1,29 @@
 package shm
 
-import (
-	"github.com/sdpnet/sdpnet/sdp/internal/limits"
-)
+import "github.com/sdpnet/sdpnet/sdp/internal/limits"
 
-// A writer gives its rings memory before it writes there, and takes that of the
-// large ring from the process's account. The sweep gives both back. The
-// methods here need the writer's lock.
+// A writer populates its rings, which means that it has the kernel allocate their pages,
+// before it writes there. It charges the large ring's pages to the process's account in
+// package limits. The sweep frees the pages again. The methods here need the writer's lock.
 
-// assumedBuffer is as much as programs assume that a connection will buffer. The last
-// quarter of the account is kept for writers that hold less, so that a few stalled
-// readers can't leave all the others with nothing.
+// assumedBuffer is as much as programs assume that a connection will buffer. The last quarter
+// of the account is kept for writers that hold less, so that a few stalled readers can't leave
+// all the others with nothing.
 const assumedBuffer = 64 << 10
 
 // pages records which parts of a writer's rings have memory.
 type pages struct {
-	smallPopulated bool     // all of the small ring has
-	populated      blockSet // the blocks that have any
-	firstPopulated uint32   // how much of block 0 has; the others get theirs all at once
-	held           int64    // the sum, as charged to the account
+	smallPopulated bool     // the whole of the small ring has memory
+	populated      blockSet // the blocks that have any memory
+	firstPopulated uint32   // how many bytes of block 0 have memory; other blocks get all or none
+	held           int64    // the blocks' total, as charged to the account
 
-	// Memory was refused for the large ring, or the small. The sweep says when to try again.
+	// These are set when memory is refused for the large ring or the small one. The sweep
+	// clears them when it is worth asking again.
 	refused, smallRefused bool
 
 	chosen blockTable // our copy of the table, which the peer can't change
-	recent blockSet   // those started since the last sweep
+	recent blockSet   // the blocks started since the last sweep
 }
 
 func (p *pages) populatedBytes(i uint8) uint32 {
@@ -37,7 +36,8 @@ func (p *pages) populatedBytes(i uint8) uint32 {
 	return 0
 }
 
-// hasMemoryFor reports whether the account has n more bytes for a writer that holds so much.
+// hasMemoryFor reports whether the account has n more bytes for a writer that already holds
+// held bytes.
 func hasMemoryFor(held, n int64) bool {
 	limit := limits.MemoryLimit()
 	if held >= assumedBuffer {
@@ -46,7 +46,8 @@ func hasMemoryFor(held, n int64) bool {
 	return limits.MemoryTaken()+n <= limit
 }
 
-// back tries to give memory to a block as far as end, and returns how much of it has some.
+// populateBlock tries to give memory to the first end bytes of block i. It returns how many of
+// the block's bytes have memory afterwards.
 func (c *conn) populateBlock(i uint8, end uint32) uint32 {
 	w := &c.out
 	c.watch()
@@ -89,7 +90,8 @@ func (c *conn) populateSmall(n int) bool {
 	return true
 }
 
-// refuse sets a flag, and reports whether that is news.
+// refuse sets one of the two refusal flags. If it was clear, refuse counts a stall and reports
+// true.
 func (w *writer) refuse(flag *bool) bool {
 	if *flag {
 		return false
@@ -122,20 +124,21 @@ func (w *writer) freeBlocks(set blockSet) {
 		for ; free.has(end) && (end == first || end != baseBlocks); end++ {
 			set.remove(end)
 		}
-		_ = punch(w.block(first)[:int(end-first)*blockSize]) // checkKernel saw it work, and the pages go at Close in any case
+		_ = punch(w.block(first)[:int(end-first)*blockSize]) // If this fails, Close frees the pages.
 	}
 	if w.populated.without(baseSet).empty() {
 		w.overflow.unmap()
 	}
 }
 
-// freeSmall frees an empty small ring's pages, but for the header's. Under strict
-// overcommit it also keeps the one with the last byte, which both ends touch without asking.
+// freeSmall frees an empty small ring's pages, except the one with the headers. Under strict
+// overcommit it also keeps the page with the last byte, which both ends touch without
+// populating it (see restOfPage).
 func (w *writer) freeSmall(mem memory) {
 	last := w.smallOffset + (w.tail.small-1+w.start)%smallSize
 	for page := w.smallOffset / pageSize; page*pageSize < w.smallOffset+smallSize; page++ {
 		if page != headerOffset/pageSize && (page != last/pageSize || !strictOvercommit()) {
-			_ = punch(mem[page*pageSize:][:pageSize]) // as above
+			_ = punch(mem[page*pageSize:][:pageSize]) // If this fails, Close frees the page.
 		}
 	}
 	w.smallPopulated, w.open = false, nil

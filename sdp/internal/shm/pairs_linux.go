@@ -9,14 +9,15 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
-// A dialler keeps others off its pair of addresses by holding the pair's name, but
-// only until it closes. If our end stays open, we take the name over. Nothing tells
-// us of the close while the program isn't reading, so each Accept looks at one of
-// the open connections in turn. A dialler goes through many thousands of ports
-// before it repeats one, and that leaves time to look at them all.
+// A dialler keeps others from using its pair of addresses by holding the pair's abstract name,
+// but only until it closes. If our end stays open, we take the name over. Nothing tells us of
+// the close while the program isn't reading, so each Accept checks one of the open connections
+// in turn. A dialler goes through many thousands of ports before it repeats one, which leaves
+// time to check them all.
 
-// A connection is left alone until this many more have been accepted, which spares
-// the work for those that are about to be closed anyway.
+// takeOverAge is how many more connections must be accepted before one is checked. That spares
+// the system calls for short connections, which are closed by then, and is far less than the
+// minPorts dials after which a port can recur.
 const takeOverAge = 64
 
 // openPairs are a listener's open connections whose diallers may still hold their names.
@@ -34,6 +35,7 @@ type openPair struct {
 	number  uint64 // in the order of Accept
 }
 
+// add records a new connection, and checks the one whose turn it is.
 func (o *openPairs) add(c *conn, h hello) {
 	p := &openPair{of: o, conn: c, hello: h}
 	c.pair = p
@@ -48,7 +50,7 @@ func (o *openPairs) add(c *conn, h hello) {
 	}
 }
 
-// forget may be called twice, and on nil.
+// remove takes the pair off its listener's list. It may be called twice, and on nil.
 func (p *openPair) remove() {
 	if p != nil {
 		p.of.mu.Lock()
@@ -73,7 +75,7 @@ func (p *openPair) takeOverName() {
 	if bind(fd, p.hello.appendDialName(name[:0])) != 0 {
 		return
 	}
-	shutdown(fd) // so that it too looks hung up
+	shutdown(fd) // Like the socket that it replaces, it must look hung up.
 	// The poller may lose the old socket's last event, so we pass the news on ourselves.
 	c.peerGone(c.own.tail.Load())
 	c.Wake(transport.In)

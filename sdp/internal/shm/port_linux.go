@@ -14,14 +14,18 @@ import (
 )
 
 const (
+	// portAttempts is how many ports a dial tries. They are spread at random, so it gives up
+	// only when nearly all are taken.
 	portAttempts = 128
-	minPorts     = 16 << 10
+	// minPorts is the fewest ports to pick from. If the ephemeral range leaves fewer, it is
+	// used too. The number is the size of IANA's range of dynamic ports.
+	minPorts = 16 << 10
 )
 
 // A portPicker takes source ports in turn from outside the kernel's ephemeral
 // range, so that they differ from those of the same listener's TCP clients.
 type portPicker struct {
-	gapStart, gapSize uint32
+	gapStart, gapSize uint32 // the ephemeral range, which is skipped
 	next              atomic.Uint32
 }
 
@@ -65,7 +69,7 @@ func reservePair(fd int, h *hello) error {
 		if errno != unix.EADDRINUSE || chosen || attempt == portAttempts {
 			return fmt.Errorf("reserving a source port: %w", os.NewSyscallError("bind", errno))
 		}
-		sourcePorts().next.Add(rand.Uint32()) // leave another process's run of ports
+		sourcePorts().next.Add(rand.Uint32()) // Another process is probably using the next ports too, so jump away.
 	}
 }
 

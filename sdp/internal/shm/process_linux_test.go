@@ -16,12 +16,14 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 const otherUser = 54321
 
-var payload = noise(4, 100000)
+// payload is too long for the small ring, and fits the large one of either version.
+var payload = testkit.Pattern(4, 100000)
 
 // children are the jobs of second processes, by name.
 var children = map[string]func(netip.AddrPort){
@@ -104,7 +106,7 @@ func TestSquatterGetsNothing(t *testing.T) {
 			addr := reserve(t)
 			squatter := startChild(t, job, addr)
 			require.Equal(t, "squatting", squatter.line(t))
-			ctx, cancel := context.WithTimeout(t.Context(), patience)
+			ctx, cancel := context.WithTimeout(t.Context(), testkit.Timeout)
 			defer cancel()
 			_, err := dialFrom(ctx, netip.AddrPort{}, addr)
 			require.ErrorIs(t, err, errSquatter)

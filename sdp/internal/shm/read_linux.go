@@ -12,34 +12,46 @@ import (
 )
 
 const (
-	// Long copies are published a chunk at a time, so that both ends copy at once.
+	// chunkSize is how much of a long copy is published at a time, so that both ends can
+	// copy at once. A chunk fits a level 1 cache, and takes far longer to copy than to publish.
 	chunkSize = 16 << 10
-	// No version lends more than this, which leaves the peer most of the ring to work in.
+	// maxLoan is the most that Peek or Reserve lends, which leaves the peer most of the ring to
+	// work in. A writer relies on its peer keeping to this (see unreadBlocks), so it can't grow.
 	maxLoan = largeSize / 4
-	// In version 1 a sleeping writer is woken once this much is free.
+	// usefulRoom is how much must be free before a version 1 writer is woken. Waking it for
+	// less would cost a system call for every few bytes.
 	usefulRoom = largeSize / 4
+)
 
-	// A reader hangs back after a read of less than trickle bytes, once oneWayReads
-	// reads have had no write between them.
-	smallRead    = 2 << 10
-	oneWayReads  = 32
+// A reader that keeps catching up with a one-way stream of small writes calls backOff. These
+// values affect only speed.
+const (
+	// smallRead is the size below which a copy costs about as little as fetching the tail
+	// from another processor's cache. After a larger read, backing off would gain nothing.
+	smallRead = 2 << 10
+	// oneWayReads is how many reads with no write between them mark a stream as one-way. It is
+	// more than a request or a reply usually takes, so that those are never delayed.
+	oneWayReads = 32
+	// backOffSteps counts dependent arithmetic steps, so the pause scales with the processor's
+	// speed, as the writer's work does. It lets the writer finish several small writes.
 	backOffSteps = 512
 )
 
+// A reader is the receiving half of a conn.
 type reader struct {
 	rings
-	head position // the truth; the mapping has a copy
+	head position // ours; the header has a copy, which the peer could overwrite
 	tail position // the peer's, when last checked
-	lent int      // the length of the loan
+	lent int      // how many bytes Peek has lent
 	err  error
 
-	caughtUp bool // the last read caught up with a one-way stream
-	ownTail  uint64
-	run      int
+	caughtUp bool   // the last read caught up with a one-way stream
+	ownTail  uint64 // our own tail at the last small read
+	run      int    // small reads since ownTail changed
 
 	mu         sync.Mutex  // keeps the sweep from unmapping the overflow as we enter it
-	inOverflow atomic.Bool // next returned bytes there, which are not yet consumed
-	entered    bool        // since the last sweep; under mu
+	inOverflow atomic.Bool // nextBytes returned bytes there, which are not yet consumed
+	entered    bool        // a read has used the overflow since the last sweep; under mu
 	overflowed bool        // the peer has used its overflow; under mu
 
 	touched byte // keeps the compiler from dropping readable's loads and backOff's steps
@@ -79,9 +91,9 @@ func (r *reader) oneWay(ownTail uint64) bool {
 	return r.run == oneWayReads
 }
 
-// backOff lets a fraction of a microsecond pass. Each look at the tail takes its
-// cache line from the writer, so a reader on the heels of a stream of small
-// writes slows every one of them.
+// backOff lets a fraction of a microsecond pass. Each load of the peer's tail takes its cache
+// line from the writer, so a reader that closely follows a stream of small writes slows every
+// one of them.
 func (r *reader) backOff() {
 	for range backOffSteps {
 		r.touched = r.touched*3 + 1
@@ -113,7 +125,8 @@ func (c *conn) Consume(n int) {
 	}
 }
 
-// next returns the oldest unread bytes, or nil if there are none or it has failed.
+// nextBytes returns the oldest unread bytes that are contiguous, and at most limit of them
+// from the large ring. It returns nil if there are none, or after setting the reader's error.
 func (c *conn) nextBytes(limit uint32) []byte {
 	r := &c.in
 	unread := r.tail.minus(r.head)
@@ -124,7 +137,7 @@ func (c *conn) nextBytes(limit uint32) []byte {
 		return nil
 	}
 	at := r.head.large - r.base
-	i := r.table[slot(at)] % maxBlocks // whatever the peer wrote there, it is a block
+	i := r.table[slot(at)] % maxBlocks // The modulo makes any value from the peer safe.
 	if i >= baseBlocks {
 		if err := r.enterOverflow(); err != nil {
 			r.err = fmt.Errorf("mapping the shared memory that holds the next bytes: %w", err)
@@ -136,6 +149,7 @@ func (c *conn) nextBytes(limit uint32) []byte {
 	return r.block(i)[at:min(at+min(unread.large, limit), blockSize)]
 }
 
+// enterOverflow maps the peer's overflow, and keeps it mapped until leaveOverflow.
 func (r *reader) enterOverflow() error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -150,7 +164,8 @@ func (r *reader) leaveOverflow() {
 		return
 	}
 	r.inOverflow.Store(false)
-	// We had no choice but to map it, so past the limit we keep it no longer than we must.
+	// A reader maps the overflow even if the process is short of mappings, so in that case it
+	// unmaps it as soon as it can.
 	if mappingsShort() {
 		r.mu.Lock()
 		defer r.mu.Unlock()
@@ -158,6 +173,8 @@ func (r *reader) leaveOverflow() {
 	}
 }
 
+// consume publishes that n more bytes have been read, and wakes the peer's writer if that has
+// made enough room.
 func (c *conn) consume(n int) {
 	r := &c.in
 	r.leaveOverflow()
@@ -176,14 +193,15 @@ func (c *conn) writerWantsWaking() bool {
 	return unread.small+unread.large <= c.peer.wakeAt.Load()
 }
 
-// fill looks for more bytes, unless want of them are known to be there.
+// fill loads and checks the peer's tail, unless want bytes are already known to be unread. It
+// returns the end of the stream only when no unread byte is left.
 func (c *conn) fill(want int) error {
 	r := &c.in
 	known := r.tail.minus(r.head)
 	if r.err != nil || int(known.small+known.large) >= want {
 		return r.err
 	}
-	end := c.readEnd() // before the tail, so that no byte ahead of the end is missed
+	end := c.readEnd() // Load this before the tail, so that no byte ahead of the end is missed.
 	tail := unpack(c.peer.tail.Load())
 	unread := tail.minus(r.head)
 	switch {
@@ -202,7 +220,7 @@ func (c *conn) fill(want int) error {
 
 // readEnd returns what follows the unread bytes, or nil if more may come.
 func (c *conn) readEnd() error {
-	status := c.peerStatus.Load() // first: once the peer is gone, its state is final
+	status := c.peerStatus.Load() // Load this first: once the peer is gone, its state is final.
 	state := c.peer.state.Load()
 	switch {
 	case status == peerCorrupt:

@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
@@ -28,7 +29,7 @@ func TestRingsAgreeWithAQueue(t *testing.T) { eachVersion(t, testRingsAgreeWithA
 func testRingsAgreeWithAQueue(t *testing.T, v version) {
 	n := seed(t)
 	rng := rand.New(rand.NewPCG(n, 0))
-	source, buf := noise(n, 1<<20), make([]byte, 1<<19)
+	source, buf := testkit.Pattern(int(n), 1<<20), make([]byte, 1<<19)
 	a, b := pairOf(t, v)
 	full := int(v.capacity())
 	if v != version1 {
@@ -84,7 +85,7 @@ func TestSingleBytesFillTheWindow(t *testing.T) { eachVersion(t, testSingleBytes
 
 func testSingleBytesFillTheWindow(t *testing.T, v version) {
 	a, b := pairOf(t, v)
-	data := noise(1, 2*largeSize)
+	data := testkit.Pattern(1, 2*largeSize)
 	n := 0
 	for ; a.Ready(transport.Out); n++ {
 		if k, err := a.Write(data[n : n+1]); k != 1 {
@@ -161,7 +162,7 @@ func TestSmallMessagesStayInFewPages(t *testing.T) {
 		t.Skip("the figures are for 4 KiB pages")
 	}
 	a, b := pair(t)
-	message := noise(2, 1000)
+	message := testkit.Pattern(2, 1000)
 	exchange := func() {
 		send(t, a, message)
 		send(t, b, message)
@@ -217,8 +218,8 @@ func testImpossiblePositions(t *testing.T, v version) {
 // FuzzRing has the peer write rubbish into the header between our calls.
 func FuzzRing(f *testing.F) {
 	f.Add([]byte{0, 0, 200, 1, 0, 5, 3, 2, 0, 128, 9, 3, 4, 0, 1, 0})
-	f.Add(noise(3, 256))
-	f.Add(noise(4, 257))
+	f.Add(testkit.Pattern(3, 256))
+	f.Add(testkit.Pattern(4, 257))
 	buf := make([]byte, 2*largeSize)
 	f.Fuzz(func(t *testing.T, script []byte) {
 		v := version1 + version(len(script)%2)

@@ -3,13 +3,16 @@ package shm
 // This file decides where a writer's next bytes go.
 
 const (
-	// overflowGrant is how many blocks of the overflow a writer may start each time
-	// that it would have gone to sleep. Until then it keeps to the base blocks, which
-	// stay in the processor's cache, and it returns to them when the reader catches up.
-	overflowGrant = 16
+	// overflowGrant is how many blocks of the overflow a writer may start each time that it
+	// would have gone to sleep. Until then it keeps to the base blocks, which stay in the
+	// processor's cache, and it returns to them when the reader catches up. With this size a
+	// reader's short pause uses little of the overflow, and a writer whose reader has stalled
+	// fills all of it after only eight waits.
+	overflowGrant = 2 * baseBlocks
 
-	// minWindow is Linux's default receive buffer, which a TCP peer has however
-	// small the buffers that a program asks for at one end.
+	// minWindow is the least to which SetReadBuffer and SetWriteBuffer can shrink the window.
+	// It is Linux's default receive buffer, which a TCP peer has however small the buffers
+	// that a program asks for at one end.
 	minWindow = 128 << 10
 )
 
@@ -22,10 +25,10 @@ func (c *conn) window() uint32 {
 	if asked == 0 {
 		return c.version.capacity()
 	}
-	return uint32(min(max(2*asked, minWindow), uint64(c.version.capacity()))) // Linux doubles them too
+	return uint32(min(max(2*asked, minWindow), uint64(c.version.capacity()))) // Linux also doubles the sizes that a program asks for.
 }
 
-// allowOverflow is called by a writer that is about to sleep.
+// allowOverflow lets a writer that is about to sleep use more of the overflow instead.
 func (c *conn) allowOverflow() { c.out.overflowLeft = overflowGrant }
 
 // findRoom sets the writer's open room, which is empty if there is none. It may be
@@ -55,6 +58,7 @@ func (c *conn) findRoom(want uint32) {
 	}
 }
 
+// smallRoom returns up to free bytes of room in the small ring, or nil if memory is refused.
 func (c *conn) smallRoom(want, free uint32) []byte {
 	w := &c.out
 	if w.smallPopulated {
@@ -80,14 +84,18 @@ func (c *conn) largeRoom(want uint32) []byte {
 	end := min(at+min(want, window-used), blockSize)
 	if end > w.populatedBytes(i) {
 		populated := c.populateBlock(i, end)
-		// Bytes in the large ring bar the small one, so when memory is short that is filled first.
+		// The small ring can't be written while the large one has unread bytes. So when memory
+		// is short, fill the small ring first.
 		if populated <= at || populated < end && used == 0 && w.tail.small-w.head.small < smallSize {
 			return nil
 		}
 		end = min(end, populated)
 	}
 	if used == 0 {
-		// Rewind, so that only as many pages are touched as were ever in use at once.
+		// The ring is empty, so move the base up to the tail. The next bytes then go to the
+		// start of the table's first slot, and a burst that the reader drains touches the same
+		// pages as the one before. While any bytes stay unread, the writer moves on through
+		// the base blocks in turn.
 		w.base = w.tail.large
 		c.own.base.Store(w.base)
 	}
@@ -97,8 +105,8 @@ func (c *conn) largeRoom(want uint32) []byte {
 	return w.block(i)[at:min((end+pageSize-1)&^(pageSize-1), at+window-used)]
 }
 
-// nextBlock returns the block and the offset in it for the next byte of the large
-// ring, if there is one to be had.
+// nextBlock returns the block, and the offset in it, for the next byte of the large ring. It
+// reports false if no block is free.
 func (c *conn) nextBlock() (i uint8, at uint32, ok bool) {
 	w := &c.out
 	if w.tail.large != w.head.large {

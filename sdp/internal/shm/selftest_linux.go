@@ -17,7 +17,8 @@ import (
 // for TCP. Sandboxes such as gVisor and seccomp filters make it fail, or break the
 // connection later. So a process first makes one connection to itself.
 
-// selfTestTimeout is for a kernel that takes the steps but never ends one.
+// selfTestTimeout bounds the test's dial, in case a sandbox makes it wait for ever. The dial
+// normally doesn't wait at all.
 const selfTestTimeout = 5 * time.Second
 
 var kernel struct {

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
@@ -24,9 +25,9 @@ func pretendMapped(t *testing.T, n int64) (undo func()) {
 
 func awaitAdvert(t *testing.T, addr netip.AddrPort, want error) {
 	t.Helper()
-	require.Eventually(t, func() bool {
+	testkit.Eventually(t, "the advert to change", func() bool {
 		return errors.Is((&dial{remote: addr}).findAdvert(), want)
-	}, patience, time.Millisecond)
+	})
 }
 
 func acceptAndClose(l *listener) <-chan error {
@@ -137,7 +138,7 @@ func TestHelloThatCrossesTheWarning(t *testing.T) {
 		a, err := (&dial{fd: fd, hello: h}).sendMemory()
 		own(t, a, err)
 		done := background(func() error { return a.awaitAcceptIfWarned(t.Context()) })
-		if want != nil { // the last look came too early
+		if want != nil { // The listener's last look came before the hello.
 			l.removePending(0)
 			closeSafely(theirs, nil)
 			require.ErrorIs(t, result(done), want)
@@ -162,5 +163,5 @@ func TestFailedDoorbellIsSentAgain(t *testing.T) {
 	b.arm(transport.In)
 	send(t, a, []byte("request"))
 	discardPeeked(b.fd, make([]byte, queued))
-	require.Eventually(t, func() bool { return !nothingUnread(b.fd) }, patience, time.Millisecond)
+	testkit.Eventually(t, "the doorbell to arrive", func() bool { return !nothingUnread(b.fd) })
 }

@@ -2,6 +2,7 @@ package shm
 
 import (
 	"maps"
+	"math"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -11,21 +12,26 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
-// The sweep gives back the memory that connections no longer need. It runs from one
-// timer, and only while some connection is watched. A connection has itself watched
-// when it takes memory, and is dropped once it is quiet and has none to give.
+// The sweep frees the memory that connections no longer need. It runs from one timer, and
+// only while there is an orphan or a watched connection. A connection calls watch when it
+// takes memory, and the sweep stops watching it once it is idle and has none left to free.
 const (
-	// A block keeps its memory for one or two of these after it was last used.
+	// sweepInterval is the time between regular sweeps. A block keeps its memory for one or
+	// two intervals after its last use, so that a connection with regular bursts does not
+	// pay for new pages each time, and the timer costs next to nothing.
 	sweepInterval = time.Second
-	// quietSweeps is how many pass without traffic before the rest goes too.
+	// quietSweeps is how many sweeps must see no traffic before the small ring is freed too.
+	// That gains only a page or two, so it waits until all the blocks have gone.
 	quietSweeps = 3
-	// earlySweepDelay is the wait for a sweep once a writer has been refused. It is at
-	// least earlySweepFactor times what the last sweep took, which bounds their cost.
-	earlySweepDelay  = 10 * time.Millisecond
+	// earlySweepDelay is the wait for an extra sweep after a writer has been refused memory.
+	// It is short because that writer is slowed, and not zero so that one sweep serves many.
+	earlySweepDelay = 10 * time.Millisecond
+	// The wait is also at least earlySweepFactor times as long as the last sweep took,
+	// which limits sweeping to a tenth of one processor.
 	earlySweepFactor = 10
 )
 
-// sweepState is what the sweep knows of a connection. It is under the connection's lock.
+// sweepState is what the sweep knows of a connection. The connection's lock guards it.
 type sweepState struct {
 	tail, head uint64 // at the last sweep
 	quiet      int    // sweeps since they last changed
@@ -35,25 +41,27 @@ type sweepState struct {
 
 var sweeper sweepList
 
-// A sweepList is the connections that are watched. Its running lock is taken before
-// a connection's locks, and mu after them.
+// A sweepList holds the connections that the sweep visits. Its running lock is taken before a
+// connection's locks, and mu after them.
 type sweepList struct {
 	short atomic.Bool // the last sweep could not free enough
 
-	running sync.Mutex // held throughout a sweep
-	aged    time.Duration
+	running sync.Mutex    // held throughout a sweep
+	aged    time.Duration // when the last regular sweep started
 
 	mu      sync.Mutex
 	watched map[*conn]struct{}
+	orphans []*conn // in the order in which they will be checked
 	timer   *realtime.Timer
 	due     time.Duration // when the timer goes off; 0 if it won't
-	took    time.Duration
+	took    time.Duration // how long the last sweep ran
 }
 
 // memoryShort reports whether unread bytes have taken so much of the account that
 // a new connection would be better off on TCP.
 func memoryShort() bool { return sweeper.short.Load() && !hasMemoryFor(assumedBuffer, blockSize) }
 
+// watch has the sweep visit the connection until it is idle.
 func (c *conn) watch() {
 	if !c.watched.Load() {
 		sweeper.add(c)
@@ -79,17 +87,18 @@ func (s *sweepList) remove(c *conn) {
 	defer s.mu.Unlock()
 	c.watched.Store(false)
 	if delete(s.watched, c); len(s.watched) == 0 {
-		s.watched = nil // a map never shrinks
+		s.watched = nil // A map never shrinks, so drop it.
 	}
 }
 
+// scheduleSoon asks for an early sweep, on behalf of a writer that has been refused memory.
 func (s *sweepList) scheduleSoon() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.schedule(max(earlySweepDelay, earlySweepFactor*s.took))
 }
 
-// schedule makes sure of a sweep within d. It needs the lock.
+// schedule makes sure of a sweep within d. The caller holds mu.
 func (s *sweepList) schedule(d time.Duration) {
 	due := realtime.Now() + d
 	switch {
@@ -121,15 +130,16 @@ func (s *sweepList) run() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	end := realtime.Now()
-	if s.took = end - start; len(s.watched) > 0 || orphans.count.Load() > 0 {
+	if s.took = end - start; len(s.watched) > 0 || len(s.orphans) > 0 {
 		s.schedule(s.aged + sweepInterval - end)
 	}
 }
 
-// sweep frees what the connections can spare, and then has refused writers try
-// again. ageing is false for a hurried sweep, which says nothing of who is idle.
+// sweep frees what the connections can spare, and then lets the writers that were refused
+// memory try again. ageing is false for an early sweep, which comes too soon after the last to
+// tell which connections and blocks are idle.
 func (s *sweepList) sweep(conns []*conn, ageing bool) {
-	orphans.review(int(orphans.count.Load()))
+	s.reviewOrphans(math.MaxInt)
 	scarce := !hasMemoryFor(assumedBuffer, blockSize)
 	for _, c := range conns {
 		c.whileOpen(func() { c.trim(ageing, scarce) })
@@ -140,8 +150,9 @@ func (s *sweepList) sweep(conns []*conn, ageing bool) {
 	}
 }
 
-// trim frees the blocks that have lain unused, or if memory is scarce all that
-// hold no unread byte. A connection that has been quiet for long gives up the rest.
+// trim frees the blocks that have not been used lately or, if memory is scarce, all that hold
+// no unread byte. An idle connection also gives up its small ring, its unread doorbells and
+// its mapping of the peer's overflow.
 func (c *conn) trim(ageing, scarce bool) {
 	st := &c.sweep
 	if ageing {
@@ -160,7 +171,8 @@ func (c *conn) trim(ageing, scarce bool) {
 	}
 }
 
-// trimWriter reports whether the connection is idle, and is no longer watched.
+// trimWriter frees the writer's spare memory. If the connection is idle, it stops watching it
+// and reports true.
 func (c *conn) trimWriter(ageing, scarce bool) bool {
 	w := &c.out
 	w.mu.Lock()
@@ -184,7 +196,7 @@ func (c *conn) trimWriter(ageing, scarce bool) bool {
 	if w.smallPopulated && c.peer.head.Load() == w.tail.pack() {
 		w.freeSmall(c.mem)
 	}
-	sweeper.remove(c) // from here on, traffic has it watched again
+	sweeper.remove(c) // Whatever next takes memory calls watch again.
 	return true
 }
 
@@ -197,11 +209,11 @@ func (c *conn) unreadBlocks() blockSet {
 	w := &c.out
 	unread := w.tail.large - unpack(c.peer.head.Load()).large
 	if unread > c.version.capacity() {
-		return w.populated // the writer will find that the peer lies
+		return w.populated // The peer's head is impossible, which loadHead will report.
 	}
 	head := w.tail.large - unread
 	if c.peerReadsNoMore() {
-		unread = min(unread, maxLoan) // a loan outlives Close
+		unread = min(unread, maxLoan) // The peer may still hold a loan from Peek, which outlives its Close.
 	}
 	return w.blocksBetween(head, head+unread)
 }
@@ -227,7 +239,7 @@ func (c *conn) trimReader() {
 	}
 	// A writer that is gone can't free its blocks.
 	if head := c.own.head.Load(); c.sweep.peerDead && c.peer.tail.Load() == head && c.peer.state.Load()&stateWriting == 0 {
-		_ = punch(r.large) // the pages go at Close in any case
+		_ = punch(r.large) // If this fails, Close frees the pages.
 		if r.overflowed && r.overflow.mapIn() == nil {
 			_ = punch(r.overflow.blocks())
 		}
@@ -235,7 +247,8 @@ func (c *conn) trimReader() {
 	r.overflow.unmap()
 }
 
-// retryIfRefused lets a writer ask for memory again, unless that would only wake it in vain.
+// retryIfRefused lets a writer that was refused memory ask again. A sleeping writer is woken
+// only if the account now has a block for it.
 func (c *conn) retryIfRefused() {
 	w := &c.out
 	waiting := c.own.asleep[transport.Out].Load() != 0

@@ -3,11 +3,11 @@ package shm
 import (
 	"io"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp/internal/limits"
 	"github.com/sdpnet/sdpnet/sdp/internal/spare"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
@@ -28,12 +28,23 @@ func emptyAccount(t *testing.T) {
 	}
 	sweeper.running.Lock()
 	defer sweeper.running.Unlock()
-	for c := orphans.pop(); c != nil; c = orphans.pop() {
+	sweeper.mu.Lock()
+	orphans := sweeper.orphans
+	sweeper.orphans = nil
+	sweeper.mu.Unlock()
+	for _, c := range orphans {
 		c.sweep.orphaned -= orphanTimeout
 		require.True(t, c.freeIfRead())
-		orphans.count.Add(-1)
 	}
 	require.Zero(t, limits.MemoryTaken())
+}
+
+func orphanCount() int {
+	sweeper.running.Lock() // A sweep takes the orphans off the queue while it checks them.
+	defer sweeper.running.Unlock()
+	sweeper.mu.Lock()
+	defer sweeper.mu.Unlock()
+	return len(sweeper.orphans)
 }
 
 // leaveMemory takes all of the account but n bytes, until undo or the test's end.
@@ -54,7 +65,7 @@ func TestMemoryFollowsTraffic(t *testing.T) {
 		for round := range 3 { // each ends elsewhere in the small rings
 			for _, ends := range [][2]*conn{{a, b}, {b, a}} {
 				from, to := ends[0], ends[1]
-				data := noise(uint64(round), int(v.capacity()))
+				data := testkit.Pattern(round, int(v.capacity()))
 				for range 11 {
 					send(t, from, data[:1000])
 					expect(t, to, data[:1000])
@@ -84,11 +95,11 @@ func TestTheSweepRunsByItselfAndThenStops(t *testing.T) {
 	a, b := pair(t)
 	send(t, a, payload)
 	expect(t, b, payload)
-	require.Eventually(t, func() bool {
+	testkit.Eventually(t, "the sweep to stop", func() bool {
 		sweeper.mu.Lock()
 		defer sweeper.mu.Unlock()
 		return len(sweeper.watched) == 0 && sweeper.due == 0
-	}, patience, 10*time.Millisecond)
+	})
 	require.Equal(t, pageSize, resident(t, a))
 }
 
@@ -109,7 +120,7 @@ func TestASteadyStreamKeepsToTheBaseBlocks(t *testing.T) {
 
 func TestLentMemoryIsNotFreed(t *testing.T) {
 	a, b := pair(t)
-	data := noise(8, 1<<20)
+	data := testkit.Pattern(8, 1<<20)
 	send(t, a, data)
 	expect(t, b, data[:1<<19])
 	in, err := b.Peek()
@@ -138,7 +149,7 @@ func TestAShortageIsBackPressure(t *testing.T) {
 		emptyAccount(t)
 		a, b := pairOf(t, v)
 		undo := leaveMemory(t, 0)
-		data := noise(9, 1<<20)
+		data := testkit.Pattern(9, 1<<20)
 		wrote := background(func() error { _, err := rw(a).Write(data); return err })
 		expect(t, b, data)
 		require.NoError(t, result(wrote))
@@ -200,7 +211,7 @@ func TestAShortageSendsNewConnectionsToTCP(t *testing.T) {
 }
 
 func TestOrphansStayOnTheAccountUntilRead(t *testing.T) {
-	data := noise(10, 1<<20)
+	data := testkit.Pattern(10, 1<<20)
 	for name, end := range map[string]func(a, b *conn){
 		"read":   func(_, b *conn) { expect(t, b, data); expectEnd(t, b, io.EOF) },
 		"closed": func(_, b *conn) { b.Close() },
@@ -226,7 +237,7 @@ func TestOrphansStayOnTheAccountUntilRead(t *testing.T) {
 		end(a, b)
 		idle()
 		require.Zero(t, limits.MemoryTaken(), name)
-		require.Zero(t, orphans.count.Load(), name)
+		require.Zero(t, orphanCount(), name)
 	}
 }
 
@@ -271,9 +282,9 @@ func TestIdleConnectionsKeepNoDoorbells(t *testing.T) {
 	done := park(t, b, transport.In, inPoller)
 	idle(b)
 	require.Zero(t, unreadDoorbells(t, b))
-	require.Empty(t, done, "the sweep woke a side that nobody had rung")
+	require.Empty(t, done, "the sweep woke a side whose doorbell nobody had rung")
 
-	// This is a bell that the sweep takes before the poller has seen it.
+	// This is a doorbell that the sweep takes before the poller has seen it.
 	b.own.asleep[transport.In].Store(0)
 	b.drainIdleDoorbells()
 	require.NoError(t, result(done))
@@ -302,7 +313,7 @@ func TestTheAcceptorTakesOverAClosedDiallersName(t *testing.T) {
 
 func TestABusyReaderDropsAnUnusedOverflow(t *testing.T) {
 	a, b := pair(t)
-	burst := noise(11, 300<<10)
+	burst := testkit.Pattern(11, 300<<10)
 	send(t, a, burst)
 	expect(t, b, burst)
 	for range 2 {

@@ -10,7 +10,8 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/spare"
 )
 
-// These calls never block, so they skip the scheduler's bookkeeping. None allocates.
+// The calls in this file never block, so most are raw system calls, which skip the scheduler's
+// bookkeeping. None allocates, as the wrappers in package unix do for a socket address.
 
 func newSocket() (int, error) { return unixSocket(unix.SOCK_STREAM) }
 
@@ -23,9 +24,15 @@ func closeSocket(fd int) {
 	_, _, _ = unix.RawSyscall(unix.SYS_CLOSE, uintptr(fd), 0, 0)
 }
 
-func connect(fd int, name []byte) unix.Errno { return withName(unix.SYS_CONNECT, fd, name) }
-func bind(fd int, name []byte) unix.Errno    { return withName(unix.SYS_BIND, fd, name) }
+func connect(fd int, name []byte) unix.Errno {
+	return withAddress(unix.SYS_CONNECT, fd, unix.AF_UNIX, name)
+}
+func bind(fd int, name []byte) unix.Errno { return withAddress(unix.SYS_BIND, fd, unix.AF_UNIX, name) }
 
+// disconnect undoes a datagram socket's connect.
+func disconnect(fd int) { _ = withAddress(unix.SYS_CONNECT, fd, unix.AF_UNSPEC, nil) }
+
+// A sockaddr is a struct sockaddr_un.
 type sockaddr struct {
 	family uint16
 	name   [maxName]byte
@@ -33,8 +40,9 @@ type sockaddr struct {
 
 const nameOffset = 2
 
-func withName(call uintptr, fd int, name []byte) unix.Errno {
-	sa := sockaddr{family: unix.AF_UNIX}
+// withAddress makes a system call whose arguments are a socket, an address and its length.
+func withAddress(call uintptr, fd int, family uint16, name []byte) unix.Errno {
+	sa := sockaddr{family: family}
 	size := nameOffset + copy(sa.name[:], name)
 	_, _, errno := unix.RawSyscall(call, uintptr(fd), uintptr(unsafe.Pointer(&sa)), uintptr(size))
 	return errno
@@ -48,31 +56,27 @@ func peerIsNamed(fd int, name []byte) bool {
 	return errno == 0 && int(size) == nameOffset+len(name) && string(sa.name[:len(name)]) == string(name)
 }
 
-func sendDoorbell(fd int) unix.Errno {
-	var doorbell byte
-	_, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(&doorbell)), 1,
-		unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, 0, 0)
+// withByte calls sendto or recvfrom for one byte, whose value is of no interest.
+func withByte(call uintptr, fd int, flags uintptr) unix.Errno {
+	var b byte
+	_, _, errno := unix.RawSyscall6(call, uintptr(fd), uintptr(unsafe.Pointer(&b)), 1, flags|unix.MSG_DONTWAIT, 0, 0)
 	return errno
 }
+
+func sendDoorbell(fd int) unix.Errno { return withByte(unix.SYS_SENDTO, fd, unix.MSG_NOSIGNAL) }
 
 func shutdown(fd int) {
 	_, _, _ = unix.RawSyscall(unix.SYS_SHUTDOWN, uintptr(fd), unix.SHUT_RDWR, 0)
 }
 
-// disconnect undoes a datagram socket's connect.
-func disconnect(fd int) {
-	sa := sockaddr{family: unix.AF_UNSPEC}
-	_, _, _ = unix.RawSyscall(unix.SYS_CONNECT, uintptr(fd), uintptr(unsafe.Pointer(&sa)), nameOffset)
-}
-
-// silent reports whether the socket has nothing unread.
+// nothingUnread reports whether the socket's receive queue is empty.
 func nothingUnread(fd int) bool {
-	var unread int32
-	_, _, _ = unix.RawSyscall(unix.SYS_IOCTL, uintptr(fd), unix.SIOCINQ, uintptr(unsafe.Pointer(&unread)))
+	unread, _ := unix.IoctlGetUint32(fd, unix.SIOCINQ)
 	return unread == 0
 }
 
-// peekData peeks, and reports whether reading as much would drop no descriptor.
+// peekData peeks at up to len(b) bytes. They are plain if reading them would close no
+// descriptor that the peer has passed.
 func peekData(fd int, b []byte) (n int, plain bool) {
 	iov := unix.Iovec{Base: &b[0]}
 	iov.SetLen(len(b))
@@ -84,21 +88,18 @@ func peekData(fd int, b []byte) (n int, plain bool) {
 	return int(got), msg.Flags&unix.MSG_CTRUNC == 0 && !hasUrgent(fd)
 }
 
-// hasUrgent reports whether there is an out-of-band byte. One can carry
-// descriptors, and a peek passes over it where a read drops it.
-func hasUrgent(fd int) bool {
-	var b byte
-	_, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), uintptr(unsafe.Pointer(&b)), 1,
-		unix.MSG_OOB|unix.MSG_PEEK|unix.MSG_DONTWAIT, 0, 0)
-	return errno == 0
-}
+// hasUrgent reports whether the socket has an out-of-band byte. Such a byte can carry
+// descriptors, which a peek would not reveal but a read would close.
+func hasUrgent(fd int) bool { return withByte(unix.SYS_RECVFROM, fd, unix.MSG_OOB|unix.MSG_PEEK) == 0 }
 
-// skip reads bytes that have been peeked at. The kernel closes descriptors sent with them.
+// discardPeeked reads bytes that have been peeked at. The kernel closes any descriptors that
+// came with them.
 func discardPeeked(fd int, b []byte) {
 	_, _, _ = unix.RawSyscall(unix.SYS_READ, uintptr(fd), uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)))
 }
 
-// discard drops some bells. It reports false, and drops none, if it finds anything else.
+// discardDoorbells reads the doorbells that have arrived, up to a few batches. If it finds a
+// descriptor or out-of-band data, it reads nothing and reports false.
 func discardDoorbells(fd int) bool {
 	var b [4 * doorbellBatch]byte
 	n, plain := peekData(fd, b[:])
@@ -115,8 +116,8 @@ func hungUp(fd int) bool {
 		var now unix.Timespec
 		_, _, errno := unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&p)), 1, uintptr(unsafe.Pointer(&now)), 0, 0, 0)
 		if errno == unix.EINVAL {
-			// poll refuses even one descriptor under a limit of none. A send
-			// tells us too, at the price of waking the peer.
+			// ppoll refuses even one descriptor if RLIMIT_NOFILE is 0. A send gives the answer
+			// too, at the price of waking the peer.
 			return disconnected(sendDoorbell(fd))
 		}
 		if errno != unix.EINTR {
@@ -130,7 +131,7 @@ func disconnected(errno unix.Errno) bool {
 	return errno == unix.EPIPE || errno == unix.ECONNRESET || errno == unix.ENOTCONN
 }
 
-// exhausted reports whether err is a shortage of ours, which may pass.
+// isShortage reports whether err is a lack of descriptors or memory, which may pass.
 func isShortage(err error) bool {
 	return spare.OutOfDescriptors(err) || errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.ENOBUFS)
 }

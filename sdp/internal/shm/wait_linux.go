@@ -15,44 +15,51 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
-// Go's poller is edge-triggered, so a new bell wakes it even if old ones are
-// unread. Bells are therefore read in batches, far smaller than a socket's
-// buffer. That also spares the peer's poller the event that each read causes.
-const doorbellBatch = 16
-
-// An unread bell takes nearly 1 KiB of the kernel's memory. So in a process with
-// many connections the batches shrink, to keep the total near this many.
-const maxUnreadDoorbells = 2048
+// A side, which is the reader or the writer of a conn, sleeps by setting its flag in the header
+// and parking in Go's poller. The peer clears the flag and rings the doorbell: it sends one byte
+// on the socket. The poller is edge-triggered, so a new doorbell wakes it even if old ones are
+// unread. They are therefore read in batches, which saves system calls, and spares the peer's
+// poller the event that each read causes.
+const (
+	// doorbellBatch is the largest batch. It makes the reads' cost small beside that of the
+	// sleeps, and is far less than the few hundred doorbells that fill a socket's buffer.
+	doorbellBatch = 16
+	// An unread doorbell takes nearly 1 KiB of the kernel's memory. In a process with many
+	// connections the batches shrink to keep the total near maxUnreadDoorbells, or 2 MiB.
+	maxUnreadDoorbells = 2048
+	// idleDoorbells is how many may stay unread on an idle connection. With one for each side,
+	// a connection that sleeps only for a request and a reply never needs the sweep.
+	idleDoorbells = 2
+)
 
 func batchSize() int32 {
 	return int32(min(max(maxUnreadDoorbells/max(mapped.Load(), 1), idleDoorbells), doorbellBatch))
 }
 
-// idleDoorbells is how many may stay unread on an idle connection.
-const idleDoorbells = 2
-
-// What a side is doing in Wait.
+// These are the values of sleepState.parked.
 const (
-	running   = iota
-	inPoller  // parked in the poller, on behalf of both sides
-	onChannel // parked on sleeper.nudge
+	running   = iota // not parked
+	inPoller         // parked in Go's poller, on behalf of both sides
+	onChannel        // parked on its wakeUp channel, because the other side is in the poller
 )
 
-// A sleeper lets both sides wait on one socket.
+// A sleepState lets both sides wait on one socket. Only one goroutine at a time can wait for
+// a descriptor to be readable, so the first to sleep does that and passes wake-ups to the other.
+// The arrays are indexed by transport.Side.
 type sleepState struct {
 	file       *os.File
 	raw        syscall.RawConn
-	poll       [2]func(uintptr) bool // by side; made once, so that Wait doesn't allocate
+	poll       [2]func(uintptr) bool // made once, so that Wait doesn't allocate
 	wakeUp     [2]chan struct{}
-	doorbells  atomic.Int32  // asked for since the socket was last read
-	lastWakeUp time.Duration // of the side that leads
+	doorbells  atomic.Int32  // how many we have asked for since the socket was last read
+	lastWakeUp time.Duration // when a side last came out of the poller
 	wakeUps    int           // those that made a system call or renewed the timer; under sysmonTimer.mu
-	retrying   atomic.Bool   // a timer will send a bell that failed
+	retrying   atomic.Bool   // a timer will send a doorbell that failed
 
 	mu          sync.Mutex
-	state       [2]uint8
-	woken       [2]bool
-	interrupted bool // the file's deadline has passed
+	parked      [2]uint8
+	woken       [2]bool // Wake has been called, and Wait has not yet returned for it
+	interrupted bool    // Wake has put the file's read deadline in the past
 }
 
 // register hands fd to Go's poller. It closes fd if it fails.
@@ -60,21 +67,13 @@ func register(fd int) (*os.File, syscall.RawConn, error) {
 	file := os.NewFile(uintptr(fd), "sdpnet")
 	raw, err := file.SyscallConn()
 	if err == nil {
-		err = file.SetReadDeadline(time.Time{}) // fails if the poller refused it
+		err = file.SetReadDeadline(time.Time{}) // This fails if the poller refused the descriptor.
 	}
 	if err != nil {
 		closeSafely(fd, file)
 		return nil, nil, fmt.Errorf("the poller has no room for another descriptor: %w", unix.ENOMEM)
 	}
 	return file, raw, nil
-}
-
-func (c *conn) initSleep() (err error) {
-	z := &c.sleep
-	z.poll[transport.In] = func(uintptr) bool { return c.poll(transport.In) }
-	z.poll[transport.Out] = func(uintptr) bool { return c.poll(transport.Out) }
-	z.file, z.raw, err = register(c.fd)
-	return err
 }
 
 // Wait implements transport.Stream.
@@ -85,7 +84,7 @@ func (c *conn) Wait(s transport.Side) {
 	}
 	z.mu.Lock()
 	for !z.woken[s] && !c.Ready(s) {
-		if z.state[s^1] == inPoller {
+		if z.parked[s^1] == inPoller {
 			c.waitOnChannel(s)
 		} else {
 			c.waitInPoller(s)
@@ -99,17 +98,17 @@ func (c *conn) Wait(s transport.Side) {
 	}
 }
 
-// lead parks in the poller. It is called with the lock, and drops it meanwhile.
+// waitInPoller parks in Go's poller. The caller holds sleep.mu, which is released meanwhile.
 func (c *conn) waitInPoller(s transport.Side) {
 	z := &c.sleep
-	z.state[s] = inPoller
+	z.parked[s] = inPoller
 	z.mu.Unlock()
 	if err := z.raw.Read(z.poll[s]); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
 		c.peerStatus.CompareAndSwap(peerAlive, peerReset)
 	}
 	c.keepSysmonAwake()
 	z.mu.Lock()
-	z.state[s] = running
+	z.parked[s] = running
 	if z.interrupted {
 		z.interrupted = false
 		_ = z.file.SetReadDeadline(time.Time{})
@@ -117,7 +116,8 @@ func (c *conn) waitInPoller(s transport.Side) {
 	z.wakeChannel(s ^ 1)
 }
 
-// follow parks until the leader passes on a bell or leaves. It locks as lead does.
+// waitOnChannel parks until the side that is in the poller passes on a doorbell or leaves the
+// poller. The caller holds sleep.mu, which is released meanwhile.
 func (c *conn) waitOnChannel(s transport.Side) {
 	z := &c.sleep
 	c.arm(s)
@@ -127,29 +127,31 @@ func (c *conn) waitOnChannel(s transport.Side) {
 	if z.wakeUp[s] == nil {
 		realtime.Do(func() { z.wakeUp[s] = make(chan struct{}, 1) })
 	}
-	z.state[s] = onChannel
+	z.parked[s] = onChannel
 	z.mu.Unlock()
 	<-z.wakeUp[s]
-	wakeSysmon() // the leader may have gone back to sleep without doing so
+	wakeSysmon() // The other side may have stayed in the poller, and so not have done this.
 	z.mu.Lock()
 }
 
-// wakeChannel needs the lock. It sends once for each sleep, so never blocks.
+// wakeChannel wakes side s if it is parked on its channel. It sends once for each sleep, so it
+// never blocks. The caller holds mu.
 func (z *sleepState) wakeChannel(s transport.Side) {
-	if z.state[s] == onChannel {
-		z.state[s] = running
+	if z.parked[s] == onChannel {
+		z.parked[s] = running
 		z.wakeUp[s] <- struct{}{}
 	}
 }
 
-// poll reports whether the leader's wait is over. The poller forgets earlier
-// events before the first call, and keeps all later ones. So what an earlier
-// bell, or one that is discarded here, announced must be looked for here.
+// poll is the callback of RawConn.Read, and reports whether side s can leave the poller. The
+// poller forgets earlier events before the first call, and keeps all later ones. So poll
+// itself must check for whatever was announced by an earlier doorbell, or by one that it
+// discards.
 func (c *conn) poll(s transport.Side) bool {
 	z := &c.sleep
 	batch := batchSize()
 	if z.doorbells.Load() < 2*batch && c.Ready(s) {
-		return true // reading bells can wait until there is nothing better to do
+		return true // Reading the doorbells can wait until there is nothing better to do.
 	}
 	z.mu.Lock()
 	if z.doorbells.Load() >= batch {
@@ -172,28 +174,31 @@ func (c *conn) poll(s transport.Side) bool {
 	return false
 }
 
-// drainDoorbells needs the lock, so that nobody reads between our peek and our read.
+// drainDoorbells empties the socket. The caller holds sleep.mu, so that nobody reads between
+// our peek and our read.
 func (c *conn) drainDoorbells() {
 	c.sleep.doorbells.Store(0)
 	if !discardDoorbells(c.fd) {
-		_ = c.corrupt() // the sides find out from the fate
+		_ = c.corrupt() // Both sides find out from peerStatus.
 	}
 }
 
-// drainIdleDoorbells is for the sweep. The poller may never report a bell that is
-// gone by the time it looks, so a side that has been rung is woken from here.
+// drainIdleDoorbells empties the socket for the sweep. The poller may never report a doorbell
+// that is gone by the time it looks, so this wakes any parked side whose flag the peer has
+// cleared.
 func (c *conn) drainIdleDoorbells() {
 	z := &c.sleep
 	z.mu.Lock()
 	defer z.mu.Unlock()
 	c.drainDoorbells()
 	for _, s := range []transport.Side{transport.In, transport.Out} {
-		if z.state[s] != running && c.own.asleep[s].Load() == 0 {
+		if z.parked[s] != running && c.own.asleep[s].Load() == 0 {
 			z.wake(s)
 		}
 	}
 }
 
+// arm asks the peer to ring the doorbell when side s can make progress.
 func (c *conn) arm(s transport.Side) {
 	if s == transport.Out && c.version != version1 {
 		// A quarter of what is unread is room enough to be worth a wake-up.
@@ -213,18 +218,18 @@ func (c *conn) Wake(s transport.Side) {
 	z.wake(s)
 }
 
-// wake needs the lock.
+// wake is Wake for a caller that holds mu.
 func (z *sleepState) wake(s transport.Side) {
 	z.woken[s] = true
 	z.wakeChannel(s)
-	if z.state[s] == inPoller && !z.interrupted {
+	if z.parked[s] == inPoller && !z.interrupted {
 		z.interrupted = true
 		_ = z.file.SetReadDeadline(time.Unix(1, 0))
 	}
 }
 
-// ring wakes the peer's side if it sleeps. Should the peer prove to be dead,
-// it had the chance to read up to tail.
+// ringDoorbell wakes side s of the peer if it is asleep. If the peer proves to be dead, tail
+// is how far it had the chance to read (see peerGone).
 func (c *conn) ringDoorbell(s transport.Side, tail uint64) {
 	if c.peer.asleep[s].Swap(0) == 0 {
 		return
@@ -238,15 +243,15 @@ func (c *conn) ringDoorbell(s transport.Side, tail uint64) {
 	}
 }
 
-// retryDoorbell sends a bell for which the kernel had no room. It needs a timer,
-// because a caller that now waits for a reply makes no other call.
+// retryDoorbell sends a doorbell for which the kernel had no room. It needs a timer, because a
+// caller that now waits for a reply makes no other call.
 func (z *sleepState) retryDoorbell(delay time.Duration) {
 	if z.retrying.Swap(true) {
 		return
 	}
 	realtime.AfterFunc(delay, func() {
 		z.retrying.Store(false)
-		_ = z.raw.Control(func(fd uintptr) { // not after Close
+		_ = z.raw.Control(func(fd uintptr) { // Control does nothing after Close.
 			if errno := sendDoorbell(int(fd)); errno != 0 && !disconnected(errno) {
 				z.retryDoorbell(min(2*delay, longestRetry))
 			}

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
@@ -47,12 +48,12 @@ func testBothSidesWait(t *testing.T, v version) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			for order := range transport.Side(4) {
-				leader, first := order&1, order>>1
+				polling, first := order&1, order>>1
 				a, b := pairOf(t, v)
 				fillUp(t, a)
 				var done [2]<-chan error
-				done[leader] = park(t, a, leader, inPoller)
-				done[leader^1] = park(t, a, leader^1, onChannel)
+				done[polling] = park(t, a, polling, inPoller)
+				done[polling^1] = park(t, a, polling^1, onChannel)
 				release(t, a, b, first)
 				require.NoError(t, result(done[first]))
 				awaitState(t, a, first^1, inPoller)
@@ -151,7 +152,7 @@ func testNoWakeUpIsLost(t *testing.T, v version) {
 	})))
 
 	// Now both sides wait, and each interrupts the other at random.
-	data := noise(n, 32<<20)
+	data := testkit.Pattern(int(n), 32<<20)
 	got := make([]byte, len(data))
 	pump := func(s transport.Side, p []byte, move func([]byte) (int, error)) <-chan error {
 		return background(func() error {

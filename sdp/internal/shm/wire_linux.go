@@ -7,7 +7,7 @@ import (
 	"strconv"
 )
 
-// A version is one of the wire format. A listener has a name for each, so a
+// A version is a version of the wire format. A listener has an abstract name for each, so a
 // dialler knows which to use without waiting for an answer.
 type version uint16
 
@@ -17,7 +17,7 @@ const (
 )
 
 const (
-	maxName = 108
+	maxName = 108 // the size of sun_path
 
 	helloMagic = "SDPM"
 	helloSize  = 64
@@ -99,9 +99,7 @@ func (v version) appendListenName(b []byte, addr netip.AddrPort, zone uint32) []
 	return b
 }
 
-// advertName extends a listener's name to that of its sign: a datagram socket
-// that only shows that the listener is there. A failing connect is several times
-// cheaper on datagram sockets, and every plain TCP dial pays for two.
+// advertName extends a listening socket's name to that of its advert.
 func advertName(listenName []byte) []byte { return append(listenName, '?') }
 
 // appendDialName appends the abstract name that reserves the pair of addresses.

@@ -7,6 +7,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
@@ -51,7 +52,7 @@ func testGoldenLayout(t *testing.T, v version) {
 		header, small, large int
 		state                string
 	}{{a, b, 9728, 8192, 20480, "02"}, {b, a, 10240, 10752, 282624, "03"}} {
-		big := noise(5, 0x3000)
+		big := testkit.Pattern(5, 0x3000)
 		send(t, end.from, []byte("hi"))
 		send(t, end.from, big)
 		expect(t, end.to, append([]byte("hi"), big...))
@@ -75,7 +76,7 @@ func TestGoldenOverflow(t *testing.T) {
 		from, to         *conn
 		header, overflow int
 	}{{a, b, 9728, 544768}, {b, a, 10240, 4476928}} {
-		data := noise(7, 0x48000)
+		data := testkit.Pattern(7, 0x48000)
 		send(t, end.from, data)
 		expect(t, end.to, data[:0x8000])
 		send(t, end.from, []byte("hi")) // into block 0, which has just come free

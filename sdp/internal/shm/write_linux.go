@@ -11,25 +11,30 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
-// A writer that never waits has to ask the socket whether the peer lives. It
-// does so after shortSilence in which the peer left bytes unread and took none,
-// or after longSilence without a write. In a burst, only every clockStride-th
-// write reads the clock.
+// A writer that never sleeps would not notice its peer's death, so from time to time it asks
+// the socket, which costs a system call.
 const (
+	// shortSilence is how long the peer may leave bytes unread, and take none, before the writer
+	// asks. One system call in this time is a negligible cost, and a live reader seldom causes it.
 	shortSilence = time.Millisecond
-	longSilence  = 20 * time.Millisecond
-	clockStride  = 4
+	// longSilence is the pause between writes after which the writer asks in any case, so that an
+	// occasional write to a dead peer fails at once. Steady traffic has shorter pauses.
+	longSilence = 20 * time.Millisecond
+	// In a burst only every clockStride-th write reads the clock, which costs about as much as a
+	// small write. A longer stride would let more writes pass before a death is noticed.
+	clockStride = 4
 )
 
+// A writer is the sending half of a conn.
 type writer struct {
 	// mu keeps the sweep from freeing memory as it is being written. It guards the
 	// fields of this group, though the writing side may read tail and base without it.
 	mu sync.Mutex
 	rings
-	tail      position // the truth; the mapping has a copy
-	lent      int      // the length of the loan
+	tail      position // ours; the header has a copy, which the peer could overwrite
+	lent      int      // how many bytes Reserve has lent
 	open      []byte   // room at the tail that is known to be free and to have memory
-	openLarge bool     // which ring that is in
+	openLarge bool     // open is in the large ring
 	pages
 
 	head position // the peer's, when last checked
@@ -38,11 +43,11 @@ type writer struct {
 	overflowLeft int
 	writeBuffer  atomic.Uint32 // from SetWriteBuffer, or 0
 
-	bulk bool // the last loan was well used
+	bulk bool // the caller filled much of the last loan, so the next is a large one
 
 	skip        int           // writes until the clock is read
-	checked     time.Duration // on realtime's clock
-	checkedHead position
+	checked     time.Duration // when checkPeer last loaded the peer's head, on realtime's clock
+	checkedHead position      // what it found
 
 	creditStalls, memoryStalls atomic.Uint64
 }
@@ -121,7 +126,8 @@ func (c *conn) CloseWrite() error {
 	return nil
 }
 
-// loadHead reports whether the peer's head is a possible one.
+// loadHead updates our copy of the peer's head. If the value is impossible, it fails the connection
+// and reports false.
 func (c *conn) loadHead() bool {
 	w := &c.out
 	head := unpack(c.peer.head.Load())
@@ -133,7 +139,7 @@ func (c *conn) loadHead() bool {
 	return true
 }
 
-// publish passes on the first n bytes of the open room.
+// publish makes the first n bytes of the open room visible to the peer, and wakes its reader.
 func (c *conn) publish(n int) {
 	w := &c.out
 	before := w.tail
@@ -153,6 +159,8 @@ func (c *conn) beginWrite() error {
 	return c.writeErr()
 }
 
+// checkPeer asks the socket whether the peer is alive, if shortSilence or longSilence calls
+// for it.
 func (c *conn) checkPeer() {
 	w := &c.out
 	now := realtime.Now()
@@ -172,6 +180,7 @@ func (c *conn) checkPeer() {
 	}
 }
 
+// writeErr returns the reason why nothing more can be written, or nil.
 func (c *conn) writeErr() error {
 	w := &c.out
 	status := c.peerStatus.Load()
