@@ -3,7 +3,6 @@ package main
 import (
 	"bytes"
 	"io"
-	"math/rand/v2"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -11,6 +10,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/internal/testkit"
 )
 
 func TestLoopTimesOnlyASample(t *testing.T) {
@@ -49,8 +50,7 @@ func TestLostBytesAreNoticed(t *testing.T) {
 func TestRingCarriesEveryByte(t *testing.T) {
 	memory := make([]byte, ringPairSize)
 	a, b := newRingEnd(memory, 0), newRingEnd(memory, 1)
-	sent := make([]byte, 3*ringSize+17)
-	_, _ = rand.NewChaCha8([32]byte{}).Read(sent)
+	sent := testkit.Pattern(0, 3*ringSize+17)
 	go func() {
 		_, _ = a.Write(sent[:1001])
 		_, _ = a.Write(sent[1001:])

@@ -15,6 +15,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/internal/testkit"
 )
 
 func portOf(a net.Addr) int { return a.(*net.TCPAddr).Port }
@@ -32,7 +34,7 @@ func (r *rig) dialFrom(t *testing.T, ln net.Listener, from net.Addr) (server net
 	d.LocalAddr = from
 	var c net.Conn
 	var err error
-	eventually(t, "the port to be free", func() bool {
+	testkit.Eventually(t, "the port to be free", func() bool {
 		c, err = d.Dial("tcp", ln.Addr().String())
 		return !errors.Is(err, syscall.EADDRINUSE) && !errors.Is(err, syscall.EADDRNOTAVAIL)
 	})
@@ -112,7 +114,7 @@ func TestADialThatRacesWithCloseIsRefusedOrReset(t *testing.T) {
 					if err == nil {
 						defer c.Close()
 						assert.Equal(t, r.want, TransportOf(c))
-						assert.NoError(t, c.SetDeadline(time.Now().Add(patience)))
+						assert.NoError(t, c.SetDeadline(time.Now().Add(testkit.Timeout)))
 						_, err = c.Read(make([]byte, 1))
 					}
 					if !errors.Is(err, syscall.ECONNREFUSED) {

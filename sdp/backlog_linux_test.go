@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sdpnet/sdpnet/internal/settings"
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp/internal/backlog"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
@@ -119,7 +120,7 @@ func TestDialsThatWaitForRoomAllGetIn(t *testing.T) {
 // awaitLine returns once an RDMA dial is waiting for room at ln.
 func awaitLine(t *testing.T, ln net.Listener) {
 	key := backlog.Key{Transport: settings.RDMA, Addr: addrPort(ln.Addr().(*net.TCPAddr))}
-	eventually(t, "a line to form", func() bool { return backlog.RetrySoon(key) })
+	testkit.Eventually(t, "a line to form", func() bool { return backlog.RetrySoon(key) })
 }
 
 func TestDialsThatWaitForASilentHostFailTogether(t *testing.T) {
@@ -141,9 +142,9 @@ func TestDialsThatWaitForASilentHostFailTogether(t *testing.T) {
 	r.server.card.Cut()
 	require.ErrorIs(t, <-results, syscall.ETIMEDOUT)
 	// A try that starts from now on outlasts the test, and one that started earlier fails by itself.
-	r.client.card.SetTiming(fake.Timing{Connect: 10 * patience})
+	r.client.card.SetTiming(fake.Timing{Connect: 10 * testkit.Timeout})
 	const established = 2
-	eventually(t, "all the others to try", func() bool { return r.client.card.Live().QPs+len(results) >= established+dials-1 })
+	testkit.Eventually(t, "all the others to try", func() bool { return r.client.card.Live().QPs+len(results) >= established+dials-1 })
 }
 
 func TestADialOnADeadPathHoldsUpNoOther(t *testing.T) {
@@ -159,6 +160,6 @@ func TestADialOnADeadPathHoldsUpNoOther(t *testing.T) {
 		d := Dialer{Transports: r.allowed, stack: lost.stack, LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(from, 0))}
 		_, _ = d.DialContext(t.Context(), "tcp", ln.Addr().String())
 	}()
-	eventually(t, "the dial to try outside the line", func() bool { return lost.card.Live().QPs == 1 })
+	testkit.Eventually(t, "the dial to try outside the line", func() bool { return lost.card.Live().QPs == 1 })
 	acceptAll()
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
@@ -166,7 +167,7 @@ func TestAListenerThatWeCannotUnderstandMeansTCP(t *testing.T) {
 		"too new":        func(id provider.ID) error { return id.Reject(cm.BadVersion.Bytes()) },
 		"unknown reason": func(id provider.ID) error { return id.Reject(cm.Reason(200).Bytes()) },
 		"wrong version":  func(id provider.ID) error { return id.Accept(verbs.ConnParams{PrivateData: future.Bytes()}) },
-		"rubbish":        func(id provider.ID) error { return id.Accept(verbs.ConnParams{PrivateData: pattern(1, 100)}) },
+		"rubbish":        func(id provider.ID) error { return id.Accept(verbs.ConnParams{PrivateData: testkit.Pattern(1, 100)}) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := fakeSetup{card: ordinary}.twoHosts(t)
@@ -209,5 +210,5 @@ func TestStalledHandshakesAreBoundedAndTimeOut(t *testing.T) {
 		}
 	}
 	r.connect(t, ln, RDMA) // which waits for a place, as a TCP dial would
-	eventually(t, "the handshakes to time out", func() bool { return r.server.card.Live().QPs == 2 })
+	testkit.Eventually(t, "the handshakes to time out", func() bool { return r.server.card.Live().QPs == 2 })
 }

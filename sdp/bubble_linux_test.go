@@ -15,6 +15,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/internal/testkit"
 )
 
 // These tests use connections in testing/synctest bubbles. Most mistakes there
@@ -67,7 +69,7 @@ func TestABubbleCanSleepWithSocketsOpen(t *testing.T) {
 			start, ln := time.Now(), s.open(t)
 			time.Sleep(time.Hour)
 			client, server := s.pair(t, ln)
-			require.NoError(t, client.SetDeadline(time.Now().Add(patience)))
+			require.NoError(t, client.SetDeadline(time.Now().Add(testkit.Timeout)))
 			transfer(t, client, server, 1<<20)
 			time.Sleep(time.Hour) // past the deadline and many keepalive periods
 			transfer(t, client, server, 10)
@@ -89,7 +91,7 @@ func TestSocketsMoveBetweenBubbles(t *testing.T) {
 				var ln net.Listener
 				var client, server net.Conn
 				resetDeadline := func(t *testing.T, d deadliner) {
-					for _, in := range []time.Duration{-1, patience} {
+					for _, in := range []time.Duration{-1, testkit.Timeout} {
 						require.NoError(t, d.SetDeadline(time.Now().Add(in)))
 					}
 				}
@@ -124,17 +126,17 @@ func TestSocketsOfABubbleAreCollectedAfterIt(t *testing.T) {
 			ln := s.open(t)
 			var client net.Conn
 			client, server = s.pair(t, ln)
-			require.NoError(t, client.SetDeadline(time.Now().Add(patience)))
+			require.NoError(t, client.SetDeadline(time.Now().Add(testkit.Timeout)))
 			address = ln.Addr().String()
 		})
 		defer closeAll(t, server)
-		eventually(t, "the client to be closed", func() bool {
+		testkit.Eventually(t, "the client to be closed", func() bool {
 			runtime.GC()
 			require.NoError(t, server.SetReadDeadline(time.Now().Add(10*time.Millisecond)))
 			_, err := server.Read(make([]byte, 1))
 			return err == io.EOF //nolint:errorlint // it comes bare
 		})
-		eventually(t, "the listener to be closed", func() bool {
+		testkit.Eventually(t, "the listener to be closed", func() bool {
 			runtime.GC()
 			ln, err := s.listen(t.Context(), "tcp", address)
 			return err == nil && ln.Close() == nil
@@ -204,13 +206,13 @@ func TestHTTPInABubble(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			ln := s.open(t)
 			server := &http.Server{
-				ReadHeaderTimeout: patience,
+				ReadHeaderTimeout: testkit.Timeout,
 				ConnState:         func(c net.Conn, _ http.ConnState) { assert.Equal(t, s.want, TransportOf(c)) },
 				Handler:           http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { _, _ = io.WriteString(w, r.URL.Path) }),
 			}
 			go func() { _ = server.Serve(ln) }()
 			defer closeAll(t, server)
-			client := &http.Client{Timeout: patience, Transport: &http.Transport{DialContext: s.dial}}
+			client := &http.Client{Timeout: testkit.Timeout, Transport: &http.Transport{DialContext: s.dial}}
 			defer client.CloseIdleConnections()
 			for _, path := range []string{"/first", "/second"} {
 				reply, err := client.Get("http://" + ln.Addr().String() + path)

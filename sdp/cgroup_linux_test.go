@@ -8,9 +8,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime/debug"
-	"slices"
-	"strconv"
 	"strings"
 	"sync"
 	"syscall"
@@ -19,20 +16,9 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-)
 
-// memoryCgroup makes a cgroup v2 with a memory limit. It is for guests only.
-func memoryCgroup(t *testing.T, limit int) (dir string) {
-	root := "/sys/fs/cgroup"
-	if _, err := os.Stat(filepath.Join(root, "cgroup.controllers")); err != nil {
-		require.NoError(t, syscall.Mount("cgroup2", root, "cgroup2", 0, ""))
-	}
-	require.NoError(t, os.WriteFile(filepath.Join(root, "cgroup.subtree_control"), []byte("+memory"), 0))
-	dir = must[string](t)(os.MkdirTemp(root, "sdp"))
-	t.Cleanup(func() { assert.NoError(t, os.Remove(dir)) })
-	require.NoError(t, os.WriteFile(filepath.Join(dir, "memory.max"), []byte(strconv.Itoa(limit)), 0))
-	return dir
-}
+	"github.com/sdpnet/sdpnet/internal/testkit"
+)
 
 // serveStalled echoes on its first connection, and never reads the others. It
 // prints its address, and returns when the first connection ends.
@@ -54,8 +40,7 @@ func serveStalled(t *testing.T, r *rig, cgroup string) {
 
 func TestStalledReadersFitInAMemoryCgroup(t *testing.T) {
 	const variable = "SDP_TEST_CGROUP"
-	info, _ := debug.ReadBuildInfo()
-	if !emulated() || os.Getuid() != 0 || slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+	if !testkit.InGuest() || os.Getuid() != 0 || testkit.Race() {
 		t.Skip("this needs root in a guest, and no race detector, whose memory would count")
 	}
 	for want, conns := range map[Transport]int{RDMA: 1000, Rsocket: 200} {
@@ -66,9 +51,10 @@ func TestStalledReadersFitInAMemoryCgroup(t *testing.T) {
 			}
 			// This is what we may take beyond TCP's needs, with nothing for those.
 			limit := conns*32<<10 + 16<<20
-			cgroup := memoryCgroup(t, limit)
+			cgroup := testkit.MemoryCgroup(t)
+			require.NoError(t, cgroup.LimitMemory(limit))
 			server := exec.Command(must[string](t)(os.Executable()), "-test.run=^"+t.Name()+"$")
-			server.Env, server.Stderr = append(os.Environ(), variable+"="+cgroup), os.Stderr
+			server.Env, server.Stderr = append(os.Environ(), variable+"="+cgroup.Dir), os.Stderr
 			out := must[io.ReadCloser](t)(server.StdoutPipe())
 			require.NoError(t, server.Start())
 			defer func() {
@@ -101,7 +87,7 @@ func TestStalledReadersFitInAMemoryCgroup(t *testing.T) {
 				was, now = now, ReadStats().Transports[want].BytesWritten
 			}
 			transfer(t, first, first, 1<<20)
-			peak, _ := os.ReadFile(filepath.Join(cgroup, "memory.peak"))
+			peak, _ := os.ReadFile(filepath.Join(cgroup.Dir, "memory.peak"))
 			t.Logf("%d connections on %v; the server's peak was %s bytes of %d", ReadStats().Transports[want].Open, want, strings.TrimSpace(string(peak)), limit)
 			require.NoError(t, first.Close())
 			writers.Wait()

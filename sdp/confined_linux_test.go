@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 )
 
@@ -39,7 +40,7 @@ func confinedRig(t *testing.T, want Transport, limit int64) (*rig, *account) {
 	t.Parallel()
 	a := &account{}
 	a.limit.Store(limit)
-	t.Cleanup(func() { eventually(t, "the account to be empty", func() bool { return a.taken.Load() == 0 }) })
+	t.Cleanup(func() { testkit.Eventually(t, "the account to be empty", func() bool { return a.taken.Load() == 0 }) })
 	r := fakeSetup{card: ordinary}.rig(t, want)
 	r.server.useRDMA(r.server.card, cm.Config{
 		MaxPinned: 1 << 30, MemoryTick: 20 * time.Millisecond, Account: a,
@@ -50,7 +51,7 @@ func confinedRig(t *testing.T, want Transport, limit int64) (*rig, *account) {
 func TestStalledReadersKeepWithinTheAccount(t *testing.T) {
 	const conns, limit = 100, 2 << 20
 	r, a := confinedRig(t, RDMA, limit)
-	ln, data := r.listen(t), pattern(3, 300<<10)
+	ln, data := r.listen(t), testkit.Pattern(3, 300<<10)
 	var servers []net.Conn
 	var writers sync.WaitGroup
 	for range conns {
@@ -62,7 +63,7 @@ func TestStalledReadersKeepWithinTheAccount(t *testing.T) {
 		})
 	}
 	written := func() int64 { return int64(r.client.stats().Transports[RDMA].BytesWritten) }
-	eventually(t, "the writers to stall", func() bool { return written() > conns*ownWindow+limit/2-ownWindow })
+	testkit.Eventually(t, "the writers to stall", func() bool { return written() > conns*ownWindow+limit/2-ownWindow })
 	time.Sleep(50 * time.Millisecond)
 	assert.LessOrEqual(t, written(), conns*ownWindow+a.taken.Load())
 	assert.LessOrEqual(t, a.taken.Load(), int64(limit/2))
@@ -82,17 +83,17 @@ func TestStalledReadersKeepWithinTheAccount(t *testing.T) {
 func TestUnreadBytesAreChargedOnlyUntilTheyAreRead(t *testing.T) {
 	r, a := confinedRig(t, RDMA, 0)
 	c, s := r.pair(t)
-	data := pattern(4, 300<<10)
+	data := testkit.Pattern(4, 300<<10)
 	fill(t, c, data, ownWindow)
 
 	a.limit.Store(6 << 20)
-	require.NoError(t, c.SetWriteDeadline(time.Now().Add(patience)))
+	require.NoError(t, c.SetWriteDeadline(time.Now().Add(testkit.Timeout)))
 	fill(t, c, data[ownWindow:], 256<<10-ownWindow)
 	assert.EqualValues(t, 256<<10-ownWindow, a.taken.Load())
 
 	// They still count when the connection is down.
 	require.NoError(t, c.Close())
-	eventually(t, "the queue pair to go", func() bool { return r.server.card.Live().QPs == 0 })
+	testkit.Eventually(t, "the queue pair to go", func() bool { return r.server.card.Live().QPs == 0 })
 	assert.EqualValues(t, 256<<10-ownWindow, a.taken.Load())
 	assert.Equal(t, data[:256<<10], must[[]byte](t)(io.ReadAll(s)))
 	assert.Zero(t, a.taken.Load())
@@ -103,7 +104,7 @@ func TestAWindowThatThePeerCanNoLongerUseIsNotCharged(t *testing.T) {
 	c, s := r.pair(t)
 	transfer(t, c, s, 1<<20)
 	require.NoError(t, c.CloseWrite())
-	eventually(t, "the charge to come back", func() bool { return a.taken.Load() == 0 })
+	testkit.Eventually(t, "the charge to come back", func() bool { return a.taken.Load() == 0 })
 	transfer(t, s, c, 1000)
 }
 
@@ -116,11 +117,11 @@ func TestIdleConnectionsLeaveRoomForUnreadBytes(t *testing.T) {
 		transfer(t, c, s, 300<<10)
 		assert.LessOrEqual(t, r.server.pinned(), int64(3*baseSlab+limit/2))
 	}
-	eventually(t, "buffers to come back", func() bool { return r.server.pinned() == 3*baseSlab })
+	testkit.Eventually(t, "buffers to come back", func() bool { return r.server.pinned() == 3*baseSlab })
 	assert.Positive(t, a.taken.Load(), "busy connections got no larger window")
 	assert.LessOrEqual(t, a.taken.Load(), int64(limit/4))
 	c, _ := r.connect(t, ln, RDMA)
-	fill(t, c, pattern(5, 300<<10), 256<<10)
+	fill(t, c, testkit.Pattern(5, 300<<10), 256<<10)
 }
 
 func TestAnEmptyAccountOnlySlowsAConnection(t *testing.T) {
@@ -141,7 +142,7 @@ func TestAConnectionThatIsNeverAcceptedReturnsItsCharge(t *testing.T) {
 				must[int](t)(own(t, c, err, want).Write(make([]byte, 60<<10)))
 				require.NoError(t, c.Close())
 			}
-			eventually(t, "the queue pairs to go", func() bool { return r.server.card.Live().QPs == 0 })
+			testkit.Eventually(t, "the queue pairs to go", func() bool { return r.server.card.Live().QPs == 0 })
 			assert.Positive(t, a.taken.Load())
 		})
 	}
@@ -165,6 +166,6 @@ func TestRsocketKeepsWithinTheAccount(t *testing.T) {
 	require.ErrorContains(t, err, "memory limit")
 
 	require.NoError(t, last.Close())
-	eventually(t, "the charge to come back", func() bool { return a.taken.Load() == 2*each })
+	testkit.Eventually(t, "the charge to come back", func() bool { return a.taken.Load() == 2*each })
 	r.connect(t, ln, Rsocket)
 }

@@ -3,6 +3,7 @@ package sdp
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"net"
 	"os"
@@ -10,12 +11,11 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/sdpnet/sdpnet/conformance"
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
 )
 
@@ -27,7 +27,7 @@ func (r *rig) conform(t *testing.T, differences map[string]string) {
 		Dial:        r.dialer().DialContext,
 		Host:        r.host,
 		Check:       func(t *testing.T, c net.Conn) { require.Equal(t, r.want.String(), TransportOf(c).String()) },
-		Slow:        emulated(),
+		Slow:        testkit.InGuest(),
 		Differences: differences,
 	})
 }
@@ -66,16 +66,19 @@ func conformOnDevice(t *testing.T, want Transport) {
 	require.NoError(t, errors.Join(c.Close(), s.Close(), ln.Close()))
 
 	r.conform(t, nil)
-	require.EventuallyWithT(t, func(c *assert.CollectT) {
-		assert.Empty(c, kernelResources(c))
-	}, patience, 200*time.Millisecond, "rdma res show still has resources of this process")
+	testkit.EventuallyNoError(t, func() error {
+		if left := kernelResources(t); len(left) > 0 {
+			return fmt.Errorf("rdma res show still has resources of this process: %v", left)
+		}
+		return nil
+	})
 }
 
 // librdmacm keeps its context open for good, so contexts aren't counted.
 var resourceKinds = []string{"pd", "mr", "cq", "qp", "cm_id"}
 
 // kernelResources counts this process's RDMA resources, of the kinds that it has.
-func kernelResources(t require.TestingT) map[string]int {
+func kernelResources(t *testing.T) map[string]int {
 	// It goes by the program's name, since the pid that rdma shows is a thread's.
 	name, err := os.ReadFile("/proc/self/comm")
 	require.NoError(t, err)

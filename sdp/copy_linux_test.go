@@ -11,6 +11,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/internal/testkit"
 )
 
 // A spyFile is a regular file that shows each buffer to a hook first.
@@ -44,7 +46,7 @@ func tempFile(t *testing.T, content []byte) *os.File {
 func TestFilesFillAndDrainTheTransportsOwnBuffers(t *testing.T) {
 	eachRig(t, func(t *testing.T, r *rig) {
 		c, s := r.pair(t)
-		data := pattern(6, 3<<20)
+		data := testkit.Pattern(6, 3<<20)
 		onLoan := func(side *side, bytes *int) func([]byte) {
 			return func(p []byte) {
 				if side.state.Load()&lent == 0 {
@@ -85,7 +87,7 @@ func TestAStuckFileHoldsUpNeitherCloseNorDeadlines(t *testing.T) {
 		}
 		_, err := s.Write([]byte("hello"))
 		require.NoError(t, err)
-		source, sink := tempFile(t, pattern(7, 100)), tempFile(t, nil)
+		source, sink := tempFile(t, testkit.Pattern(7, 100)), tempFile(t, nil)
 		go func() { _, err := c.ReadFrom(spyFile{source, stick}); ended <- err }()
 		go func() { _, err := c.WriteTo(spyFile{sink, stick}); ended <- err }()
 		<-stuck
@@ -130,7 +132,7 @@ func TestRelaysCarryEverythingAndHoldNothingWhenIdle(t *testing.T) {
 	for _, size := range []int{1, 2, 8 << 20, 700} {
 		transfer(t, first, last, size)
 	}
-	eventually(t, "idle relays to give memory back", func() bool { return r.server.pinned()+r.client.pinned() == 2*baseSlab })
+	testkit.Eventually(t, "idle relays to give memory back", func() bool { return r.server.pinned()+r.client.pinned() == 2*baseSlab })
 	require.NoError(t, first.Close())
 	_, err := last.Read(make([]byte, 1))
 	require.ErrorIs(t, err, io.EOF)

@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
@@ -58,7 +59,7 @@ func TestSteadyTrafficAllocatesNothing(t *testing.T) {
 				echo(t, s, size)
 				b := make([]byte, size)
 				step := func() {
-					if err := c.SetDeadline(time.Now().Add(patience)); err != nil {
+					if err := c.SetDeadline(time.Now().Add(testkit.Timeout)); err != nil {
 						t.Fatal(err)
 					}
 					roundTrip(t, c, b)
@@ -106,12 +107,12 @@ func TestASmallWriteIsOneCallIntoTheCard(t *testing.T) {
 func TestWritesThatOutrunTheFabricAreJoined(t *testing.T) {
 	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	c, s := r.pair(t)
-	eventually(t, "large receives", func() bool {
+	testkit.Eventually(t, "large receives", func() bool {
 		transfer(t, c, s, 4<<20)
 		return r.server.pinned() > 1<<20
 	})
 	r.server.card.Stop()
-	before, data := r.client.card.Calls(), pattern(5, 1000*64)
+	before, data := r.client.card.Calls(), testkit.Pattern(5, 1000*64)
 	for i := 0; i < len(data); i += 64 {
 		_, err := c.Write(data[i : i+64])
 		require.NoError(t, err)

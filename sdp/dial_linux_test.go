@@ -15,6 +15,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/net/dns/dnsmessage"
+
+	"github.com/sdpnet/sdpnet/internal/testkit"
 )
 
 // eachRigAndTCP adds a dial that tries shared memory, and falls back.
@@ -100,7 +102,7 @@ func TestAPastDeadlineStopsEveryTransport(t *testing.T) {
 		}
 		requireNoArrival(t, ln)
 
-		d.Deadline = time.Now().Add(patience)
+		d.Deadline = time.Now().Add(testkit.Timeout)
 		c, err := d.Dial("tcp", ln.Addr().String())
 		own(t, c, err, r.want)
 	})
@@ -113,7 +115,7 @@ func TestTheSoonerOfDeadlineAndTimeoutEndsADial(t *testing.T) {
 	defer r.server.card.Mend()
 	const soon = 50 * time.Millisecond
 	for _, c := range []struct{ deadline, timeout time.Duration }{{soon, 0}, {soon, time.Hour}, {time.Hour, soon}} {
-		ctx, cancel := context.WithTimeout(t.Context(), patience)
+		ctx, cancel := context.WithTimeout(t.Context(), testkit.Timeout)
 		defer cancel()
 		start, d := time.Now(), r.dialer()
 		d.Deadline, d.Timeout = start.Add(c.deadline), c.timeout

@@ -7,6 +7,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 )
 
@@ -28,7 +29,7 @@ func TestAFloodStarvesNeitherItsWorkerNorNewConnections(t *testing.T) {
 					}
 				}
 			})
-			eventually(t, "the flood", func() bool { return sink.(*Conn).Stats().BytesRead > 1<<20 })
+			testkit.Eventually(t, "the flood", func() bool { return sink.(*Conn).Stats().BytesRead > 1<<20 })
 			for range 3 {
 				c, s := r.connect(t, ln, want)
 				echo(t, s, 1)

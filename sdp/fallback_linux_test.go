@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sdpnet/sdpnet/internal/settings"
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp/internal/peers"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
@@ -89,7 +90,7 @@ func TestASilentHostIsRememberedAndProbed(t *testing.T) {
 	assert.Equal(t, map[string]uint64{"no-answer": 2}, r.client.stats().Fallbacks)
 
 	r.server.card.Continue()
-	eventually(t, "a probe to get through", func() bool { return silence() == nil })
+	testkit.Eventually(t, "a probe to get through", func() bool { return silence() == nil })
 	requireNoArrival(t, ln)
 	r.connect(t, ln, RDMA)
 }
@@ -304,5 +305,5 @@ func TestFallbackReasons(t *testing.T) {
 }
 
 func (r *rig) rdmaAlone() *Dialer {
-	return &Dialer{Transports: []Transport{RDMA}, Timeout: patience, stack: r.client.stack}
+	return &Dialer{Transports: []Transport{RDMA}, Timeout: testkit.Timeout, stack: r.client.stack}
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
 )
@@ -30,7 +31,7 @@ func TestCloseNeedsNothingFromAStoppedPeer(t *testing.T) {
 	eachCard(t, func(t *testing.T, r *rig) {
 		c, s := r.pair(t)
 		r.server.card.Stop()
-		data := pattern(3, 64<<10)
+		data := testkit.Pattern(3, 64<<10)
 		for i := range 1024 {
 			_, err := c.Write(data[i : i+1])
 			require.NoError(t, err, "a resting connection has room for 1 KiB")
@@ -54,14 +55,14 @@ func TestTheHandshakesLastPacketIsLost(t *testing.T) {
 		lossy := func(t *testing.T) *rig {
 			soon := func(c *cm.Config) { c.HandshakeTimeout = 2 * time.Second }
 			r := fakeSetup{card: fake.Options{LateEstablished: true}, tweak: soon}.rig(t, transport)
-			r.server.card.SetTiming(fake.Timing{Send: patience, Resend: time.Hour})
+			r.server.card.SetTiming(fake.Timing{Send: testkit.Timeout, Resend: time.Hour})
 			return r
 		}
 		t.Run(transport.String()+"/the kernel is told, but not at once", func(t *testing.T) {
 			t.Parallel()
 			r, start := lossy(t), time.Now()
 			c, s := r.pair(t)
-			eventually(t, "Notify", func() bool { return r.server.card.Calls().Notify == 1 })
+			testkit.Eventually(t, "Notify", func() bool { return r.server.card.Calls().Notify == 1 })
 			require.GreaterOrEqual(t, time.Since(start), 2*time.Second)
 			transfer(t, s, c, 100_000)
 		})
@@ -79,7 +80,7 @@ func TestTheHandshakesLastPacketIsLost(t *testing.T) {
 			_, err := c.Write([]byte{1})
 			require.NoError(t, err)
 			var lent []byte
-			eventually(t, "a loan", func() bool {
+			testkit.Eventually(t, "a loan", func() bool {
 				lent, err = s.c.stream.Peek()
 				return len(lent) > 0 || err != nil
 			})
@@ -87,7 +88,7 @@ func TestTheHandshakesLastPacketIsLost(t *testing.T) {
 			defer s.c.stream.Consume(len(lent))
 			require.NoError(t, s.SetLinger(0))
 			require.NoError(t, s.Close())
-			eventually(t, "the reset", func() bool {
+			testkit.Eventually(t, "the reset", func() bool {
 				_, err = c.Write([]byte{1})
 				return err != nil
 			})
@@ -108,7 +109,7 @@ func TestTheHandshakesLastPacketIsLost(t *testing.T) {
 
 // streamUntil has c write to s, breaks something, and returns both ends' errors.
 func streamUntil(t *testing.T, c, s net.Conn, fault func()) (readErr, writeErr error) {
-	data, wrote := pattern(4, 1<<20), make(chan error, 1)
+	data, wrote := testkit.Pattern(4, 1<<20), make(chan error, 1)
 	go func() {
 		for {
 			if _, err := c.Write(data); err != nil {
@@ -175,7 +176,7 @@ func TestABlockedWriterLearnsOfACutLinkWithoutKeepAlive(t *testing.T) {
 	fill(t, c, make([]byte, 1<<20), 256<<10)
 	r.server.card.Cut()
 	defer r.server.card.Mend()
-	require.NoError(t, c.SetWriteDeadline(time.Now().Add(patience)))
+	require.NoError(t, c.SetWriteDeadline(time.Now().Add(testkit.Timeout)))
 	_, err := c.Write([]byte{1})
 	require.ErrorIs(t, err, syscall.ETIMEDOUT)
 }
@@ -191,7 +192,7 @@ func TestKeepAliveGivesUpAfterItsProbes(t *testing.T) {
 	r.server.card.Stop()
 	defer r.server.card.Continue()
 	sent := r.client.card.Calls().Sent
-	eventually(t, "two probes", func() bool { return r.client.card.Calls().Sent >= sent+2 })
+	testkit.Eventually(t, "two probes", func() bool { return r.client.card.Calls().Sent >= sent+2 })
 
 	r.server.card.Cut()
 	defer r.server.card.Mend()
@@ -211,14 +212,14 @@ func TestARemovedDeviceIsLetGoAndUsedAgain(t *testing.T) {
 		readErr, writeErr := streamUntil(t, c, s, func() { r.server.card.RemoveDevice("fake0") })
 		require.ErrorContains(t, readErr, "fake0 was removed")
 		require.Error(t, writeErr)
-		eventually(t, "only the wildcard listener to be left", func() bool {
+		testkit.Eventually(t, "only the wildcard listener to be left", func() bool {
 			return assert.ObjectsAreEqual(fake.Resources{IDs: 1, Managers: 1}, r.server.card.Live())
 		})
 
 		r.server.card.RestoreDevice("fake0")
 		for _, ln := range []net.Listener{bound, wildcard} {
 			address := &net.TCPAddr{IP: serverAddr.AsSlice(), Port: ln.Addr().(*net.TCPAddr).Port}
-			eventually(t, "the listener to be back", func() bool {
+			testkit.Eventually(t, "the listener to be back", func() bool {
 				c, err = r.dialer().Dial("tcp", address.String())
 				return err == nil
 			})

@@ -17,6 +17,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
 )
 
@@ -36,7 +37,7 @@ func TestAWildcardListenerKeepsAnIDToHearOfRemoval(t *testing.T) {
 	t.Parallel()
 	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	idsAre := func(n int) {
-		eventually(t, strconv.Itoa(n)+" ids and nothing else", func() bool {
+		testkit.Eventually(t, strconv.Itoa(n)+" ids and nothing else", func() bool {
 			return assert.ObjectsAreEqual(fake.Resources{IDs: n, Managers: 1}, r.server.card.Live())
 		})
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
 	"github.com/sdpnet/sdpnet/verbs"
@@ -152,7 +153,7 @@ func TestEachInlineLimit(t *testing.T) {
 		r := fakeSetup{card: fake.Options{Inline: inline}}.rig(t, RDMA)
 		c, s := r.pair(t)
 		for size := 1; size < 520; size++ {
-			data, got := pattern(byte(size), size), make([]byte, size)
+			data, got := testkit.Pattern(size, size), make([]byte, size)
 			_, err := c.Write(data)
 			require.NoError(t, err)
 			_, err = io.ReadFull(s, got)
@@ -176,7 +177,7 @@ func TestALinkLocalAddressKeepsItsZone(t *testing.T) {
 	r.host, r.allowed = addrs[i].(*net.IPNet).IP.String()+"%"+iface.Name, nil
 
 	var ln net.Listener
-	eventually(t, "the address to pass duplicate detection", func() bool {
+	testkit.Eventually(t, "the address to pass duplicate detection", func() bool {
 		ln, err = Listen("tcp", net.JoinHostPort(r.host, "0"))
 		return err == nil
 	})

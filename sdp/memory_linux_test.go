@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 )
 
@@ -33,17 +34,17 @@ func TestPinnedMemoryFollowsTraffic(t *testing.T) {
 	require.EqualValues(t, baseSlab, r.server.pinned(), "small messages need no growth")
 
 	for range 2 {
-		eventually(t, "a window of 1 MiB", func() bool {
+		testkit.Eventually(t, "a window of 1 MiB", func() bool {
 			transfer(t, c, s, 4<<20)
 			return r.server.pinned() >= baseSlab+18*64<<10
 		})
-		eventually(t, "memory to come back", func() bool {
+		testkit.Eventually(t, "memory to come back", func() bool {
 			transfer(t, c, s, 1) // a trickle must not keep it
 			return r.server.pinned() == baseSlab && r.client.pinned() == baseSlab
 		})
 	}
 	transfer(t, c, s, 4<<20)
-	eventually(t, "an idle connection to shrink", func() bool { return r.server.pinned()+r.client.pinned() == 2*baseSlab })
+	testkit.Eventually(t, "an idle connection to shrink", func() bool { return r.server.pinned()+r.client.pinned() == 2*baseSlab })
 	assert.EqualValues(t, baseSlab, r.server.stats().PinnedBytes)
 }
 
@@ -61,7 +62,7 @@ func fill(t *testing.T, c net.Conn, data []byte, want int) {
 func TestAStalledReaderPinsNothingExtra(t *testing.T) {
 	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	c, s := r.pair(t)
-	data := pattern(1, 2<<20)
+	data := testkit.Pattern(1, 2<<20)
 	fill(t, c, data, 256<<10)
 	assert.EqualValues(t, baseSlab, r.server.pinned())
 	assert.Positive(t, c.Stats().CreditStalls)
@@ -101,7 +102,7 @@ func TestNewConnectionsCallMemoryBack(t *testing.T) {
 	require.ErrorContains(t, err, "SDP_MAX_PINNED")
 
 	require.NoError(t, last.Close())
-	eventually(t, "room for a connection", func() bool {
+	testkit.Eventually(t, "room for a connection", func() bool {
 		c, err := d.Dial("tcp", ln.Addr().String())
 		return err == nil && TransportOf(own(t, c, err, RDMA)) == RDMA
 	})
@@ -127,7 +128,7 @@ func TestBusyConnectionsShareALockedMemoryLimit(t *testing.T) {
 func TestASlowReaderDoesNotHoldUpTheOtherDirection(t *testing.T) {
 	eachRig(t, func(t *testing.T, r *rig) {
 		c, s := r.pair(t)
-		_, err := c.Write(pattern(2, 100<<10))
+		_, err := c.Write(testkit.Pattern(2, 100<<10))
 		require.NoError(t, err)
 		var wg sync.WaitGroup
 		wg.Go(func() {

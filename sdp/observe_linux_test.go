@@ -11,6 +11,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/internal/testkit"
 )
 
 func TestCountersOutliveConnections(t *testing.T) {
@@ -66,7 +68,7 @@ func TestLoggingIsSilentByDefaultAndRateLimited(t *testing.T) {
 
 	t.Setenv("SDP_LOG", "Info")
 	dials := 0
-	eventually(t, "records to be suppressed", func() bool {
+	testkit.Eventually(t, "records to be suppressed", func() bool {
 		c, s := r.connect(t, plain, TCP)
 		_, _, dials = c.Close(), s.Close(), dials+1
 		return strings.Contains(out.String(), "suppressed=")

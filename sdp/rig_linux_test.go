@@ -2,18 +2,18 @@ package sdp
 
 import (
 	"context"
+	"fmt"
 	"io"
-	"math/rand/v2"
 	"net"
 	"net/netip"
 	"os"
-	"runtime"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
@@ -23,9 +23,6 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 	"github.com/sdpnet/sdpnet/verbs"
 )
-
-// patience bounds the wait for something that must happen.
-const patience = time.Minute
 
 // Fake cards sit on loopback addresses, so that real TCP works beside them.
 var (
@@ -66,7 +63,7 @@ func (f fakeSetup) node(t testing.TB, network *fake.Network, addr netip.Addr) no
 	n := node{stack: &stack{}, card: network.AddHost(f.card, addr)}
 	if f.card.LateEstablished {
 		// The peer hears of an early close only when the id goes, and must not time out first.
-		n.card.SetTiming(fake.Timing{Send: patience})
+		n.card.SetTiming(fake.Timing{Send: testkit.Timeout})
 	}
 	config := cm.Config{MaxPinned: 1 << 30, Account: unconfined{}}
 	if f.budget > 0 {
@@ -78,10 +75,12 @@ func (f fakeSetup) node(t testing.TB, network *fake.Network, addr netip.Addr) no
 	n.useRDMA(n.card, config)
 	t.Cleanup(func() {
 		n.card.FailOpen(verbs.ErrNoDevice) // so that probes of a silent host leave the device alone
-		assert.EventuallyWithT(t, func(c *assert.CollectT) {
-			assert.Zero(c, n.card.Live())
-			assert.Zero(c, n.stats().PinnedBytes)
-		}, patience, 10*time.Millisecond, "resources were left on the card")
+		assert.NoError(t, testkit.Poll(testkit.Timeout, func() error {
+			if live, pinned := n.card.Live(), n.stats().PinnedBytes; !assert.ObjectsAreEqual(fake.Resources{}, live) || pinned != 0 {
+				return fmt.Errorf("%+v and %d pinned bytes were left on the device", live, pinned)
+			}
+			return nil
+		}))
 		assert.Empty(t, n.card.Violations())
 	})
 	return n
@@ -120,8 +119,6 @@ func deviceRig(t testing.TB, want Transport, variable string) *rig {
 	return r
 }
 
-func emulated() bool { return os.Getenv("SDP_TEST_GUEST") != "" }
-
 func (r *rig) listenConfig() *ListenConfig {
 	return &ListenConfig{Transports: r.allowed, stack: r.server.stack}
 }
@@ -144,7 +141,7 @@ func own(t testing.TB, c net.Conn, err error, want Transport) net.Conn {
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = c.Close() })
 	require.Equal(t, want.String(), TransportOf(c).String())
-	require.NoError(t, c.SetDeadline(time.Now().Add(patience)))
+	require.NoError(t, c.SetDeadline(time.Now().Add(testkit.Timeout)))
 	return c
 }
 
@@ -189,17 +186,10 @@ func eachFastRig(t *testing.T, test func(t *testing.T, r *rig)) {
 	eachFabricRig(t, test)
 }
 
-// pattern returns n bytes that depend only on the seed.
-func pattern(seed byte, n int) []byte {
-	b := make([]byte, n)
-	_, _ = rand.NewChaCha8([32]byte{seed}).Read(b)
-	return b
-}
-
 // transfer sends n bytes in one Write, and checks what arrives.
 func transfer(t testing.TB, from, to net.Conn, n int) {
 	t.Helper()
-	sent, got, wrote := pattern(byte(n), n), make([]byte, n), make(chan error, 1)
+	sent, got, wrote := testkit.Pattern(n, n), make([]byte, n), make(chan error, 1)
 	go func() {
 		_, err := from.Write(sent)
 		wrote <- err
@@ -208,12 +198,4 @@ func transfer(t testing.TB, from, to net.Conn, n int) {
 	require.NoError(t, err)
 	require.NoError(t, <-wrote)
 	require.True(t, string(sent) == string(got), "the bytes differ") //nolint:testifylint // too long to print
-}
-
-func eventually(t testing.TB, what string, holds func() bool) {
-	t.Helper()
-	for start := time.Now(); !holds(); time.Sleep(2 * time.Millisecond) {
-		require.Less(t, time.Since(start), patience, "waited in vain for %s", what)
-		runtime.Gosched()
-	}
 }

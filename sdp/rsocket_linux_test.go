@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/mem"
@@ -118,7 +119,7 @@ func TestRsocketCloseNeedsNothingFromAStoppedPeer(t *testing.T) {
 	r := fakeSetup{card: fake.Options{Deferred: true}}.rig(t, Rsocket)
 	c, s := r.pair(t)
 	r.server.card.Stop()
-	sent := pattern(1, 1<<20)
+	sent := testkit.Pattern(1, 1<<20)
 	require.NoError(t, c.SetWriteDeadline(time.Now().Add(200*time.Millisecond)))
 	n := 0
 	for err := error(nil); err == nil; {
@@ -127,9 +128,9 @@ func TestRsocketCloseNeedsNothingFromAStoppedPeer(t *testing.T) {
 		n += k
 	}
 	require.NoError(t, c.Close())
-	eventually(t, "the closed end to be freed", func() bool { return r.client.stats().PinnedBytes == 0 })
+	testkit.Eventually(t, "the closed end to be freed", func() bool { return r.client.stats().PinnedBytes == 0 })
 	r.server.card.Continue()
-	eventually(t, "unread bytes to leave the ring", func() bool { return r.server.stats().PinnedBytes == 0 })
+	testkit.Eventually(t, "unread bytes to leave the ring", func() bool { return r.server.stats().PinnedBytes == 0 })
 	var got bytes.Buffer
 	_, err := s.WriteTo(&got)
 	require.NoError(t, err)
@@ -141,11 +142,11 @@ func TestRsocketKeepsUnreadBytesThatWrapTheRing(t *testing.T) {
 	r := fakeSetup{card: ordinary}.rig(t, Rsocket)
 	c, s := r.pair(t)
 	transfer(t, c, s, 120<<10)
-	sent := pattern(1, 20<<10)
+	sent := testkit.Pattern(1, 20<<10)
 	_, err := c.Write(sent)
 	require.NoError(t, err)
 	require.NoError(t, c.Close())
-	eventually(t, "unread bytes to leave the ring", func() bool { return r.server.stats().PinnedBytes == 0 })
+	testkit.Eventually(t, "unread bytes to leave the ring", func() bool { return r.server.stats().PinnedBytes == 0 })
 	got, err := io.ReadAll(s)
 	require.NoError(t, err)
 	require.Equal(t, sent, got)
@@ -159,12 +160,12 @@ func TestRsocketResetComesAfterTheAcceptedBytes(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			r := fakeSetup{card: fake.Options{Deferred: name == "aborted"}}.rig(t, Rsocket)
 			c, s := r.pair(t)
-			_, err := c.Write(pattern(1, 5000))
+			_, err := c.Write(testkit.Pattern(1, 5000))
 			require.NoError(t, err)
 			end(r, c)
 			got, err := io.ReadAll(s)
 			require.ErrorIs(t, err, syscall.ECONNRESET)
-			require.Equal(t, pattern(1, 5000), got)
+			require.Equal(t, testkit.Pattern(1, 5000), got)
 		})
 	}
 }
@@ -283,7 +284,7 @@ func (p *cPeer) advertise(slot, addr uint64, length uint32) {
 
 func (p *cPeer) hear() verbs.Completion {
 	var got [1]verbs.Completion
-	eventually(p.t, "a message", func() bool {
+	testkit.Eventually(p.t, "a message", func() bool {
 		n, err := p.cq.Poll(got[:])
 		return n > 0 || err != nil
 	})
@@ -359,7 +360,7 @@ func TestRsocketDeliversToAnIdleCProgram(t *testing.T) {
 	ln := r.listen(t)
 	p := dialAsC(t, r, ln, ordinary, func(hello []byte) { hello[1] |= 1 }) // it is big-endian
 	s := acceptRsocket(t, ln)
-	sent, n := pattern(1, 1<<16+1), 0
+	sent, n := testkit.Pattern(1, 1<<16+1), 0
 	for s.Stats().CreditStalls == 0 {
 		k, _ := relay{s.c}.Write(sent[n:][:1])
 		n += k

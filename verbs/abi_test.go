@@ -12,6 +12,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/internal/testkit"
 )
 
 const realHeaders = "#include <infiniband/verbs.h>\n#include <rdma/rdma_cma.h>\n"
@@ -35,11 +37,7 @@ func compile(source string) error {
 
 func needCompiler(t *testing.T, includes string) {
 	t.Helper()
-	err := compile(includes)
-	if err != nil && os.Getenv("SDP_TEST_STRICT") == "" {
-		t.Skipf("needs cc, libibverbs-dev and librdmacm-dev: %v", err)
-	}
-	require.NoError(t, err)
+	testkit.Need(t, "cc, libibverbs-dev and librdmacm-dev", compile(includes))
 }
 
 // abiClaims says that every declaration in header is as in the real ones.

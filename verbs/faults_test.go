@@ -15,11 +15,13 @@ import (
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/testkit"
 )
 
 func needGuest(t *testing.T) netip.Addr {
 	t.Helper()
-	if os.Getenv("SDP_TEST_GUEST") != "1" {
+	if !testkit.InGuest() {
 		t.Skip("changes the host's devices: runs only in a guest")
 	}
 	return deviceAddr(t, "SDP_TEST_ADDR")
@@ -39,7 +41,7 @@ func start(t *testing.T, command string) (wait func()) {
 		select {
 		case err := <-done:
 			require.NoError(t, err, command)
-		case <-time.After(testTimeout):
+		case <-time.After(testkit.Timeout):
 			t.Fatalf("%s did not finish", command)
 		}
 	}
@@ -55,14 +57,14 @@ func restoreDevice(t *testing.T, ip netip.Addr) {
 	t.Helper()
 	start(t, addDevice)()
 	m := own(Open())(t)
-	require.Eventually(t, func() bool {
+	testkit.Eventually(t, "the address to be bound", func() bool {
 		id, err := m.NewID()
 		if err == nil {
 			err = id.Bind(netip.AddrPortFrom(ip, 0), false)
 			_ = id.Close()
 		}
 		return err == nil
-	}, testTimeout, 10*time.Millisecond)
+	})
 	require.NoError(t, m.Close())
 }
 
@@ -135,7 +137,7 @@ func inChild(t *testing.T, setup string) bool {
 	if os.Getenv("SDP_TEST_CHILD") != "" {
 		return true
 	}
-	ctx, cancel := context.WithTimeout(t.Context(), 3*testTimeout)
+	ctx, cancel := context.WithTimeout(t.Context(), testkit.Timeout)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, "unshare", "--mount", "sh", "-ec", setup+"\nexec \"$@\"", "sh",
 		must(os.Executable())(t), "-test.v", "-test.run=^"+t.Name()+"$")

@@ -14,11 +14,12 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/testkit"
 )
 
 const (
-	testTimeout = 20 * time.Second
-	depth       = 128
+	depth = 128
 )
 
 func deviceAddr(t testing.TB, variable string) netip.Addr {
@@ -57,7 +58,7 @@ func own[T io.Closer](c T, err error) func(testing.TB) T {
 // await takes the next event, of one type. Timewait may end at any moment.
 func await(t testing.TB, m *Manager, want EventType) Event {
 	t.Helper()
-	require.NoError(t, m.events.file.SetReadDeadline(time.Now().Add(testTimeout)))
+	require.NoError(t, m.events.file.SetReadDeadline(time.Now().Add(testkit.Timeout)))
 	for {
 		if event := must(m.Next())(t); event.Type != EventTimewaitExit {
 			require.Equal(t, want, event.Type, "status %d", event.Code)
@@ -79,9 +80,9 @@ func resolve(t testing.TB, m *Manager, dst netip.AddrPort) *ID {
 	id := own(m.NewID())(t)
 	require.NoError(t, id.SetTOS(0))
 	require.NoError(t, id.SetAckTimeout(18))
-	require.NoError(t, id.ResolveAddr(netip.AddrPort{}, dst, testTimeout))
+	require.NoError(t, id.ResolveAddr(netip.AddrPort{}, dst, testkit.Timeout))
 	require.Same(t, id, await(t, m, EventAddrResolved).ID)
-	require.NoError(t, id.ResolveRoute(testTimeout))
+	require.NoError(t, id.ResolveRoute(testkit.Timeout))
 	await(t, m, EventRouteResolved)
 	return id
 }
@@ -125,7 +126,7 @@ func (e *end) close(t testing.TB) {
 // completions waits for exactly n.
 func (e *end) completions(t testing.TB, n int) []Completion {
 	t.Helper()
-	require.NoError(t, e.channel.events.file.SetReadDeadline(time.Now().Add(testTimeout)))
+	require.NoError(t, e.channel.events.file.SetReadDeadline(time.Now().Add(testkit.Timeout)))
 	all, tags := make([]Completion, n), make([]uint64, 4)
 	for rest := all; ; {
 		require.NoError(t, e.cq.Arm())

@@ -13,6 +13,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/testkit"
 )
 
 func TestDevices(t *testing.T) {
@@ -26,7 +28,7 @@ func TestDevices(t *testing.T) {
 	assert.Equal(t, client.qp.Inline(), info.Inline)
 	assert.GreaterOrEqual(t, info.Limits.QPDepth, depth)
 	assert.True(t, slices.ContainsFunc(info.Ports, func(p PortInfo) bool { return p.State == "active" && slices.Contains(p.Addrs, ip) }), "%+v", info)
-	if os.Getenv("SDP_TEST_GUEST") == "1" {
+	if testkit.InGuest() {
 		assert.Equal(t, []any{"rxe", true, false, ""}, []any{info.Driver, info.Software, info.IWARP, info.OnCard})
 		port := info.Ports[0]
 		assert.Equal(t, []any{"Ethernet", "eth0", 4096}, []any{port.LinkLayer, port.Interface, port.MTU})
@@ -108,7 +110,7 @@ func TestEventsOfClosedIDs(t *testing.T) {
 	listener, closing := listen(t, m, ip), own(m.NewID())(t)
 	forget(listener)
 	forget(closing)
-	require.NoError(t, closing.ResolveAddr(netip.AddrPort{}, listener.LocalAddr(), testTimeout))
+	require.NoError(t, closing.ResolveAddr(netip.AddrPort{}, listener.LocalAddr(), testkit.Timeout))
 	client := request(t, m, listener.LocalAddr())
 	require.Same(t, client.ID, await(t, m, EventRejected).ID)
 	require.Len(t, m.ids, 1, "the request's id must be gone")
@@ -156,7 +158,7 @@ func TestMisuse(t *testing.T) {
 	bare := own(m.NewID())(t)
 	assert.ErrorIs(t, bare.Connect(ConnParams{}), unix.EINVAL)
 	assert.ErrorIs(t, bare.Accept(ConnParams{}), unix.EINVAL)
-	assert.ErrorIs(t, bare.ResolveRoute(testTimeout), unix.EINVAL)
+	assert.ErrorIs(t, bare.ResolveRoute(testkit.Timeout), unix.EINVAL)
 	assert.ErrorIs(t, bare.Disconnect(), unix.EINVAL)
 	assert.ErrorContains(t, client.Connect(ConnParams{PrivateData: make([]byte, 57)}), "56 fit")
 	_, err := bare.NewQP(client.pd, client.cq, QPConfig{1, 1})

@@ -11,6 +11,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/internal/testkit"
 )
 
 // The batch is longer than one chain, and its data is in the Go heap beside pointers.
@@ -81,7 +83,7 @@ func TestWatcherReportsOverrun(t *testing.T) {
 	qp := own(id.NewQP(client.pd, cq, QPConfig{SendDepth: 1, RecvDepth: depth}))(t)
 	require.NoError(t, qp.PostRecv(make([]RecvRequest, depth)))
 	_ = id.Disconnect() // there is no peer to tell, but it flushes the receives
-	require.NoError(t, watcher.events.file.SetReadDeadline(time.Now().Add(testTimeout)))
+	require.NoError(t, watcher.events.file.SetReadDeadline(time.Now().Add(testkit.Timeout)))
 	require.Equal(t, AsyncEvent{Type: AsyncCQError, Tag: 77}, must(watcher.Next())(t))
 }
 
@@ -94,7 +96,7 @@ func TestChannelDrainsEveryEvent(t *testing.T) {
 		require.NoError(t, cq.Arm())
 		require.NoError(t, qp.PostRecv(make([]RecvRequest, 1)))
 		_ = id.Disconnect() // there is no peer to tell, but it flushes the receive
-		require.Eventually(t, func() bool { n, _ := cq.Poll(make([]Completion, 1)); return n == 1 }, testTimeout, time.Millisecond)
+		testkit.Eventually(t, "a completion", func() bool { n, _ := cq.Poll(make([]Completion, 1)); return n == 1 })
 		require.NoError(t, qp.Close()) // waits for the device to finish with it
 	}
 	tags := make([]uint64, 8)
@@ -109,9 +111,9 @@ func TestCloseWakesNext(t *testing.T) {
 	go func() { _, err := watcher.Next(); errs <- err }()
 	go func() { _, err := client.channel.Next(make([]uint64, 1)); errs <- err }()
 	stacks := make([]byte, 1<<20)
-	require.Eventually(t, func() bool {
+	testkit.Eventually(t, "each to park in Go's poller", func() bool {
 		return bytes.Count(stacks[:runtime.Stack(stacks, true)], []byte("[IO wait")) == 3
-	}, testTimeout, time.Millisecond, "each must park in Go's poller")
+	})
 	require.NoError(t, m.Close())
 	require.NoError(t, watcher.Close())
 	require.NoError(t, client.channel.Close())

@@ -12,12 +12,13 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
 func needGuest(t *testing.T) {
 	t.Helper()
-	if os.Getenv("SDP_TEST_GUEST") != "1" {
+	if !testkit.InGuest() {
 		t.Skip("needs a guest: go test -exec conformance/guest/run")
 	}
 }
@@ -88,7 +89,7 @@ func applyFix(t *testing.T, c check) {
 }
 
 func TestDoctorWithoutCgo(t *testing.T) {
-	if os.Getenv("SDP_TEST_GUEST") != "" || runtime.GOOS != "linux" {
+	if testkit.InGuest() || runtime.GOOS != "linux" {
 		t.Skip("compiles for Linux, which a guest is too slow for")
 	}
 	binary := filepath.Join(t.TempDir(), "sdpctl")

@@ -18,6 +18,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
@@ -77,7 +78,7 @@ func TestTransportsFollowTheEnvironment(t *testing.T) {
 }
 
 func TestAddressFollowsTheDevice(t *testing.T) {
-	if os.Getenv("SDP_TEST_GUEST") != "1" {
+	if !testkit.InGuest() {
 		t.Skip("adds an RDMA device, which only a guest permits")
 	}
 	sh := func(script string) {

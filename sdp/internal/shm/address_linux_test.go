@@ -1,6 +1,7 @@
 package shm
 
 import (
+	"fmt"
 	"net"
 	"net/netip"
 	"os"
@@ -11,6 +12,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/testkit"
 )
 
 const namespaceVariable = "SHM_TEST_NAMESPACE"
@@ -43,7 +46,7 @@ func inNamespace(t *testing.T) bool {
 		return cmd
 	}
 	if out, err := isolate(configure(t)).CombinedOutput(); err != nil {
-		skipOutsideCI(t, "this needs the ip command and a network namespace: "+err.Error()+" "+string(out))
+		testkit.Need(t, "the ip command and a network namespace", fmt.Errorf("%w: %s", err, out))
 	}
 	cmd := isolate(exec.CommandContext(t.Context(), os.Args[0], "-test.v", "-test.run=^"+t.Name()+"$"))
 	cmd.Env = append(os.Environ(), namespaceVariable+"=1", "GORACE=atexit_sleep_ms=0")

@@ -79,13 +79,6 @@ func linger(say string) {
 	_, _ = io.Copy(io.Discard, os.Stdin)
 }
 
-// skipOutsideCI fails the test instead if SDP_TEST_STRICT is set, as .ci/run has it.
-func skipOutsideCI(t *testing.T, why string) {
-	t.Helper()
-	require.Empty(t, os.Getenv("SDP_TEST_STRICT"), "SDP_TEST_STRICT forbids a skip: %s", why)
-	t.Skip(why)
-}
-
 func listenTCP(network, address string) (net.Listener, netip.AddrPort, error) {
 	tcp, err := new(net.ListenConfig).Listen(context.Background(), network, address)
 	if err != nil {

@@ -95,7 +95,7 @@ func squat(addr netip.AddrPort, full bool) {
 func needRoot(t *testing.T) {
 	t.Helper()
 	if os.Geteuid() != 0 {
-		skipOutsideCI(t, "running a child as another user needs root")
+		testkit.Need(t, "root, to run a child as another user", os.ErrPermission)
 	}
 }
 
