@@ -45,11 +45,12 @@ func (m *Manager) Trim() {
 // ClosePools frees the pools of a protection domain that has no client left.
 func (m *Manager) ClosePools(pd provider.PD) {
 	m.mu.Lock()
-	defer m.mu.Unlock()
-	for key, p := range m.pools {
+	pools := maps.Clone(m.pools)
+	maps.DeleteFunc(m.pools, func(key poolKey, _ *bufpool.Pool) bool { return key.pd == pd })
+	m.mu.Unlock() // deregistering is slow, and connections on other devices need the lock
+	for key, p := range pools {
 		if key.pd == pd {
 			_ = p.Close() // fails only on a device that is gone
-			delete(m.pools, key)
 		}
 	}
 }
