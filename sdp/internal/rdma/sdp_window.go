@@ -25,7 +25,7 @@ type window struct {
 	refused   bool  // unread bytes call for more than the account had
 }
 
-// fitWindow limits the window to what the account covers.
+// fitWindow limits the window to what can be charged to the account.
 func (c *sdpConn) fitWindow() {
 	w, most := &c.window, max(int64(c.m.FullWindow())-ownWindow, 0)
 	if c.m.NeedsLargeRecvs() && w.arrived >= max(w.nextRaise, ownWindow) {

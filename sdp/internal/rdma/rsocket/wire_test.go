@@ -22,39 +22,39 @@ func unhex(t testing.TB, s string) []byte {
 	return b
 }
 
-// stockBytes is laid out as librdmacm's hello is, with its default sizes.
-const stockBytes = "01 02 0180 000000 00  0000556677889900 00000a0b 00000002  00007f0102030000 00000c0d 00010000"
+// librdmacmBytes is laid out as librdmacm's hello is, with its default sizes.
+const librdmacmBytes = "01 02 0180 000000 00  0000556677889900 00000a0b 00000002  00007f0102030000 00000c0d 00010000"
 
-var stock = hello{credits: 384, table: entry{0x556677889900, 0xa0b, 2}, first: entry{0x7f0102030000, 0xc0d, 65536}}
+var librdmacmHello = hello{credits: 384, table: entry{0x556677889900, 0xa0b, 2}, first: entry{0x7f0102030000, 0xc0d, 65536}}
 
 func TestHelloBytes(t *testing.T) {
-	h, err := parseHello(unhex(t, stockBytes))
+	h, err := parseHello(unhex(t, librdmacmBytes))
 	require.NoError(t, err)
-	assert.Equal(t, stock, h)
+	assert.Equal(t, librdmacmHello, h)
 
 	h.ours, h.bigEndian = true, true
-	assert.Equal(t, unhex(t, "01 81"+stockBytes[5:]), h.bytes())
+	assert.Equal(t, unhex(t, "01 81"+librdmacmBytes[5:]), h.bytes())
 }
 
 func TestUnknownFlagsAndPaddingAreIgnored(t *testing.T) {
-	b := append(unhex(t, stockBytes), bytes.Repeat([]byte{0xee}, 156)...)
+	b := append(unhex(t, librdmacmBytes), bytes.Repeat([]byte{0xee}, 156)...)
 	b[1] = 0x7e
 	copy(b[4:8], "junk")
 	h, err := parseHello(b)
 	require.NoError(t, err)
-	assert.Equal(t, stock, h)
+	assert.Equal(t, librdmacmHello, h)
 }
 
 func TestBadHellos(t *testing.T) {
 	with := func(change func(*hello)) []byte {
-		h := stock
+		h := librdmacmHello
 		change(&h)
 		return h.bytes()
 	}
 	for want, b := range map[string][]byte{
 		"hello of 0 bytes":      nil,
-		"hello of 39 bytes":     stock.bytes()[:39],
-		"version 2":             unhex(t, "02"+stockBytes[2:]),
+		"hello of 39 bytes":     librdmacmHello.bytes()[:39],
+		"version 2":             unhex(t, "02"+librdmacmBytes[2:]),
 		"no credits":            with(func(h *hello) { h.credits = 0 }),
 		"table of 1 entries":    with(func(h *hello) { h.table.length = 1 }),
 		"table of 2 entries":    with(func(h *hello) { h.table.addr = math.MaxUint64 - 20 }),
@@ -73,16 +73,16 @@ func TestEntryAndMessageBytes(t *testing.T) {
 		true:  "00007f0102030000 00000c0d 00010000",
 	} {
 		b := make([]byte, entryLen)
-		stock.first.put(b, byteOrder(bigEndian))
+		librdmacmHello.first.put(b, byteOrder(bigEndian))
 		assert.Equal(t, unhex(t, want), b)
 	}
-	l := newLedger(stock)
+	l := newLedger(librdmacmHello)
 	l.taken = math.MaxUint16 - 27
 	assert.Equal(t, []message{0x80000064, 0xe0000000, 0xe0000002}, []message{l.grant(), msgDisconnect, msgShutdown})
 }
 
 func FuzzHello(f *testing.F) {
-	f.Add(unhex(f, stockBytes))
+	f.Add(unhex(f, librdmacmBytes))
 	f.Fuzz(func(t *testing.T, b []byte) {
 		h, err := parseHello(b)
 		if err != nil {
@@ -119,7 +119,7 @@ func FuzzMessages(f *testing.F) {
 		step(opGrant|385, entryLen, entry{4096, 7, 10}), step(msgShutdown, 0, entry{}), step(msgDisconnect, 0, entry{}),
 	}, nil))
 	f.Fuzz(func(t *testing.T, steps []byte) {
-		l, table, offered := newLedger(stock), make([]byte, tableSlots*entryLen), []entry{stock.first}
+		l, table, offered := newLedger(librdmacmHello), make([]byte, tableSlots*entryLen), []entry{librdmacmHello.first}
 		for ; len(steps) >= stepLen; steps = steps[stepLen:] {
 			m, written := message(binary.BigEndian.Uint32(steps)), binary.BigEndian.Uint32(steps[4:])
 			copy(table, bytes.Repeat(steps[8:][:entryLen], tableSlots))
@@ -132,7 +132,7 @@ func FuzzMessages(f *testing.F) {
 			}
 			require.LessOrEqual(t, l.received, l.advertised)
 			require.LessOrEqual(t, l.advertised, l.read+ringSize)
-			require.LessOrEqual(t, l.credits(), int(stock.credits))
+			require.LessOrEqual(t, l.credits(), int(librdmacmHello.credits))
 
 			l.read += uint64(min(l.unread(), int(binary.BigEndian.Uint16(steps[stepLen-4:]))))
 			if l.grantDue() {
@@ -154,7 +154,7 @@ func FuzzMessages(f *testing.F) {
 }
 
 func TestCreditIsEnforcedAcrossTheWrap(t *testing.T) {
-	l := newLedger(stock)
+	l := newLedger(librdmacmHello)
 	for range 3 << 16 {
 		require.NoError(t, l.receive(1, 1, nil))
 		l.read++
@@ -172,7 +172,7 @@ func TestCreditIsEnforcedAcrossTheWrap(t *testing.T) {
 }
 
 func TestUnreadBytesAreNeverAdvertised(t *testing.T) {
-	l := newLedger(stock)
+	l := newLedger(librdmacmHello)
 	l.advertise()
 	require.NoError(t, l.receive(halfSize, halfSize, nil))
 	require.NoError(t, l.receive(halfSize, halfSize, nil))
@@ -183,7 +183,7 @@ func TestUnreadBytesAreNeverAdvertised(t *testing.T) {
 
 // librdmacm adds in 32 bits, so its limit can have bit 16 set.
 func TestThePeersLimitWraps(t *testing.T) {
-	l := newLedger(stock)
+	l := newLedger(librdmacmHello)
 	l.sent, l.limit = math.MaxUint16-9, math.MaxUint16
 	require.NoError(t, l.receive(opGrant|(math.MaxUint16-9+384), 0, nil))
 	require.Equal(t, 384-8, l.credits())
