@@ -139,7 +139,7 @@ func TestDialsThatWaitForASilentHostFailTogether(t *testing.T) {
 	r.client.card.SetTiming(fake.Timing{Connect: 300 * time.Millisecond})
 	time.Sleep(50 * time.Millisecond) // for them to join
 
-	r.server.card.Cut()
+	r.server.card.LinkDown()
 	require.ErrorIs(t, <-results, syscall.ETIMEDOUT)
 	// A try that starts from now on outlasts the test, and one that started earlier fails by itself.
 	r.client.card.SetTiming(fake.Timing{Connect: 10 * testkit.Timeout})
@@ -155,7 +155,7 @@ func TestADialOnADeadPathHoldsUpNoOther(t *testing.T) {
 
 	from := netip.MustParseAddr("127.77.0.3")
 	lost := fakeSetup{card: ordinary}.node(t, r.network, from)
-	lost.card.Cut()
+	lost.card.LinkDown()
 	go func() {
 		d := Dialer{Transports: r.allowed, stack: lost.stack, LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(from, 0))}
 		_, _ = d.DialContext(t.Context(), "tcp", ln.Addr().String())

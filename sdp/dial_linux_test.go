@@ -111,8 +111,8 @@ func TestAPastDeadlineStopsEveryTransport(t *testing.T) {
 func TestTheSoonerOfDeadlineAndTimeoutEndsADial(t *testing.T) {
 	r := fakeSetup{card: ordinary}.rig(t, RDMA)
 	ln := r.listen(t)
-	r.server.card.Cut()
-	defer r.server.card.Mend()
+	r.server.card.LinkDown()
+	defer r.server.card.LinkUp()
 	const soon = 50 * time.Millisecond
 	for _, c := range []struct{ deadline, timeout time.Duration }{{soon, 0}, {soon, time.Hour}, {time.Hour, soon}} {
 		ctx, cancel := context.WithTimeout(t.Context(), testkit.Timeout)

@@ -108,8 +108,8 @@ func TestAShortDeadlineKeepsTimeForTCP(t *testing.T) {
 	r := fakeSetup{card: ordinary}.twoHosts(t)
 	ln := r.listen(t)
 	r.connect(t, ln, RDMA) // so that the dial would wait 5 s
-	r.server.card.Cut()
-	defer r.server.card.Mend()
+	r.server.card.LinkDown()
+	defer r.server.card.LinkUp()
 	d := r.dialer()
 	d.Timeout = 2 * time.Second
 	c, err := d.Dial("tcp", ln.Addr().String())
@@ -136,8 +136,8 @@ func TestRDMAAloneReportsTheRealError(t *testing.T) {
 	_, err = r.listenConfig().Listen(context.Background(), "tcp", "127.0.0.1:0")
 	require.ErrorContains(t, err, "use the address of the RDMA interface")
 
-	r.server.card.Cut()
-	defer r.server.card.Mend()
+	r.server.card.LinkDown()
+	defer r.server.card.LinkUp()
 	d.Timeout = 700 * time.Millisecond
 	start := time.Now()
 	_, err = d.Dial("tcp", ln.Addr().String())

@@ -158,13 +158,13 @@ func TestACutLinkFailsBusyAndIdleConnections(t *testing.T) {
 		require.NoError(t, conn.SetKeepAlive(false))
 	}
 
-	readErr, writeErr := streamUntil(t, c, s, r.server.card.Cut)
+	readErr, writeErr := streamUntil(t, c, s, r.server.card.LinkDown)
 	require.ErrorIs(t, readErr, syscall.ETIMEDOUT)
 	require.ErrorIs(t, writeErr, syscall.ETIMEDOUT)
 	_, err := quiet.Read(make([]byte, 1))
 	require.ErrorIs(t, err, syscall.ETIMEDOUT)
 
-	r.server.card.Mend()
+	r.server.card.LinkUp()
 	transfer(t, patient, other, 1000)
 }
 
@@ -174,8 +174,8 @@ func TestABlockedWriterLearnsOfACutLinkWithoutKeepAlive(t *testing.T) {
 	c, _ := r.pair(t)
 	require.NoError(t, c.SetKeepAlive(false))
 	fill(t, c, make([]byte, 1<<20), 256<<10)
-	r.server.card.Cut()
-	defer r.server.card.Mend()
+	r.server.card.LinkDown()
+	defer r.server.card.LinkUp()
 	require.NoError(t, c.SetWriteDeadline(time.Now().Add(testkit.Timeout)))
 	_, err := c.Write([]byte{1})
 	require.ErrorIs(t, err, syscall.ETIMEDOUT)
@@ -194,8 +194,8 @@ func TestKeepAliveGivesUpAfterItsProbes(t *testing.T) {
 	sent := r.client.card.Calls().Sent
 	testkit.Eventually(t, "two probes", func() bool { return r.client.card.Calls().Sent >= sent+2 })
 
-	r.server.card.Cut()
-	defer r.server.card.Mend()
+	r.server.card.LinkDown()
+	defer r.server.card.LinkUp()
 	_, err := c.Read(make([]byte, 1))
 	require.ErrorIs(t, err, syscall.ETIMEDOUT)
 	require.ErrorContains(t, err, "keepalive")

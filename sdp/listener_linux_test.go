@@ -145,7 +145,7 @@ func TestConnectionsAreSpreadOverWorkersAndVectors(t *testing.T) {
 	assert.Equal(t, map[string][]int{"fake0": {2, 2, 2}}, stats.Workers)
 	assert.Equal(t, map[int]int{0: 2, 1: 2, 2: 2}, r.server.card.Live().CQsByVector)
 	assert.EqualValues(t, 2<<20, stats.PinnedBudget)
-	assert.Equal(t, fake.Terms{TOS: 106, HasTOS: true, AckTimeout: 17, Retry: 6}, r.client.card.LastDial())
+	assert.Equal(t, fake.DialParams{TOS: 106, HasTOS: true, AckTimeout: 17, Retry: 6}, r.client.card.LastDial())
 }
 
 func TestEachInlineLimit(t *testing.T) {

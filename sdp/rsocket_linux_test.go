@@ -174,8 +174,8 @@ func TestRsocketKeepAliveFindsACutLink(t *testing.T) {
 	r := fakeSetup{card: ordinary}.rig(t, Rsocket)
 	c, _ := r.pair(t)
 	require.NoError(t, c.SetKeepAlivePeriod(time.Millisecond))
-	r.server.card.Cut()
-	defer r.server.card.Mend()
+	r.server.card.LinkDown()
+	defer r.server.card.LinkUp()
 	_, err := c.Read(make([]byte, 1))
 	require.ErrorIs(t, err, syscall.ETIMEDOUT)
 }

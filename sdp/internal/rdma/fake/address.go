@@ -26,7 +26,7 @@ func (i *id) Bind(addr netip.AddrPort, v6only bool) error {
 func (i *id) bind(addr netip.AddrPort, v6only bool) error {
 	h, ip := i.host, addr.Addr().Unmap()
 	owner := h.net.owners[canonical(ip)]
-	// Linux takes a loopback address for a wilddevice.
+	// Linux takes a loopback address for a wildcard.
 	anyAddr := owner == nil && (ip.IsUnspecified() || ip.IsLoopback())
 	switch {
 	case !ip.IsValid() || lacksScope(ip):

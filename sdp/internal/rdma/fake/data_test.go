@@ -95,7 +95,7 @@ func TestDataPath(t *testing.T) {
 	for o, want := range map[Options][]verbs.Status{{}: {verbs.StatusFlushed, verbs.StatusFlushed}, {WithholdFlush: true}: nil, {PurgeOnClose: true}: nil} {
 		run(t, "unsignalled sends are flushed", o, func(r *fixture) {
 			r.connect()
-			r.a.host.Cut()
+			r.a.host.LinkDown()
 			require.NoError(r, r.a.post(probe, probe))
 			require.NoError(r, r.a.id.Disconnect())
 			require.NoError(r, r.a.qp.Close())
@@ -128,16 +128,16 @@ func TestFaults(t *testing.T) {
 		run(t, "link down", o, func(r *fixture) {
 			r.connect()
 			r.b.receive(2)
-			r.b.host.Cut()
+			r.b.host.LinkDown()
 			r.a.send("late")
 			r.b.expectCompletions()
-			r.b.host.Mend()
+			r.b.host.LinkUp()
 			r.b.expectMessage("late")
 			sleep()
 			r.a.expectCompletions(verbs.StatusSuccess)
 
 			r.a.host.SetTiming(Timing{Send: time.Minute})
-			r.b.host.Cut()
+			r.b.host.LinkDown()
 			require.NoError(r, r.a.post(probe, probe))
 			time.Sleep(time.Minute - 1)
 			r.a.expectCompletions()

@@ -53,7 +53,7 @@ func (h *Host) AddDevice(name string, addrs ...netip.Addr) {
 
 // RemoveDevice takes a device away. Its ids get DeviceRemoval, its watcher gets
 // DeviceFatal, its queue pairs stop without a flush, and their peers see
-// Disconnected. Wilddevice listeners stay. It panics on an unknown name.
+// Disconnected. Wildcard listeners stay. It panics on an unknown name.
 func (h *Host) RemoveDevice(name string) {
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()
@@ -102,7 +102,7 @@ func (d *device) remove() {
 	for i := range h.ids {
 		for r := range i.unfetched {
 			if r.dev == d {
-				r.disdevice()
+				r.discard()
 			}
 		}
 	}

@@ -2,12 +2,12 @@ package fake
 
 import "github.com/sdpnet/sdpnet/verbs"
 
-// Cut takes the host's link down, even for connections to itself. Handshakes get no
+// LinkDown takes the host's link down, even for connections to itself. Handshakes get no
 // answer, and sends hang until they fail after [Timing.Send].
-func (h *Host) Cut() { h.setLinkDown(true, verbs.AsyncPortError) }
+func (h *Host) LinkDown() { h.setLinkDown(true, verbs.AsyncPortError) }
 
-// Mend brings the link up again. Operations that have not yet timed out continue.
-func (h *Host) Mend() { h.setLinkDown(false, verbs.AsyncPortActive) }
+// LinkUp brings the link up again. Operations that have not yet timed out continue.
+func (h *Host) LinkUp() { h.setLinkDown(false, verbs.AsyncPortActive) }
 
 func (h *Host) setLinkDown(linkDown bool, hint verbs.AsyncType) {
 	h.net.mu.Lock()

@@ -100,7 +100,7 @@ func (i *id) prepare(op string, params verbs.ConnParams, limit int) (err error) 
 	if i.private, err = i.host.padPrivateData(op, params.PrivateData, limit); err != nil {
 		return err
 	}
-	i.terms.Retry, i.terms.RNRRetry = params.Retry, params.RNRRetry
+	i.params.Retry, i.params.RNRRetry = params.Retry, params.RNRRetry
 	i.withQP(func(q *qp) { q.rnrRetryForever = params.RNRRetry == infiniteRNRRetry && !i.host.opts.IWARP })
 	return nil
 }
@@ -110,7 +110,7 @@ func (i *id) Connect(params verbs.ConnParams) error {
 		if err := i.prepare("Connect", params, maxConnectData); err != nil {
 			return err
 		}
-		i.host.lastDial = i.terms
+		i.host.lastDial = i.params
 		i.sendWithRetries(connecting, i.sendRequest, i.unreachable)
 		return nil
 	}, routeResolved)

@@ -131,11 +131,11 @@ func TestHandshake(t *testing.T) {
 		require.Equal(r, 78*time.Second, time.Since(start))
 	})
 	run(t, "a link that comes back", Options{}, func(r *fixture) {
-		r.a.host.Cut()
+		r.a.host.LinkDown()
 		r.a.dial(service, "")
 		sleep()
 		r.b.expectNoEvent()
-		r.a.host.Mend()
+		r.a.host.LinkUp()
 		r.b.takeRequest()
 	})
 	run(t, "no source device", Options{}, func(r *fixture) {
@@ -153,7 +153,7 @@ func TestHandshake(t *testing.T) {
 		require.NoError(r, r.b.id.SetAckTimeout(14))
 		require.NoError(r, r.b.id.Connect(verbs.ConnParams{Retry: 6}))
 		require.Equal(r, service.Addr(), r.b.takeRequest().ID.RemoteAddr().Addr())
-		require.Equal(r, Terms{AckTimeout: 14, Retry: 6}, r.b.host.LastDial())
+		require.Equal(r, DialParams{AckTimeout: 14, Retry: 6}, r.b.host.LastDial())
 	})
 	run(t, "the acceptor's data waits for the dialler", Options{}, func(r *fixture) {
 		r.accept(verbs.ConnParams{})

@@ -64,7 +64,7 @@ type Host struct {
 	pinned, maxPinned int64
 	pds, mrs          int
 	closedCalls       Calls // of closed QPs and CQs
-	lastDial          Terms
+	lastDial          DialParams
 	managers          set[*manager]
 	ids               set[*id]
 	qps               set[*qp]
@@ -167,14 +167,14 @@ func (h *Host) Calls() Calls {
 	return total
 }
 
-// Terms are the settings of one dial.
-type Terms struct {
+// DialParams are the settings of one dial.
+type DialParams struct {
 	TOS, AckTimeout, Retry, RNRRetry uint8
 	HasTOS                           bool
 }
 
-// LastDial returns the terms of the host's latest Connect.
-func (h *Host) LastDial() Terms {
+// LastDial returns the settings of the host's latest Connect.
+func (h *Host) LastDial() DialParams {
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()
 	return h.lastDial

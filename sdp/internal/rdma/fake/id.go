@@ -52,7 +52,7 @@ type id struct {
 	listener  *id      // the listener that got this request
 
 	peer    *id
-	terms   Terms
+	params  DialParams
 	private []byte      // of the request or reply that we are sending
 	timer   *time.Timer // retransmits that message
 }
@@ -117,7 +117,7 @@ func (i *id) SetTOS(tos uint8) error {
 		if i.listener == nil && i.state != listening && i.state != idle && i.state != bound && i.state != addrResolved && i.state != attemptFailed {
 			return i.host.violate(syscall.EINVAL, "SetTOS after ResolveRoute")
 		}
-		i.terms.TOS, i.terms.HasTOS = tos, true
+		i.params.TOS, i.params.HasTOS = tos, true
 		return nil
 	})
 }
@@ -127,7 +127,7 @@ func (i *id) SetAckTimeout(exponent uint8) error {
 		if exponent > 31 {
 			return i.host.violate(syscall.EINVAL, "ack timeout exponent %d has more than five bits", exponent)
 		}
-		i.terms.AckTimeout = exponent
+		i.params.AckTimeout = exponent
 		return nil
 	})
 }
@@ -161,12 +161,12 @@ func (i *id) destroy(next idState) {
 	i.enter(next)
 	i.unbind()
 	for r := range i.unfetched {
-		r.disdevice()
+		r.discard()
 	}
 }
 
-// disdevice destroys a request that was never fetched.
-func (i *id) disdevice() {
+// discard destroys a request that was never fetched.
+func (i *id) discard() {
 	delete(i.listener.unfetched, i)
 	i.destroy(closed)
 	i.dropEvents()

@@ -58,7 +58,7 @@ var refusals = []struct {
 		return a.post(probe)
 	}},
 	{"PostRecv after an error completion", Options{}, func(a, _ *end) error {
-		a.host.Cut()
+		a.host.LinkDown()
 		require.NoError(a.tb, a.post(probe))
 		sleep()
 		a.receive(1) // nobody can know yet
