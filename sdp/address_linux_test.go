@@ -29,8 +29,8 @@ func lastEphemeralPort(t *testing.T) (high int) {
 
 // dialFrom connects from a port, once its last user has let go of it, and closes
 // the client's end.
-func (r *rig) dialFrom(t *testing.T, ln net.Listener, from net.Addr) (server net.Conn) {
-	d := r.dialer()
+func (fx *fixture) dialFrom(t *testing.T, ln net.Listener, from net.Addr) (server net.Conn) {
+	d := fx.dialer()
 	d.LocalAddr = from
 	var c net.Conn
 	var err error
@@ -38,36 +38,36 @@ func (r *rig) dialFrom(t *testing.T, ln net.Listener, from net.Addr) (server net
 		c, err = d.Dial("tcp", ln.Addr().String())
 		return !errors.Is(err, syscall.EADDRINUSE) && !errors.Is(err, syscall.EADDRNOTAVAIL)
 	})
-	require.NoError(t, own(t, c, err, r.want).Close())
+	require.NoError(t, own(t, c, err, fx.want).Close())
 	server, err = ln.Accept()
-	return own(t, server, err, r.want)
+	return own(t, server, err, fx.want)
 }
 
 func TestAReusedPortGetsAnotherRemoteAddr(t *testing.T) {
-	eachFabricRig(t, func(t *testing.T, r *rig) {
-		ln := r.listen(t)
-		c, first := r.connect(t, ln, r.want)
+	eachRDMATransport(t, func(t *testing.T, fx *fixture) {
+		ln := fx.listen(t)
+		c, first := fx.connect(t, ln, fx.want)
 		require.NoError(t, c.Close())
 		seen := map[string]bool{first.RemoteAddr().String(): true}
 		for range 2 {
-			remote := r.dialFrom(t, ln, c.LocalAddr()).RemoteAddr()
+			remote := fx.dialFrom(t, ln, c.LocalAddr()).RemoteAddr()
 			require.NotContains(t, seen, remote.String())
 			assert.Equal(t, first.RemoteAddr().(*net.TCPAddr).IP, remote.(*net.TCPAddr).IP)
 			seen[remote.String()] = true
 		}
 		require.NoError(t, first.Close())
-		assert.Equal(t, c.LocalAddr().String(), r.dialFrom(t, ln, c.LocalAddr()).RemoteAddr().String())
+		assert.Equal(t, c.LocalAddr().String(), fx.dialFrom(t, ln, c.LocalAddr()).RemoteAddr().String())
 	})
 }
 
 func TestTransportsDoNotShareARemoteAddr(t *testing.T) {
-	r := fakeSetup{card: ordinary}.rig(t, RDMA)
-	ln := r.allowing(SharedMemory, RDMA).listen(t)
-	local := r.allowing(SharedMemory)
+	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
+	ln := fx.allowing(SharedMemory, RDMA).listen(t)
+	local := fx.allowing(SharedMemory)
 	local.want = SharedMemory
 	from := net.TCPAddrFromAddrPort(netip.AddrPortFrom(clientAddr, 0))
 	first := local.dialFrom(t, ln, from)
-	second := r.dialFrom(t, ln, first.RemoteAddr())
+	second := fx.dialFrom(t, ln, first.RemoteAddr())
 	assert.NotEqual(t, first.RemoteAddr().String(), second.RemoteAddr().String())
 }
 
@@ -76,44 +76,44 @@ func TestRDMASourcePortsLieAboveTCPs(t *testing.T) {
 	if high > math.MaxUint16-1000 {
 		t.Skip("this host's ephemeral range leaves too few ports above it")
 	}
-	eachFabricRig(t, func(t *testing.T, r *rig) {
-		ln := r.listen(t)
+	eachRDMATransport(t, func(t *testing.T, fx *fixture) {
+		ln := fx.listen(t)
 		next := func(port int) int { return high + 1 + (port-high)%(math.MaxUint16-high) }
-		c, _ := r.connect(t, ln, r.want)
+		c, _ := fx.connect(t, ln, fx.want)
 		port := portOf(c.LocalAddr())
 		require.Greater(t, port, high)
-		c, _ = r.connect(t, ln, r.want)
+		c, _ = fx.connect(t, ln, fx.want)
 		require.Equal(t, next(port), portOf(c.LocalAddr()))
 
 		// A port that is taken is passed over.
-		d := r.dialer()
+		d := fx.dialer()
 		d.LocalAddr = &net.TCPAddr{Port: next(next(port))}
 		c, err := d.Dial("tcp", ln.Addr().String())
-		own(t, c, err, r.want)
-		c, err = r.dialer().Dial("tcp", ln.Addr().String())
-		assert.Greater(t, portOf(own(t, c, err, r.want).LocalAddr()), high)
+		own(t, c, err, fx.want)
+		c, err = fx.dialer().Dial("tcp", ln.Addr().String())
+		assert.Greater(t, portOf(own(t, c, err, fx.want).LocalAddr()), high)
 		assert.NotEqual(t, portOf(d.LocalAddr), portOf(c.LocalAddr()))
 	})
 }
 
 func TestADialThatRacesWithCloseIsRefusedOrReset(t *testing.T) {
-	eachFabricRig(t, func(t *testing.T, r *rig) {
+	eachRDMATransport(t, func(t *testing.T, fx *fixture) {
 		// Close comes at any time within what a few dials take.
-		start, warm := time.Now(), r.listen(t)
+		start, warm := time.Now(), fx.listen(t)
 		const dials = 4
 		for range 2 * dials {
-			r.connect(t, warm, r.want)
+			fx.connect(t, warm, fx.want)
 		}
 		span := time.Since(start) / 2
 		for range 150 {
-			ln := r.listen(t)
+			ln := fx.listen(t)
 			var all sync.WaitGroup
 			for range dials {
 				all.Go(func() {
-					c, err := r.dialer().Dial("tcp", ln.Addr().String())
+					c, err := fx.dialer().Dial("tcp", ln.Addr().String())
 					if err == nil {
 						defer c.Close()
-						assert.Equal(t, r.want, TransportOf(c))
+						assert.Equal(t, fx.want, TransportOf(c))
 						assert.NoError(t, c.SetDeadline(time.Now().Add(testkit.Timeout)))
 						_, err = c.Read(make([]byte, 1))
 					}

@@ -21,12 +21,12 @@ import (
 )
 
 // fullListener returns a listener whose backlog has no room.
-func (r *rig) fullListener(t *testing.T) *Listener {
-	lc := r.listenConfig()
+func (fx *fixture) fullListener(t *testing.T) *Listener {
+	lc := fx.listenConfig()
 	lc.Backlog = 1
-	ln, d := r.listenWith(t, lc), r.dialer()
+	ln, d := fx.listenWith(t, lc), fx.dialer()
 	for dialled := 0; ; dialled++ {
-		if dialled == 2 { // one is queued and one is on offer to Accept; some transports take more
+		if dialled == 2 { // one is queued and one is held ready for Accept; some transports take more
 			d.Timeout = 50 * time.Millisecond
 		}
 		c, err := d.Dial("tcp", ln.Addr().String())
@@ -34,7 +34,7 @@ func (r *rig) fullListener(t *testing.T) *Listener {
 			require.ErrorIs(t, err, context.DeadlineExceeded)
 			return ln
 		}
-		own(t, c, err, r.want)
+		own(t, c, err, fx.want)
 	}
 }
 
@@ -68,12 +68,12 @@ func (m countedManager) NewID() (provider.ID, error) {
 }
 
 // startDials starts n dials, and returns a function that checks that all get in.
-func (r *rig) startDials(t *testing.T, ln net.Listener, n int) (acceptAll func()) {
+func (fx *fixture) startDials(t *testing.T, ln net.Listener, n int) (acceptAll func()) {
 	var dials sync.WaitGroup
 	for range n {
 		dials.Go(func() {
-			if c, err := r.dialer().DialContext(t.Context(), "tcp", ln.Addr().String()); assert.NoError(t, err) {
-				assert.Equal(t, r.want, TransportOf(c))
+			if c, err := fx.dialer().DialContext(t.Context(), "tcp", ln.Addr().String()); assert.NoError(t, err) {
+				assert.Equal(t, fx.want, TransportOf(c))
 				assert.NoError(t, c.Close())
 			}
 		})
@@ -95,14 +95,14 @@ func TestDialsThatWaitForRoomShareTheirTries(t *testing.T) {
 	const dials = 100
 	for _, want := range []Transport{RDMA, Rsocket} {
 		t.Run(want.String(), func(t *testing.T) {
-			r := fakeSetup{card: ordinary}.rig(t, want)
-			counter := &idCounter{Host: r.client.card}
-			r.client.useRDMA(counter, cm.Config{MaxPinned: 1 << 30, Account: unconfined{}})
-			ln := r.fullListener(t)
+			fx := fakeSetup{device: ordinary}.fixture(t, want)
+			counter := &idCounter{Host: fx.client.fake}
+			fx.client.useRDMA(counter, cm.Config{MaxPinned: 1 << 30, Account: unconfined{}})
+			ln := fx.fullListener(t)
 			before, start := counter.add(0), time.Now()
-			acceptAll := r.startDials(t, ln, dials)
+			acceptAll := fx.startDials(t, ln, dials)
 			time.Sleep(200 * time.Millisecond)
-			// Each may try once, and the head of the line once in its shortest pause.
+			// Each may try once, and the head of the queue once in its shortest pause.
 			assert.LessOrEqual(t, counter.add(0)-before, dials+int(time.Since(start)/(10*time.Millisecond)))
 			acceptAll()
 		})
@@ -110,56 +110,56 @@ func TestDialsThatWaitForRoomShareTheirTries(t *testing.T) {
 }
 
 func TestDialsThatWaitForRoomAllGetIn(t *testing.T) {
-	eachFastRig(t, func(t *testing.T, r *rig) {
-		acceptAll := r.startDials(t, r.fullListener(t), 10)
+	eachFastTransport(t, func(t *testing.T, fx *fixture) {
+		acceptAll := fx.startDials(t, fx.fullListener(t), 10)
 		time.Sleep(20 * time.Millisecond)
 		acceptAll()
 	})
 }
 
-// awaitLine returns once an RDMA dial is waiting for room at ln.
-func awaitLine(t *testing.T, ln net.Listener) {
+// awaitQueuedDial returns once an RDMA dial is waiting for room at ln.
+func awaitQueuedDial(t *testing.T, ln net.Listener) {
 	key := backlog.Key{Transport: settings.RDMA, Addr: addrPort(ln.Addr().(*net.TCPAddr))}
 	testkit.Eventually(t, "a line to form", func() bool { return backlog.RetrySoon(key) })
 }
 
 func TestDialsThatWaitForASilentHostFailTogether(t *testing.T) {
 	const dials = 10
-	r := fakeSetup{card: ordinary}.rig(t, RDMA)
-	ln, results := r.fullListener(t), make(chan error, dials)
+	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
+	ln, results := fx.fullListener(t), make(chan error, dials)
 	dial := func() {
-		_, err := r.dialer().DialContext(t.Context(), "tcp", ln.Addr().String())
+		_, err := fx.dialer().DialContext(t.Context(), "tcp", ln.Addr().String())
 		results <- err
 	}
 	go dial()
-	awaitLine(t, ln)
+	awaitQueuedDial(t, ln)
 	for range dials - 1 {
 		go dial()
 	}
-	r.client.card.SetTiming(fake.Timing{Connect: 300 * time.Millisecond})
-	time.Sleep(50 * time.Millisecond) // for them to join
+	fx.client.fake.SetTiming(fake.Timing{Connect: 300 * time.Millisecond})
+	time.Sleep(50 * time.Millisecond) // lets the other dials join the queue
 
-	r.server.card.LinkDown()
+	fx.server.fake.LinkDown()
 	require.ErrorIs(t, <-results, syscall.ETIMEDOUT)
 	// A try that starts from now on outlasts the test, and one that started earlier fails by itself.
-	r.client.card.SetTiming(fake.Timing{Connect: 10 * testkit.Timeout})
+	fx.client.fake.SetTiming(fake.Timing{Connect: 10 * testkit.Timeout})
 	const established = 2
-	testkit.Eventually(t, "all the others to try", func() bool { return r.client.card.Live().QPs+len(results) >= established+dials-1 })
+	testkit.Eventually(t, "all the others to try", func() bool { return fx.client.fake.Live().QPs+len(results) >= established+dials-1 })
 }
 
 func TestADialOnADeadPathHoldsUpNoOther(t *testing.T) {
-	r := fakeSetup{card: ordinary}.rig(t, RDMA)
-	ln := r.fullListener(t)
-	acceptAll := r.startDials(t, ln, 1)
-	awaitLine(t, ln)
+	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
+	ln := fx.fullListener(t)
+	acceptAll := fx.startDials(t, ln, 1)
+	awaitQueuedDial(t, ln)
 
 	from := netip.MustParseAddr("127.77.0.3")
-	lost := fakeSetup{card: ordinary}.node(t, r.network, from)
-	lost.card.LinkDown()
+	lost := fakeSetup{device: ordinary}.node(t, fx.network, from)
+	lost.fake.LinkDown()
 	go func() {
-		d := Dialer{Transports: r.allowed, stack: lost.stack, LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(from, 0))}
+		d := Dialer{Transports: fx.allowed, stack: lost.stack, LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(from, 0))}
 		_, _ = d.DialContext(t.Context(), "tcp", ln.Addr().String())
 	}()
-	testkit.Eventually(t, "the dial to try outside the line", func() bool { return lost.card.Live().QPs == 1 })
+	testkit.Eventually(t, "the dial to try outside the line", func() bool { return lost.fake.Live().QPs == 1 })
 	acceptAll()
 }

@@ -19,7 +19,7 @@ import (
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
-// A scripted peer drives a fake card by hand, and so can say anything.
+// A scripted peer drives a fake device by hand, and so can say anything.
 type scripted struct {
 	t       testing.TB
 	manager provider.Manager
@@ -38,8 +38,8 @@ func must[T any](t testing.TB) func(T, error) T {
 	}
 }
 
-func newScripted(t testing.TB, r *rig) *scripted {
-	host := r.network.AddHost(fake.Options{Inline: 4096, Unchecked: true}, scriptedAddr)
+func newScripted(t testing.TB, fx *fixture) *scripted {
+	host := fx.network.AddHost(fake.Options{Inline: 4096, Unchecked: true}, scriptedAddr)
 	t.Cleanup(host.Kill)
 	return &scripted{t: t, manager: must[provider.Manager](t)(host.Open())}
 }
@@ -96,11 +96,11 @@ func TestALyingPeerEndsOnlyItsOwnConnection(t *testing.T) {
 		"too long":          func(h *sdpwire.Header) []byte { h.Len += 1000; return make([]byte, 1000) },
 	} {
 		t.Run(want, func(t *testing.T) {
-			r := fakeSetup{card: ordinary}.rig(t, RDMA)
-			ln := r.listen(t)
-			goodClient, goodServer := r.connect(t, ln, RDMA)
+			fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
+			ln := fx.listen(t)
+			goodClient, goodServer := fx.connect(t, ln, RDMA)
 
-			p := newScripted(t, r)
+			p := newScripted(t, fx)
 			require.Equal(t, verbs.EventEstablished, p.dial(ln.l.bound, goodHello(sdpwire.KindHello).Bytes()).Type)
 			p.send(dataHeader(1, 4), []byte("true"))
 			h := dataHeader(2, 0)
@@ -114,15 +114,15 @@ func TestALyingPeerEndsOnlyItsOwnConnection(t *testing.T) {
 			require.ErrorContains(t, err, want)
 
 			transfer(t, goodClient, goodServer, 100<<10)
-			r.connect(t, ln, RDMA)
+			fx.connect(t, ln, RDMA)
 		})
 	}
 }
 
-func TestHellosThatAreTurnedDown(t *testing.T) {
-	r := fakeSetup{card: ordinary}.rig(t, RDMA)
-	ln := r.listen(t)
-	p := newScripted(t, r)
+func TestHellosThatAreRejected(t *testing.T) {
+	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
+	ln := fx.listen(t)
+	p := newScripted(t, fx)
 	future, probe, stingy := goodHello(sdpwire.KindHello), goodHello(sdpwire.KindHello), goodHello(sdpwire.KindHello)
 	future.Oldest, future.Newest, probe.Probe, stingy.Bufs = 2, 3, true, 1
 	for _, c := range []struct {
@@ -137,13 +137,13 @@ func TestHellosThatAreTurnedDown(t *testing.T) {
 		reason, _ := cm.ParseReject(answer.PrivateData)
 		assert.Equal(t, c.want, reason)
 	}
-	r.connect(t, ln, RDMA)
+	fx.connect(t, ln, RDMA)
 }
 
 func TestANewerDiallerIsServed(t *testing.T) {
-	r := fakeSetup{card: ordinary}.rig(t, RDMA)
-	ln := r.listen(t)
-	p := newScripted(t, r)
+	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
+	ln := fx.listen(t)
+	p := newScripted(t, fx)
 	hello := goodHello(sdpwire.KindHello)
 	hello.Newest, hello.Features = 7, 0xffffffff
 	reply, err := sdpwire.ParseHello(p.dial(ln.l.bound, hello.Bytes()).PrivateData, sdpwire.KindHelloAck)
@@ -170,11 +170,11 @@ func TestAListenerThatWeCannotUnderstandMeansTCP(t *testing.T) {
 		"rubbish":        func(id provider.ID) error { return id.Accept(verbs.ConnParams{PrivateData: testkit.Pattern(1, 100)}) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			r := fakeSetup{card: ordinary}.twoHosts(t)
+			fx := fakeSetup{device: ordinary}.twoHosts(t)
 			ln, err := net.Listen("tcp", scriptedAddr.String()+":0")
 			require.NoError(t, err)
 			defer ln.Close()
-			p := newScripted(t, r)
+			p := newScripted(t, fx)
 			id := must[provider.ID](t)(p.manager.NewID())
 			require.NoError(t, id.Bind(addrPort(ln.Addr().(*net.TCPAddr)), false))
 			require.NoError(t, id.Listen(1))
@@ -184,31 +184,31 @@ func TestAListenerThatWeCannotUnderstandMeansTCP(t *testing.T) {
 				p.makeQP(request.ID)
 				answered <- answer(request.ID)
 			}()
-			r.connect(t, ln, TCP)
+			fx.connect(t, ln, TCP)
 			require.NoError(t, <-answered)
-			assert.NotContains(t, r.client.stats().Fallbacks, "no-answer")
+			assert.NotContains(t, fx.client.stats().Fallbacks, "no-answer")
 		})
 	}
 }
 
 func TestStalledHandshakesAreBoundedAndTimeOut(t *testing.T) {
 	timeout := func(c *cm.Config) { c.HandshakeTimeout = time.Second }
-	r := fakeSetup{card: ordinary, tweak: timeout}.rig(t, RDMA)
-	lc := r.listenConfig()
+	fx := fakeSetup{device: ordinary, configure: timeout}.fixture(t, RDMA)
+	lc := fx.listenConfig()
 	lc.Backlog = 4
-	ln := r.listenWith(t, lc)
-	p := newScripted(t, r)
+	ln := fx.listenWith(t, lc)
+	p := newScripted(t, fx)
 	for range 3 {
 		require.Equal(t, verbs.EventEstablished, p.dial(ln.l.bound, goodHello(sdpwire.KindHello).Bytes()).Type)
 	}
-	r.connect(t, ln, RDMA)
+	fx.connect(t, ln, RDMA)
 	for range 200 {
 		p.dial(ln.l.bound, goodHello(sdpwire.KindHello).Bytes())
-		require.LessOrEqual(t, r.server.pinned(), int64(2*baseSlab))
-		if r.server.card.Live().QPs < 5 {
+		require.LessOrEqual(t, fx.server.pinned(), int64(2*baseSlab))
+		if fx.server.fake.Live().QPs < 5 {
 			break // the first ones have timed out already
 		}
 	}
-	r.connect(t, ln, RDMA) // which waits for a place, as a TCP dial would
-	testkit.Eventually(t, "the handshakes to time out", func() bool { return r.server.card.Live().QPs == 2 })
+	fx.connect(t, ln, RDMA) // which waits for a place, as a TCP dial would
+	testkit.Eventually(t, "the handshakes to time out", func() bool { return fx.server.fake.Live().QPs == 2 })
 }

@@ -35,11 +35,11 @@ func eachSockets(t *testing.T, test func(t *testing.T, s sockets)) {
 	t.Run("package net", func(t *testing.T) {
 		test(t, sockets{"127.0.0.1", TCP, new(net.ListenConfig).Listen, new(net.Dialer).DialContext})
 	})
-	onRig := func(t *testing.T, r *rig) {
-		test(t, sockets{r.host, r.want, r.listenConfig().Listen, r.dialer().DialContext})
+	onFixture := func(t *testing.T, fx *fixture) {
+		test(t, sockets{fx.host, fx.want, fx.listenConfig().Listen, fx.dialer().DialContext})
 	}
-	t.Run("tcp", func(t *testing.T) { onRig(t, localRig(TCP)) })
-	eachFastRig(t, onRig)
+	t.Run("tcp", func(t *testing.T) { onFixture(t, localFixture(TCP)) })
+	eachFastTransport(t, onFixture)
 }
 
 // open and pair leave closing to the caller, who may be in another bubble by then.
@@ -225,10 +225,10 @@ func TestHTTPInABubble(t *testing.T) {
 }
 
 func TestADialInABubbleEndsWithItsContext(t *testing.T) {
-	eachFastRig(t, func(t *testing.T, r *rig) {
-		ln := r.fullListener(t)
+	eachFastTransport(t, func(t *testing.T, fx *fixture) {
+		ln := fx.fullListener(t)
 		synctest.Test(t, func(t *testing.T) {
-			start, d := time.Now(), r.dialer()
+			start, d := time.Now(), fx.dialer()
 			d.Timeout = 20 * time.Millisecond
 			_, err := d.Dial("tcp", ln.Addr().String())
 			require.ErrorIs(t, err, context.DeadlineExceeded)

@@ -22,9 +22,9 @@ import (
 
 // serveStalled echoes on its first connection, and never reads the others. It
 // prints its address, and returns when the first connection ends.
-func serveStalled(t *testing.T, r *rig, cgroup string) {
+func serveStalled(t *testing.T, fx *fixture, cgroup string) {
 	require.NoError(t, os.WriteFile(filepath.Join(cgroup, "cgroup.procs"), []byte("0"), 0))
-	ln := r.allowing(r.want, TCP).listen(t)
+	ln := fx.allowing(fx.want, TCP).listen(t)
 	fmt.Println(ln.Addr())
 	first := must[net.Conn](t)(ln.Accept())
 	go func() {
@@ -45,9 +45,9 @@ func TestStalledReadersFitInAMemoryCgroup(t *testing.T) {
 	}
 	for want, conns := range map[Transport]int{RDMA: 1000, Rsocket: 200} {
 		t.Run(want.String(), func(t *testing.T) {
-			r := deviceRig(t, want, "SDP_TEST_ADDR")
+			fx := deviceFixture(t, want, "SDP_TEST_ADDR")
 			if cgroup := os.Getenv(variable); cgroup != "" {
-				serveStalled(t, r, cgroup)
+				serveStalled(t, fx, cgroup)
 			}
 			// This is what we may take beyond TCP's needs, with nothing for those.
 			limit := conns*32<<10 + 16<<20
@@ -64,15 +64,15 @@ func TestStalledReadersFitInAMemoryCgroup(t *testing.T) {
 				assert.NoError(t, server.Wait())
 			}()
 			address := strings.TrimSpace(must[string](t)(bufio.NewReader(out).ReadString('\n')))
-			c, err := r.dialer().Dial("tcp", address)
+			c, err := fx.dialer().Dial("tcp", address)
 			first := own(t, c, err, want)
 			defer first.Close()
 			require.NoError(t, first.SetDeadline(time.Time{}))
 
-			// An rdma connection must be had. An rsocket one may be turned down.
-			d := r.dialer()
+			// An rdma connection must be had. An rsocket one may be refused.
+			d := fx.dialer()
 			if want == Rsocket {
-				d = r.allowing(Rsocket, TCP).dialer()
+				d = fx.allowing(Rsocket, TCP).dialer()
 			}
 			var writers sync.WaitGroup
 			data := make([]byte, 256<<10)

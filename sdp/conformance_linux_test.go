@@ -19,14 +19,14 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
 )
 
-func (r *rig) conform(t *testing.T, differences map[string]string) {
+func (fx *fixture) conform(t *testing.T, differences map[string]string) {
 	conformance.Run(t, conformance.Network{
 		Listen: func(network, address string) (net.Listener, error) {
-			return r.listenConfig().Listen(context.Background(), network, address)
+			return fx.listenConfig().Listen(context.Background(), network, address)
 		},
-		Dial:        r.dialer().DialContext,
-		Host:        r.host,
-		Check:       func(t *testing.T, c net.Conn) { require.Equal(t, r.want.String(), TransportOf(c).String()) },
+		Dial:        fx.dialer().DialContext,
+		Host:        fx.host,
+		Check:       func(t *testing.T, c net.Conn) { require.Equal(t, fx.want.String(), TransportOf(c).String()) },
 		Slow:        testkit.InGuest(),
 		Differences: differences,
 	})
@@ -34,24 +34,24 @@ func (r *rig) conform(t *testing.T, differences map[string]string) {
 
 func TestConformanceTCP(t *testing.T) {
 	// The dialler tries everything, and the listener is on all but one.
-	r := localRig(TCP)
-	r.allowed = []Transport{TCP, RDMA}
-	r.conform(t, nil)
+	fx := localFixture(TCP)
+	fx.allowed = []Transport{TCP, RDMA}
+	fx.conform(t, nil)
 }
 
 func TestConformanceSharedMemory(t *testing.T) {
-	r := localRig(SharedMemory)
-	r.allowed = nil
-	r.conform(t, nil)
+	fx := localFixture(SharedMemory)
+	fx.allowed = nil
+	fx.conform(t, nil)
 }
 
-func TestConformanceFakeCard(t *testing.T) {
+func TestConformanceFake(t *testing.T) {
 	for name, f := range map[string]fakeSetup{
-		"ordinary":            {card: fake.Options{Inline: 236, Vectors: 2}},
-		"no inline, in 6 MiB": {card: fake.Options{Deferred: true, WithholdFlush: true, LateEstablished: true}, budget: 6 << 20},
-		"iWARP":               {card: fake.Options{IWARP: true, Inline: 48, Deferred: true, PurgeOnClose: true}},
+		"ordinary":            {device: fake.Options{Inline: 236, Vectors: 2}},
+		"no inline, in 6 MiB": {device: fake.Options{Deferred: true, WithholdFlush: true, LateEstablished: true}, budget: 6 << 20},
+		"iWARP":               {device: fake.Options{IWARP: true, Inline: 48, Deferred: true, PurgeOnClose: true}},
 	} {
-		t.Run(name, func(t *testing.T) { f.rig(t, RDMA).conform(t, nil) })
+		t.Run(name, func(t *testing.T) { f.fixture(t, RDMA).conform(t, nil) })
 	}
 }
 
@@ -59,13 +59,13 @@ func TestConformanceDevice(t *testing.T) { conformOnDevice(t, RDMA) }
 
 // conformOnDevice runs the suite, and checks that it leaves nothing in the kernel.
 func conformOnDevice(t *testing.T, want Transport) {
-	r := deviceRig(t, want, "SDP_TEST_ADDR")
-	ln := r.listen(t)
-	c, s := r.connect(t, ln, want)
+	fx := deviceFixture(t, want, "SDP_TEST_ADDR")
+	ln := fx.listen(t)
+	c, s := fx.connect(t, ln, want)
 	require.ElementsMatch(t, resourceKinds, slices.Collect(maps.Keys(kernelResources(t))), "rdma res show misses what is open")
 	require.NoError(t, errors.Join(c.Close(), s.Close(), ln.Close()))
 
-	r.conform(t, nil)
+	fx.conform(t, nil)
 	testkit.EventuallyNoError(t, func() error {
 		if left := kernelResources(t); len(left) > 0 {
 			return fmt.Errorf("rdma res show still has resources of this process: %v", left)

@@ -44,8 +44,8 @@ func tempFile(t *testing.T, content []byte) *os.File {
 }
 
 func TestFilesFillAndDrainTheTransportsOwnBuffers(t *testing.T) {
-	eachRig(t, func(t *testing.T, r *rig) {
-		c, s := r.pair(t)
+	eachFixture(t, func(t *testing.T, fx *fixture) {
+		c, s := fx.pair(t)
 		data := testkit.Pattern(6, 3<<20)
 		onLoan := func(side *side, bytes *int) func([]byte) {
 			return func(p []byte) {
@@ -76,8 +76,8 @@ func TestFilesFillAndDrainTheTransportsOwnBuffers(t *testing.T) {
 }
 
 func TestAStuckFileHoldsUpNeitherCloseNorDeadlines(t *testing.T) {
-	eachRig(t, func(t *testing.T, r *rig) {
-		c, s := r.pair(t)
+	eachFixture(t, func(t *testing.T, fx *fixture) {
+		c, s := fx.pair(t)
 		stuck, free, ended := make(chan struct{}), make(chan struct{}), make(chan error, 2)
 		stick := func(p []byte) {
 			if len(p) > 1 {
@@ -115,9 +115,9 @@ func TestAStuckFileHoldsUpNeitherCloseNorDeadlines(t *testing.T) {
 
 // Bytes go through a chain of relays that joins each kind of connection to each.
 func TestRelaysCarryEverythingAndHoldNothingWhenIdle(t *testing.T) {
-	r := fakeSetup{card: ordinary, tweak: tickEvery(50 * time.Millisecond)}.rig(t, RDMA)
+	fx := fakeSetup{device: ordinary, configure: tickEvery(50 * time.Millisecond)}.fixture(t, RDMA)
 	var first, last net.Conn
-	for _, hop := range []*rig{localRig(TCP), r, localRig(SharedMemory), localRig(TCP), localRig(SharedMemory), r, r, localRig(TCP)} {
+	for _, hop := range []*fixture{localFixture(TCP), fx, localFixture(SharedMemory), localFixture(TCP), localFixture(SharedMemory), fx, fx, localFixture(TCP)} {
 		c, s := hop.connect(t, hop.listen(t), hop.want)
 		if from := last; from == nil {
 			first = c
@@ -132,7 +132,7 @@ func TestRelaysCarryEverythingAndHoldNothingWhenIdle(t *testing.T) {
 	for _, size := range []int{1, 2, 8 << 20, 700} {
 		transfer(t, first, last, size)
 	}
-	testkit.Eventually(t, "idle relays to give memory back", func() bool { return r.server.pinned()+r.client.pinned() == 2*baseSlab })
+	testkit.Eventually(t, "idle relays to give memory back", func() bool { return fx.server.pinned()+fx.client.pinned() == 2*baseSlab })
 	require.NoError(t, first.Close())
 	_, err := last.Read(make([]byte, 1))
 	require.ErrorIs(t, err, io.EOF)
@@ -148,10 +148,10 @@ func (u upper) Read(p []byte) (int, error) {
 }
 
 func TestReadFromHonoursWrappersAndLimits(t *testing.T) {
-	r, plain := localRig(SharedMemory), localRig(TCP)
-	c, s := r.pair(t)
+	fx, plain := localFixture(SharedMemory), localFixture(TCP)
+	c, s := fx.pair(t)
 	tcpIn, tcpOut := plain.connect(t, plain.listen(t), TCP)
-	shmIn, shmOut := r.pair(t)
+	shmIn, shmOut := fx.pair(t)
 	for _, w := range []net.Conn{tcpIn, shmIn} {
 		_, err := io.WriteString(w, "abcdefghi")
 		require.NoError(t, err)

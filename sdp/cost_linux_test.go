@@ -53,9 +53,9 @@ func roundTrip(t testing.TB, c net.Conn, b []byte) {
 func TestSteadyTrafficAllocatesNothing(t *testing.T) {
 	for _, spin := range []string{"auto", "0"} {
 		t.Setenv("SDP_SPIN", spin)
-		eachRig(t, func(t *testing.T, r *rig) {
+		eachFixture(t, func(t *testing.T, fx *fixture) {
 			for _, size := range []int{64, 64 << 10} {
-				c, s := r.pair(t)
+				c, s := fx.pair(t)
 				echo(t, s, size)
 				b := make([]byte, size)
 				step := func() {
@@ -75,17 +75,17 @@ func TestSteadyTrafficAllocatesNothing(t *testing.T) {
 
 func total(c fake.Calls) int { return c.PostSend + c.PostRecv + c.Poll + c.Arm }
 
-func TestASmallWriteIsOneCallIntoTheCard(t *testing.T) {
-	r := fakeSetup{card: ordinary}.rig(t, RDMA)
-	c, s := r.pair(t)
+func TestASmallWriteIsOneVerbsCall(t *testing.T) {
+	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
+	c, s := fx.pair(t)
 	b := make([]byte, 64)
 	const rounds = 1000
-	start, single := r.client.card.Calls(), 0
+	start, single := fx.client.fake.Calls(), 0
 	for range rounds {
-		before := r.client.card.Calls()
+		before := fx.client.fake.Calls()
 		_, err := c.Write(b)
 		require.NoError(t, err)
-		after := r.client.card.Calls()
+		after := fx.client.fake.Calls()
 		require.Equal(t, before.Inline+1, after.Inline, "the write was not posted at once, and inline")
 		if total(after) == total(before)+1 {
 			single++
@@ -97,29 +97,29 @@ func TestASmallWriteIsOneCallIntoTheCard(t *testing.T) {
 		_, err = io.ReadFull(c, b)
 		require.NoError(t, err)
 	}
-	end := r.client.card.Calls()
+	end := fx.client.fake.Calls()
 	assert.Greater(t, single, rounds*9/10, "the rest are a worker's calls, which are counted too")
 	assert.Less(t, end.Sent-start.Sent, rounds*11/10, "credits should ride on the replies")
 	assert.Less(t, end.Signalled-start.Signalled, rounds/4)
 	assert.Less(t, end.PostRecv-start.PostRecv, rounds/2)
 }
 
-func TestWritesThatOutrunTheFabricAreJoined(t *testing.T) {
-	r := fakeSetup{card: ordinary}.rig(t, RDMA)
-	c, s := r.pair(t)
+func TestWritesThatOutrunTheNetworkAreJoined(t *testing.T) {
+	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
+	c, s := fx.pair(t)
 	testkit.Eventually(t, "large receives", func() bool {
 		transfer(t, c, s, 4<<20)
-		return r.server.pinned() > 1<<20
+		return fx.server.pinned() > 1<<20
 	})
-	r.server.card.Stop()
-	before, data := r.client.card.Calls(), testkit.Pattern(5, 1000*64)
+	fx.server.fake.Stop()
+	before, data := fx.client.fake.Calls(), testkit.Pattern(5, 1000*64)
 	for i := 0; i < len(data); i += 64 {
 		_, err := c.Write(data[i : i+64])
 		require.NoError(t, err)
 	}
-	assert.Less(t, total(r.client.card.Calls())-total(before), 100)
+	assert.Less(t, total(fx.client.fake.Calls())-total(before), 100)
 
-	r.server.card.Continue() // and the writer does nothing more
+	fx.server.fake.Continue() // and the writer does nothing more
 	got := make([]byte, len(data))
 	_, err := io.ReadFull(s, got)
 	require.NoError(t, err)
@@ -154,16 +154,16 @@ func lockShared(v reflect.Value, held map[*sync.Mutex]bool) {
 }
 
 func TestConnectionsShareNoLockOnTheDataPath(t *testing.T) {
-	eachRig(t, func(t *testing.T, r *rig) {
-		c, s := r.pair(t)
+	eachFixture(t, func(t *testing.T, fx *fixture) {
+		c, s := fx.pair(t)
 		echo(t, s, 64)
 		b := make([]byte, 64)
-		r.client.counters.mu.Lock()
-		defer r.client.counters.mu.Unlock()
-		r.client.log.mu.Lock()
-		defer r.client.log.mu.Unlock()
-		field := reflect.ValueOf(r.client.drivers[1]).Elem().FieldByName("manager")
-		if m := (*atomic.Pointer[cm.Manager])(field.Addr().UnsafePointer()).Load(); r.want == RDMA {
+		fx.client.counters.mu.Lock()
+		defer fx.client.counters.mu.Unlock()
+		fx.client.log.mu.Lock()
+		defer fx.client.log.mu.Unlock()
+		field := reflect.ValueOf(fx.client.drivers[1]).Elem().FieldByName("manager")
+		if m := (*atomic.Pointer[cm.Manager])(field.Addr().UnsafePointer()).Load(); fx.want == RDMA {
 			held := map[*sync.Mutex]bool{}
 			defer func() {
 				for mu := range held {
@@ -179,10 +179,10 @@ func TestConnectionsShareNoLockOnTheDataPath(t *testing.T) {
 	})
 }
 
-// bareCard returns a function that makes the calls into a fake card that one
+// bareVerbs returns a function that makes the calls into a fake device that one
 // message of a round trip takes, with no transport above them.
-func bareCard(b *testing.B, r *rig) func() {
-	p := newScripted(b, r)
+func bareVerbs(b *testing.B, fx *fixture) func() {
+	p := newScripted(b, fx)
 	ln := must[provider.ID](b)(p.manager.NewID())
 	address := netip.AddrPortFrom(scriptedAddr, 9)
 	require.NoError(b, ln.Bind(address, false))
@@ -215,13 +215,13 @@ func bareCard(b *testing.B, r *rig) func() {
 }
 
 // BenchmarkFakeCardOwnCPU times a 64-byte Write and its Read. For our own part
-// it takes off the time of the fake card alone, measured in turn with it.
+// it takes off the time of the fake device alone, measured in turn with it.
 func BenchmarkFakeCardOwnCPU(b *testing.B) {
-	r := fakeSetup{card: fake.Options{Inline: 236, Unchecked: true}}.rig(b, RDMA)
-	c, s := r.pair(b)
-	buf, bare := make([]byte, 64), bareCard(b, r)
+	fx := fakeSetup{device: fake.Options{Inline: 236, Unchecked: true}}.fixture(b, RDMA)
+	c, s := fx.pair(b)
+	buf, bare := make([]byte, 64), bareVerbs(b, fx)
 	const batch = 1000
-	var whole, cardAlone time.Duration
+	var whole, verbsAlone time.Duration
 	for b.Loop() {
 		start := time.Now()
 		for range batch {
@@ -237,8 +237,8 @@ func BenchmarkFakeCardOwnCPU(b *testing.B) {
 		for range batch {
 			bare()
 		}
-		whole, cardAlone = whole+middle.Sub(start), cardAlone+time.Since(middle)
+		whole, verbsAlone = whole+middle.Sub(start), verbsAlone+time.Since(middle)
 	}
 	b.ReportMetric(float64(whole)/float64(b.N*batch), "ns/op")
-	b.ReportMetric(float64(whole-cardAlone)/float64(b.N*batch), "own-ns/op")
+	b.ReportMetric(float64(whole-verbsAlone)/float64(b.N*batch), "own-ns/op")
 }

@@ -19,14 +19,14 @@ import (
 	"github.com/sdpnet/sdpnet/internal/testkit"
 )
 
-// eachRigAndTCP adds a dial that tries shared memory, and falls back.
-func eachRigAndTCP(t *testing.T, test func(t *testing.T, r *rig, ln *Listener)) {
-	eachRig(t, func(t *testing.T, r *rig) { test(t, r, r.listen(t)) })
+// eachFixtureAndTCP adds a dial that tries shared memory, and falls back.
+func eachFixtureAndTCP(t *testing.T, test func(t *testing.T, fx *fixture, ln *Listener)) {
+	eachFixture(t, func(t *testing.T, fx *fixture) { test(t, fx, fx.listen(t)) })
 	t.Run("tcp", func(t *testing.T) {
-		r := localRig(TCP)
-		ln := r.listen(t)
-		r.allowed = []Transport{SharedMemory, TCP}
-		test(t, r, ln)
+		fx := localFixture(TCP)
+		ln := fx.listen(t)
+		fx.allowed = []Transport{SharedMemory, TCP}
+		test(t, fx, ln)
 	})
 }
 
@@ -40,22 +40,22 @@ func unusedAddr(t *testing.T, host string) *net.TCPAddr {
 }
 
 func TestLocalAddrIsWhatBothEndsSee(t *testing.T) {
-	eachRigAndTCP(t, func(t *testing.T, r *rig, ln *Listener) {
+	eachFixtureAndTCP(t, func(t *testing.T, fx *fixture, ln *Listener) {
 		// Where there is a choice, source is not what the route would give.
-		routed, source := r.host, r.host
-		if r.client.card != nil {
+		routed, source := fx.host, fx.host
+		if fx.client.fake != nil {
 			routed, source = clientAddr.String(), "127.77.1.1"
-			r.client.card.AddDevice("fake1", netip.MustParseAddr(source))
-		} else if r.host == "127.0.0.1" {
+			fx.client.fake.AddDevice("fake1", netip.MustParseAddr(source))
+		} else if fx.host == "127.0.0.1" {
 			source = "127.0.0.9"
 		}
 		from := func(local *net.TCPAddr) *net.TCPAddr {
-			d := r.dialer()
+			d := fx.dialer()
 			d.LocalAddr = local
 			c, err := d.Dial("tcp", ln.Addr().String())
-			own(t, c, err, r.want)
+			own(t, c, err, fx.want)
 			s, err := ln.Accept()
-			transfer(t, c, own(t, s, err, r.want), 100)
+			transfer(t, c, own(t, s, err, fx.want), 100)
 			require.Equal(t, c.LocalAddr().String(), s.RemoteAddr().String())
 			return c.LocalAddr().(*net.TCPAddr)
 		}
@@ -73,9 +73,9 @@ func TestLocalAddrIsWhatBothEndsSee(t *testing.T) {
 }
 
 func TestABadLocalAddrFailsAsInPackageNet(t *testing.T) {
-	r := localRig(SharedMemory)
-	r.allowed = nil
-	ln := r.listen(t)
+	fx := localFixture(SharedMemory)
+	fx.allowed = nil
+	ln := fx.listen(t)
 	for name, local := range map[string]net.Addr{
 		"not TCP":        &net.UDPAddr{IP: net.IPv4(127, 0, 0, 1)},
 		"other family":   &net.TCPAddr{IP: net.IPv6loopback},
@@ -90,8 +90,8 @@ func TestABadLocalAddrFailsAsInPackageNet(t *testing.T) {
 }
 
 func TestAPastDeadlineStopsEveryTransport(t *testing.T) {
-	eachRigAndTCP(t, func(t *testing.T, r *rig, ln *Listener) {
-		d := r.dialer()
+	eachFixtureAndTCP(t, func(t *testing.T, fx *fixture, ln *Listener) {
+		d := fx.dialer()
 		d.Deadline = time.Now().Add(-time.Second)
 		_, want := (&net.Dialer{Deadline: d.Deadline}).Dial("tcp", ln.Addr().String())
 		require.Error(t, want)
@@ -104,20 +104,20 @@ func TestAPastDeadlineStopsEveryTransport(t *testing.T) {
 
 		d.Deadline = time.Now().Add(testkit.Timeout)
 		c, err := d.Dial("tcp", ln.Addr().String())
-		own(t, c, err, r.want)
+		own(t, c, err, fx.want)
 	})
 }
 
 func TestTheSoonerOfDeadlineAndTimeoutEndsADial(t *testing.T) {
-	r := fakeSetup{card: ordinary}.rig(t, RDMA)
-	ln := r.listen(t)
-	r.server.card.LinkDown()
-	defer r.server.card.LinkUp()
+	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
+	ln := fx.listen(t)
+	fx.server.fake.LinkDown()
+	defer fx.server.fake.LinkUp()
 	const soon = 50 * time.Millisecond
 	for _, c := range []struct{ deadline, timeout time.Duration }{{soon, 0}, {soon, time.Hour}, {time.Hour, soon}} {
 		ctx, cancel := context.WithTimeout(t.Context(), testkit.Timeout)
 		defer cancel()
-		start, d := time.Now(), r.dialer()
+		start, d := time.Now(), fx.dialer()
 		d.Deadline, d.Timeout = start.Add(c.deadline), c.timeout
 		_, err := d.DialContext(ctx, "tcp", ln.Addr().String())
 		require.ErrorIs(t, err, context.DeadlineExceeded, "%+v", c)
@@ -160,12 +160,12 @@ func resolverOf(name string, addr netip.Addr) *net.Resolver {
 }
 
 func TestResolverFindsTheHostForEveryTransport(t *testing.T) {
-	eachRigAndTCP(t, func(t *testing.T, r *rig, ln *Listener) {
+	eachFixtureAndTCP(t, func(t *testing.T, fx *fixture, ln *Listener) {
 		port := strconv.Itoa(ln.Addr().(*net.TCPAddr).Port)
-		d := r.dialer()
-		d.Resolver = resolverOf("server.test.", netip.MustParseAddr(r.host))
+		d := fx.dialer()
+		d.Resolver = resolverOf("server.test.", netip.MustParseAddr(fx.host))
 		c, err := d.Dial("tcp", "server.test.:"+port)
-		assert.Equal(t, ln.Addr().String(), own(t, c, err, r.want).RemoteAddr().String())
+		assert.Equal(t, ln.Addr().String(), own(t, c, err, fx.want).RemoteAddr().String())
 
 		_, err = d.Dial("tcp", "other.test.:"+port)
 		var lookup *net.DNSError
@@ -175,17 +175,17 @@ func TestResolverFindsTheHostForEveryTransport(t *testing.T) {
 }
 
 func TestControlContextGetsTheContextAndReplacesControl(t *testing.T) {
-	type verdictKey struct{}
-	eachRigAndTCP(t, func(t *testing.T, r *rig, ln *Listener) {
+	type resultKey struct{}
+	eachFixtureAndTCP(t, func(t *testing.T, fx *fixture, ln *Listener) {
 		var asked []string
-		d := r.dialer()
+		d := fx.dialer()
 		d.Control = func(string, string, syscall.RawConn) error { return syscall.ENOTTY }
 		d.ControlContext = func(ctx context.Context, network, address string, _ syscall.RawConn) error {
 			asked = append(asked, network+" "+address)
-			verdict, _ := ctx.Value(verdictKey{}).(error)
-			return verdict
+			result, _ := ctx.Value(resultKey{}).(error)
+			return result
 		}
-		forbidden := context.WithValue(t.Context(), verdictKey{}, syscall.EACCES)
+		forbidden := context.WithValue(t.Context(), resultKey{}, syscall.EACCES)
 		_, err := d.DialContext(forbidden, "tcp", ln.Addr().String())
 		require.ErrorIs(t, err, syscall.EACCES)
 		d.Control = nil
@@ -194,7 +194,7 @@ func TestControlContextGetsTheContextAndReplacesControl(t *testing.T) {
 		requireNoArrival(t, ln)
 
 		c, err := d.Dial("tcp", ln.Addr().String())
-		own(t, c, err, r.want)
+		own(t, c, err, fx.want)
 		each := "tcp4 " + ln.Addr().String()
 		assert.Equal(t, []string{each, each, each}, asked)
 	})

@@ -15,9 +15,9 @@ func TestAFloodStarvesNeitherItsWorkerNorNewConnections(t *testing.T) {
 	t.Setenv("SDP_SPIN", "0") // so that every wait depends on the worker
 	for _, want := range []Transport{RDMA, Rsocket} {
 		t.Run(want.String(), func(t *testing.T) {
-			r := fakeSetup{card: ordinary, tweak: func(c *cm.Config) { c.Workers = 1 }}.rig(t, want)
-			ln := r.listen(t)
-			source, sink := r.connect(t, ln, want)
+			fx := fakeSetup{device: ordinary, configure: func(c *cm.Config) { c.Workers = 1 }}.fixture(t, want)
+			ln := fx.listen(t)
+			source, sink := fx.connect(t, ln, want)
 			var flood sync.WaitGroup
 			defer flood.Wait()
 			defer source.Close()
@@ -31,13 +31,13 @@ func TestAFloodStarvesNeitherItsWorkerNorNewConnections(t *testing.T) {
 			})
 			testkit.Eventually(t, "the flood", func() bool { return sink.(*Conn).Stats().BytesRead > 1<<20 })
 			for range 3 {
-				c, s := r.connect(t, ln, want)
+				c, s := fx.connect(t, ln, want)
 				echo(t, s, 1)
 				for range 5 {
 					roundTrip(t, c, make([]byte, 1))
 				}
 			}
-			assert.Equal(t, []int{4}, r.server.stats().Workers["fake0"])
+			assert.Equal(t, []int{4}, fx.server.stats().Workers["fake0"])
 		})
 	}
 }

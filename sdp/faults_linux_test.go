@@ -17,20 +17,20 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
 )
 
-// eachCard runs a test on fake cards that deliver at once and later.
-func eachCard(t *testing.T, test func(t *testing.T, r *rig)) {
-	for name, card := range map[string]fake.Options{
+// eachFakeDevice runs a test on fake devices that deliver at once and later.
+func eachFakeDevice(t *testing.T, test func(t *testing.T, fx *fixture)) {
+	for name, device := range map[string]fake.Options{
 		"prompt":   ordinary,
 		"deferred": {Deferred: true, WithholdFlush: true},
 	} {
-		t.Run(name, func(t *testing.T) { test(t, fakeSetup{card: card}.rig(t, RDMA)) })
+		t.Run(name, func(t *testing.T) { test(t, fakeSetup{device: device}.fixture(t, RDMA)) })
 	}
 }
 
 func TestCloseNeedsNothingFromAStoppedPeer(t *testing.T) {
-	eachCard(t, func(t *testing.T, r *rig) {
-		c, s := r.pair(t)
-		r.server.card.Stop()
+	eachFakeDevice(t, func(t *testing.T, fx *fixture) {
+		c, s := fx.pair(t)
+		fx.server.fake.Stop()
 		data := testkit.Pattern(3, 64<<10)
 		for i := range 1024 {
 			_, err := c.Write(data[i : i+1])
@@ -40,9 +40,9 @@ func TestCloseNeedsNothingFromAStoppedPeer(t *testing.T) {
 		n, err := c.Write(data[1024:])
 		require.ErrorIs(t, err, os.ErrDeadlineExceeded)
 		require.NoError(t, c.Close())
-		r.client.card.Kill()
+		fx.client.fake.Kill()
 
-		r.server.card.Continue()
+		fx.server.fake.Continue()
 		got, err := io.ReadAll(s)
 		require.NoError(t, err)
 		require.Equal(t, data[:1024+n], got)
@@ -52,30 +52,30 @@ func TestCloseNeedsNothingFromAStoppedPeer(t *testing.T) {
 func TestTheHandshakesLastPacketIsLost(t *testing.T) {
 	t.Parallel()
 	for _, transport := range []Transport{RDMA, Rsocket} {
-		lossy := func(t *testing.T) *rig {
+		lossy := func(t *testing.T) *fixture {
 			soon := func(c *cm.Config) { c.HandshakeTimeout = 2 * time.Second }
-			r := fakeSetup{card: fake.Options{LateEstablished: true}, tweak: soon}.rig(t, transport)
-			r.server.card.SetTiming(fake.Timing{Send: testkit.Timeout, Resend: time.Hour})
-			return r
+			fx := fakeSetup{device: fake.Options{LateEstablished: true}, configure: soon}.fixture(t, transport)
+			fx.server.fake.SetTiming(fake.Timing{Send: testkit.Timeout, Resend: time.Hour})
+			return fx
 		}
 		t.Run(transport.String()+"/the kernel is told, but not at once", func(t *testing.T) {
 			t.Parallel()
-			r, start := lossy(t), time.Now()
-			c, s := r.pair(t)
-			testkit.Eventually(t, "Notify", func() bool { return r.server.card.Calls().Notify == 1 })
+			fx, start := lossy(t), time.Now()
+			c, s := fx.pair(t)
+			testkit.Eventually(t, "Notify", func() bool { return fx.server.fake.Calls().Notify == 1 })
 			require.GreaterOrEqual(t, time.Since(start), 2*time.Second)
 			transfer(t, s, c, 100_000)
 		})
 		t.Run(transport.String()+"/an abort is a reset, not a refusal", func(t *testing.T) {
-			r := lossy(t)
-			c, s := r.pair(t)
+			fx := lossy(t)
+			c, s := fx.pair(t)
 			transfer(t, s, c, 100_000)
-			r.server.card.Kill()
+			fx.server.fake.Kill()
 			_, err := c.Read(make([]byte, 1))
 			require.ErrorIs(t, err, syscall.ECONNRESET)
 		})
 		t.Run(transport.String()+"/a loan does not hide an abort", func(t *testing.T) {
-			c, s := fakeSetup{card: fake.Options{LateEstablished: true}}.rig(t, transport).pair(t)
+			c, s := fakeSetup{device: fake.Options{LateEstablished: true}}.fixture(t, transport).pair(t)
 			transfer(t, c, s, 1)
 			_, err := c.Write([]byte{1})
 			require.NoError(t, err)
@@ -133,9 +133,9 @@ func streamUntil(t *testing.T, c, s net.Conn, fault func()) (readErr, writeErr e
 }
 
 func TestAKilledPeerIsAResetNeverAnEnd(t *testing.T) {
-	eachCard(t, func(t *testing.T, r *rig) {
-		c, s := r.pair(t)
-		readErr, _ := streamUntil(t, c, s, r.client.card.Kill)
+	eachFakeDevice(t, func(t *testing.T, fx *fixture) {
+		c, s := fx.pair(t)
+		readErr, _ := streamUntil(t, c, s, fx.client.fake.Kill)
 		require.ErrorIs(t, readErr, syscall.ECONNRESET)
 		_, err := s.Read(make([]byte, 1))
 		require.ErrorIs(t, err, syscall.ECONNRESET)
@@ -144,38 +144,38 @@ func TestAKilledPeerIsAResetNeverAnEnd(t *testing.T) {
 	})
 }
 
-func TestACutLinkFailsBusyAndIdleConnections(t *testing.T) {
+func TestALinkFailureFailsBusyAndIdleConnections(t *testing.T) {
 	t.Parallel()
-	r := fakeSetup{card: ordinary}.rig(t, RDMA)
-	c, s := r.pair(t)
-	quiet, _ := r.pair(t)
-	patient, other := r.pair(t)
+	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
+	c, s := fx.pair(t)
+	quiet, _ := fx.pair(t)
+	unprobed, other := fx.pair(t)
 	for _, conn := range []*Conn{s, quiet} {
 		require.NoError(t, conn.SetKeepAliveConfig(net.KeepAliveConfig{Enable: true, Idle: time.Second}))
 	}
-	require.NoError(t, patient.SetKeepAlivePeriod(time.Second))
-	for _, conn := range []*Conn{c, patient, other} {
+	require.NoError(t, unprobed.SetKeepAlivePeriod(time.Second))
+	for _, conn := range []*Conn{c, unprobed, other} {
 		require.NoError(t, conn.SetKeepAlive(false))
 	}
 
-	readErr, writeErr := streamUntil(t, c, s, r.server.card.LinkDown)
+	readErr, writeErr := streamUntil(t, c, s, fx.server.fake.LinkDown)
 	require.ErrorIs(t, readErr, syscall.ETIMEDOUT)
 	require.ErrorIs(t, writeErr, syscall.ETIMEDOUT)
 	_, err := quiet.Read(make([]byte, 1))
 	require.ErrorIs(t, err, syscall.ETIMEDOUT)
 
-	r.server.card.LinkUp()
-	transfer(t, patient, other, 1000)
+	fx.server.fake.LinkUp()
+	transfer(t, unprobed, other, 1000)
 }
 
-func TestABlockedWriterLearnsOfACutLinkWithoutKeepAlive(t *testing.T) {
+func TestABlockedWriterLearnsOfALinkFailureWithoutKeepAlive(t *testing.T) {
 	t.Parallel()
-	r := fakeSetup{card: ordinary}.rig(t, RDMA)
-	c, _ := r.pair(t)
+	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
+	c, _ := fx.pair(t)
 	require.NoError(t, c.SetKeepAlive(false))
 	fill(t, c, make([]byte, 1<<20), 256<<10)
-	r.server.card.LinkDown()
-	defer r.server.card.LinkUp()
+	fx.server.fake.LinkDown()
+	defer fx.server.fake.LinkUp()
 	require.NoError(t, c.SetWriteDeadline(time.Now().Add(testkit.Timeout)))
 	_, err := c.Write([]byte{1})
 	require.ErrorIs(t, err, syscall.ETIMEDOUT)
@@ -183,44 +183,44 @@ func TestABlockedWriterLearnsOfACutLinkWithoutKeepAlive(t *testing.T) {
 
 func TestKeepAliveGivesUpAfterItsProbes(t *testing.T) {
 	t.Parallel()
-	r := fakeSetup{card: ordinary}.rig(t, RDMA)
-	r.client.card.SetTiming(fake.Timing{Send: time.Hour})
-	c, _ := r.pair(t)
+	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
+	fx.client.fake.SetTiming(fake.Timing{Send: time.Hour})
+	c, _ := fx.pair(t)
 	require.NoError(t, c.SetKeepAliveConfig(net.KeepAliveConfig{Enable: true, Idle: time.Second, Interval: time.Second, Count: 1}))
 
 	// A stopped process is not a dead host.
-	r.server.card.Stop()
-	defer r.server.card.Continue()
-	sent := r.client.card.Calls().Sent
-	testkit.Eventually(t, "two probes", func() bool { return r.client.card.Calls().Sent >= sent+2 })
+	fx.server.fake.Stop()
+	defer fx.server.fake.Continue()
+	sent := fx.client.fake.Calls().Sent
+	testkit.Eventually(t, "two probes", func() bool { return fx.client.fake.Calls().Sent >= sent+2 })
 
-	r.server.card.LinkDown()
-	defer r.server.card.LinkUp()
+	fx.server.fake.LinkDown()
+	defer fx.server.fake.LinkUp()
 	_, err := c.Read(make([]byte, 1))
 	require.ErrorIs(t, err, syscall.ETIMEDOUT)
 	require.ErrorContains(t, err, "keepalive")
 }
 
 func TestARemovedDeviceIsLetGoAndUsedAgain(t *testing.T) {
-	eachCard(t, func(t *testing.T, r *rig) {
-		bound := r.listen(t)
-		wildcard, err := r.listenConfig().Listen(context.Background(), "tcp4", ":0")
+	eachFakeDevice(t, func(t *testing.T, fx *fixture) {
+		bound := fx.listen(t)
+		wildcard, err := fx.listenConfig().Listen(context.Background(), "tcp4", ":0")
 		require.NoError(t, err)
 		defer wildcard.Close()
-		c, s := r.connect(t, bound, RDMA)
+		c, s := fx.connect(t, bound, RDMA)
 
-		readErr, writeErr := streamUntil(t, c, s, func() { r.server.card.RemoveDevice("fake0") })
+		readErr, writeErr := streamUntil(t, c, s, func() { fx.server.fake.RemoveDevice("fake0") })
 		require.ErrorContains(t, readErr, "fake0 was removed")
 		require.Error(t, writeErr)
 		testkit.Eventually(t, "only the wildcard listener to be left", func() bool {
-			return assert.ObjectsAreEqual(fake.Resources{IDs: 1, Managers: 1}, r.server.card.Live())
+			return assert.ObjectsAreEqual(fake.Resources{IDs: 1, Managers: 1}, fx.server.fake.Live())
 		})
 
-		r.server.card.RestoreDevice("fake0")
+		fx.server.fake.RestoreDevice("fake0")
 		for _, ln := range []net.Listener{bound, wildcard} {
 			address := &net.TCPAddr{IP: serverAddr.AsSlice(), Port: ln.Addr().(*net.TCPAddr).Port}
 			testkit.Eventually(t, "the listener to be back", func() bool {
-				c, err = r.dialer().Dial("tcp", address.String())
+				c, err = fx.dialer().Dial("tcp", address.String())
 				return err == nil
 			})
 			own(t, c, err, RDMA)

@@ -22,32 +22,32 @@ import (
 )
 
 // useOnce has one connection come and go on a new listener at host.
-func (r *rig) useOnce(t *testing.T, host string) net.Listener {
-	ln := must[net.Listener](t)(r.listenConfig().Listen(context.Background(), "tcp", net.JoinHostPort(host, "0")))
+func (fx *fixture) useOnce(t *testing.T, host string) net.Listener {
+	ln := must[net.Listener](t)(fx.listenConfig().Listen(context.Background(), "tcp", net.JoinHostPort(host, "0")))
 	t.Cleanup(func() { _ = ln.Close() })
-	c, err := r.dialer().Dial("tcp", net.JoinHostPort(r.host, strconv.Itoa(portOf(ln.Addr()))))
-	own(t, c, err, r.want)
+	c, err := fx.dialer().Dial("tcp", net.JoinHostPort(fx.host, strconv.Itoa(portOf(ln.Addr()))))
+	own(t, c, err, fx.want)
 	s, err := ln.Accept()
-	transfer(t, c, own(t, s, err, r.want), 1<<20)
+	transfer(t, c, own(t, s, err, fx.want), 1<<20)
 	closeAll(t, c, s)
 	return ln
 }
 
 func TestAWildcardListenerKeepsAnIDToHearOfRemoval(t *testing.T) {
 	t.Parallel()
-	r := fakeSetup{card: ordinary}.rig(t, RDMA)
+	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
 	idsAre := func(n int) {
 		testkit.Eventually(t, strconv.Itoa(n)+" ids and nothing else", func() bool {
-			return assert.ObjectsAreEqual(fake.Resources{IDs: n, Managers: 1}, r.server.card.Live())
+			return assert.ObjectsAreEqual(fake.Resources{IDs: n, Managers: 1}, fx.server.fake.Live())
 		})
 	}
-	r.useOnce(t, "")
+	fx.useOnce(t, "")
 	idsAre(2)
-	specific := r.listen(t) // whose own id hears
+	specific := fx.listen(t) // its own id hears of a removal, so it needs no other
 	idsAre(2)
 	closeAll(t, specific)
 	idsAre(2)
-	r.server.card.RemoveDevice("fake0")
+	fx.server.fake.RemoveDevice("fake0")
 	idsAre(1)
 }
 
@@ -66,9 +66,9 @@ func TestAnIdleRDMAServerDoesNotWake(t *testing.T) {
 	const variable = "SDP_TEST_ALONE"
 	for name, host := range map[string]string{"specific": os.Getenv("SDP_TEST_ADDR"), "wildcard": ""} {
 		t.Run(name, func(t *testing.T) {
-			r := deviceRig(t, RDMA, "SDP_TEST_ADDR")
+			fx := deviceFixture(t, RDMA, "SDP_TEST_ADDR")
 			if os.Getenv(variable) != "" {
-				r.useOnce(t, host)
+				fx.useOnce(t, host)
 				fmt.Println("idle")
 				time.Sleep(time.Hour)
 			}

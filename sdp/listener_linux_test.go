@@ -22,48 +22,48 @@ import (
 
 var threeTransports = []Transport{TCP, SharedMemory, RDMA}
 
-// requireTurnedAway checks that a dial is refused, or its connection reset.
-func requireTurnedAway(t *testing.T, r *rig, ln net.Listener) {
+// requireRefusedOrReset checks that a dial is refused, or its connection reset.
+func requireRefusedOrReset(t *testing.T, fx *fixture, ln net.Listener) {
 	t.Helper()
-	c, err := r.dialer().Dial("tcp", ln.Addr().String())
+	c, err := fx.dialer().Dial("tcp", ln.Addr().String())
 	if err == nil {
-		_, err = own(t, c, err, r.allowed[0]).Read(make([]byte, 1))
+		_, err = own(t, c, err, fx.allowed[0]).Read(make([]byte, 1))
 	}
 	var errno syscall.Errno
 	require.ErrorAs(t, err, &errno)
 	require.Contains(t, []syscall.Errno{syscall.ECONNREFUSED, syscall.ECONNRESET}, errno)
 }
 
-func TestMaxConnsCoversEveryTransport(t *testing.T) {
-	r := fakeSetup{card: ordinary}.rig(t, RDMA)
-	ln := r.listenWith(t, &ListenConfig{MaxConns: 3, stack: r.server.stack})
+func TestMaxConnsAppliesToEveryTransport(t *testing.T) {
+	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
+	ln := fx.listenWith(t, &ListenConfig{MaxConns: 3, stack: fx.server.stack})
 	accepted := map[Transport]net.Conn{}
 	for _, transport := range threeTransports {
-		r.allowed = []Transport{transport}
-		_, accepted[transport] = r.connect(t, ln, transport)
+		fx.allowed = []Transport{transport}
+		_, accepted[transport] = fx.connect(t, ln, transport)
 	}
 	for i, leaving := range threeTransports {
 		for _, transport := range threeTransports {
-			r.allowed = []Transport{transport}
-			requireTurnedAway(t, r, ln)
+			fx.allowed = []Transport{transport}
+			requireRefusedOrReset(t, fx, ln)
 		}
 		require.NoError(t, accepted[leaving].Close())
 		coming := threeTransports[(i+1)%3]
-		r.allowed = []Transport{coming}
-		r.connect(t, ln, coming)
+		fx.allowed = []Transport{coming}
+		fx.connect(t, ln, coming)
 	}
 }
 
-func TestATransportThatIsNotAllowedIsTurnedAway(t *testing.T) {
-	r := fakeSetup{card: ordinary}.rig(t, RDMA)
+func TestATransportThatIsNotAllowedIsRefused(t *testing.T) {
+	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
 	for _, allowed := range threeTransports {
-		r.allowed = []Transport{allowed}
-		ln := r.listen(t)
+		fx.allowed = []Transport{allowed}
+		ln := fx.listen(t)
 		_, err := net.Listen("tcp", ln.Addr().String())
 		require.ErrorIs(t, err, syscall.EADDRINUSE, "TCP must hold the port")
 		for _, transport := range threeTransports {
-			if r.allowed = []Transport{transport}; transport != allowed {
-				requireTurnedAway(t, r, ln)
+			if fx.allowed = []Transport{transport}; transport != allowed {
+				requireRefusedOrReset(t, fx, ln)
 			}
 		}
 		requireNoArrival(t, ln)
@@ -71,12 +71,12 @@ func TestATransportThatIsNotAllowedIsTurnedAway(t *testing.T) {
 }
 
 func TestAFullBacklogMakesADialWait(t *testing.T) {
-	r := fakeSetup{card: ordinary}.rig(t, RDMA)
-	lc := r.listenConfig()
+	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
+	lc := fx.listenConfig()
 	lc.Backlog = 2
-	ln := r.listenWith(t, lc)
-	d := r.dialer()
-	for range 3 { // one more is on offer to Accept
+	ln := fx.listenWith(t, lc)
+	d := fx.dialer()
+	for range 3 { // one more is held ready for Accept
 		c, err := d.Dial("tcp", ln.Addr().String())
 		own(t, c, err, RDMA)
 	}
@@ -86,18 +86,18 @@ func TestAFullBacklogMakesADialWait(t *testing.T) {
 
 	s, err := ln.Accept()
 	own(t, s, err, RDMA)
-	c, err := r.dialer().Dial("tcp", ln.Addr().String())
+	c, err := fx.dialer().Dial("tcp", ln.Addr().String())
 	own(t, c, err, RDMA)
 }
 
 func TestAcceptTakesTheTransportsInTurn(t *testing.T) {
-	r := fakeSetup{card: ordinary}.rig(t, RDMA)
-	ln := r.listenWith(t, &ListenConfig{stack: r.server.stack})
+	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
+	ln := fx.listenWith(t, &ListenConfig{stack: fx.server.stack})
 	const each = 100
 	for _, transport := range threeTransports {
-		r.allowed = []Transport{transport}
+		fx.allowed = []Transport{transport}
 		for range each {
-			c, err := r.dialer().Dial("tcp", ln.Addr().String())
+			c, err := fx.dialer().Dial("tcp", ln.Addr().String())
 			own(t, c, err, transport)
 		}
 	}
@@ -115,17 +115,17 @@ func TestAcceptTakesTheTransportsInTurn(t *testing.T) {
 }
 
 func TestAListenerServesOnlyItsAddress(t *testing.T) {
-	r := fakeSetup{card: ordinary}.rig(t, RDMA)
+	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
 	other := serverAddr.Next().Next()
-	r.server.card.AddDevice("fake1", other)
+	fx.server.fake.AddDevice("fake1", other)
 	for _, c := range []struct{ network, host string }{{"tcp", "127.0.0.1"}, {"tcp", other.String()}, {"tcp6", "::"}} {
-		ln, err := (&ListenConfig{stack: r.server.stack}).Listen(context.Background(), c.network, net.JoinHostPort(c.host, "0"))
+		ln, err := (&ListenConfig{stack: fx.server.stack}).Listen(context.Background(), c.network, net.JoinHostPort(c.host, "0"))
 		require.NoError(t, err)
 		defer ln.Close()
-		address := net.JoinHostPort(r.host, strconv.Itoa(ln.Addr().(*net.TCPAddr).Port))
+		address := net.JoinHostPort(fx.host, strconv.Itoa(ln.Addr().(*net.TCPAddr).Port))
 		for _, transport := range threeTransports {
-			r.allowed = []Transport{transport}
-			_, err := r.dialer().Dial("tcp", address)
+			fx.allowed = []Transport{transport}
+			_, err := fx.dialer().Dial("tcp", address)
 			require.ErrorIs(t, err, syscall.ECONNREFUSED, "%v to a listener on %v", transport, c)
 		}
 	}
@@ -136,22 +136,22 @@ func TestConnectionsAreSpreadOverWorkersAndVectors(t *testing.T) {
 	t.Setenv("SDP_TOS", "0x6A")
 	t.Setenv("SDP_MAX_PINNED", "2 mb")
 	fromEnv := func(c *cm.Config) { *c = cm.Config{} }
-	r := fakeSetup{card: fake.Options{Vectors: 4}, tweak: fromEnv}.rig(t, RDMA)
-	ln := r.listen(t)
+	fx := fakeSetup{device: fake.Options{Vectors: 4}, configure: fromEnv}.fixture(t, RDMA)
+	ln := fx.listen(t)
 	for range 6 {
-		r.connect(t, ln, RDMA)
+		fx.connect(t, ln, RDMA)
 	}
-	stats := r.server.stats()
+	stats := fx.server.stats()
 	assert.Equal(t, map[string][]int{"fake0": {2, 2, 2}}, stats.Workers)
-	assert.Equal(t, map[int]int{0: 2, 1: 2, 2: 2}, r.server.card.Live().CQsByVector)
+	assert.Equal(t, map[int]int{0: 2, 1: 2, 2: 2}, fx.server.fake.Live().CQsByVector)
 	assert.EqualValues(t, 2<<20, stats.PinnedBudget)
-	assert.Equal(t, fake.DialParams{TOS: 106, HasTOS: true, AckTimeout: 17, Retry: 6}, r.client.card.LastDial())
+	assert.Equal(t, fake.DialParams{TOS: 106, HasTOS: true, AckTimeout: 17, Retry: 6}, fx.client.fake.LastDial())
 }
 
 func TestEachInlineLimit(t *testing.T) {
 	for _, inline := range []int{0, 16, 32, 48, 96, 101, 216, 236, 512} {
-		r := fakeSetup{card: fake.Options{Inline: inline}}.rig(t, RDMA)
-		c, s := r.pair(t)
+		fx := fakeSetup{device: fake.Options{Inline: inline}}.fixture(t, RDMA)
+		c, s := fx.pair(t)
 		for size := 1; size < 520; size++ {
 			data, got := testkit.Pattern(size, size), make([]byte, size)
 			_, err := c.Write(data)
@@ -160,12 +160,12 @@ func TestEachInlineLimit(t *testing.T) {
 			require.NoError(t, err)
 			require.Equal(t, data, got)
 		}
-		assert.Equal(t, inline >= 32, r.client.card.Calls().Inline > 0)
+		assert.Equal(t, inline >= 32, fx.client.fake.Calls().Inline > 0)
 	}
 }
 
 func TestALinkLocalAddressKeepsItsZone(t *testing.T) {
-	r := deviceRig(t, RDMA, "SDP_TEST_ADDR")
+	fx := deviceFixture(t, RDMA, "SDP_TEST_ADDR")
 	devices, err := verbs.Devices()
 	require.NoError(t, err)
 	iface, err := net.InterfaceByName(devices[0].Ports[0].Interface)
@@ -174,34 +174,34 @@ func TestALinkLocalAddressKeepsItsZone(t *testing.T) {
 	require.NoError(t, err)
 	i := slices.IndexFunc(addrs, func(a net.Addr) bool { return a.(*net.IPNet).IP.IsLinkLocalUnicast() })
 	require.GreaterOrEqual(t, i, 0, "%s has no link-local address", iface.Name)
-	r.host, r.allowed = addrs[i].(*net.IPNet).IP.String()+"%"+iface.Name, nil
+	fx.host, fx.allowed = addrs[i].(*net.IPNet).IP.String()+"%"+iface.Name, nil
 
 	var ln net.Listener
 	testkit.Eventually(t, "the address to pass duplicate detection", func() bool {
-		ln, err = Listen("tcp", net.JoinHostPort(r.host, "0"))
+		ln, err = Listen("tcp", net.JoinHostPort(fx.host, "0"))
 		return err == nil
 	})
 	defer ln.Close()
 	for _, transport := range threeTransports {
 		require.NoError(t, ln.(*Listener).TransportErr(transport))
 	}
-	c, err := Dial("tcp", net.JoinHostPort(r.host, strconv.Itoa(ln.Addr().(*net.TCPAddr).Port)))
+	c, err := Dial("tcp", net.JoinHostPort(fx.host, strconv.Itoa(ln.Addr().(*net.TCPAddr).Port)))
 	own(t, c, err, SharedMemory)
 }
 
 func TestWhatControlForbidsNoTransportAllows(t *testing.T) {
-	r := fakeSetup{card: ordinary}.rig(t, RDMA)
-	r.host = "::"
+	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
+	fx.host = "::"
 	listen := func(set func(fd int) error) *Listener {
-		return r.listenWith(t, &ListenConfig{stack: r.server.stack, Control: func(_, _ string, raw syscall.RawConn) (err error) {
+		return fx.listenWith(t, &ListenConfig{stack: fx.server.stack, Control: func(_, _ string, raw syscall.RawConn) (err error) {
 			require.NoError(t, raw.Control(func(fd uintptr) { err = set(int(fd)) }))
 			return err
 		}})
 	}
 	ln := listen(func(fd int) error { return syscall.SetsockoptInt(fd, syscall.IPPROTO_IPV6, syscall.IPV6_V6ONLY, 1) })
 	for _, transport := range threeTransports {
-		r.allowed = []Transport{transport}
-		_, err := r.dialer().Dial("tcp", netip.AddrPortFrom(serverAddr, ln.l.bound.Port()).String())
+		fx.allowed = []Transport{transport}
+		_, err := fx.dialer().Dial("tcp", netip.AddrPortFrom(serverAddr, ln.l.bound.Port()).String())
 		require.ErrorIs(t, err, syscall.ECONNREFUSED, transport)
 	}
 

@@ -22,30 +22,30 @@ func tickEvery(d time.Duration) func(*cm.Config) {
 	return func(c *cm.Config) { c.MemoryTick = d }
 }
 
-func (n node) pinned() int64 { return n.card.Live().Pinned }
+func (n node) pinned() int64 { return n.fake.Live().Pinned }
 
 func TestPinnedMemoryFollowsTraffic(t *testing.T) {
-	r := fakeSetup{card: ordinary, budget: 6 << 20, tweak: tickEvery(100 * time.Millisecond)}.rig(t, RDMA)
-	c, s := r.pair(t)
+	fx := fakeSetup{device: ordinary, budget: 6 << 20, configure: tickEvery(100 * time.Millisecond)}.fixture(t, RDMA)
+	c, s := fx.pair(t)
 	for range 100 {
 		transfer(t, c, s, 64)
 		transfer(t, s, c, 400)
 	}
-	require.EqualValues(t, baseSlab, r.server.pinned(), "small messages need no growth")
+	require.EqualValues(t, baseSlab, fx.server.pinned(), "small messages need no growth")
 
 	for range 2 {
 		testkit.Eventually(t, "a window of 1 MiB", func() bool {
 			transfer(t, c, s, 4<<20)
-			return r.server.pinned() >= baseSlab+18*64<<10
+			return fx.server.pinned() >= baseSlab+18*64<<10
 		})
 		testkit.Eventually(t, "memory to come back", func() bool {
 			transfer(t, c, s, 1) // a trickle must not keep it
-			return r.server.pinned() == baseSlab && r.client.pinned() == baseSlab
+			return fx.server.pinned() == baseSlab && fx.client.pinned() == baseSlab
 		})
 	}
 	transfer(t, c, s, 4<<20)
-	testkit.Eventually(t, "an idle connection to shrink", func() bool { return r.server.pinned()+r.client.pinned() == 2*baseSlab })
-	assert.EqualValues(t, baseSlab, r.server.stats().PinnedBytes)
+	testkit.Eventually(t, "an idle connection to shrink", func() bool { return fx.server.pinned()+fx.client.pinned() == 2*baseSlab })
+	assert.EqualValues(t, baseSlab, fx.server.stats().PinnedBytes)
 }
 
 // fill writes until the peer has taken want bytes and takes no more.
@@ -60,17 +60,17 @@ func fill(t *testing.T, c net.Conn, data []byte, want int) {
 }
 
 func TestAStalledReaderPinsNothingExtra(t *testing.T) {
-	r := fakeSetup{card: ordinary}.rig(t, RDMA)
-	c, s := r.pair(t)
+	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
+	c, s := fx.pair(t)
 	data := testkit.Pattern(1, 2<<20)
 	fill(t, c, data, 256<<10)
-	assert.EqualValues(t, baseSlab, r.server.pinned())
+	assert.EqualValues(t, baseSlab, fx.server.pinned())
 	assert.Positive(t, c.Stats().CreditStalls)
 
 	require.NoError(t, s.SetReadBuffer(1<<20))
 	require.NoError(t, c.SetWriteDeadline(time.Time{}))
 	fill(t, c, data[256<<10:], 768<<10)
-	assert.EqualValues(t, baseSlab, r.server.pinned())
+	assert.EqualValues(t, baseSlab, fx.server.pinned())
 
 	require.NoError(t, c.Close())
 	got, err := io.ReadAll(s)
@@ -80,22 +80,22 @@ func TestAStalledReaderPinsNothingExtra(t *testing.T) {
 
 func TestNewConnectionsCallMemoryBack(t *testing.T) {
 	const budget = 3 << 20
-	r := fakeSetup{card: ordinary, budget: budget, tweak: tickEvery(time.Hour)}.twoHosts(t)
-	ln := r.listen(t)
-	c, s := r.connect(t, ln, RDMA)
+	fx := fakeSetup{device: ordinary, budget: budget, configure: tickEvery(time.Hour)}.twoHosts(t)
+	ln := fx.listen(t)
+	c, s := fx.connect(t, ln, RDMA)
 	transfer(t, c, s, 8<<20)
 	transfer(t, s, c, 8<<20)
-	require.Greater(t, r.server.pinned(), int64(1<<20))
+	require.Greater(t, fx.server.pinned(), int64(1<<20))
 
 	var last net.Conn
 	for range budget/(8<<10) - 1 {
-		last, _ = r.connect(t, ln, RDMA)
+		last, _ = fx.connect(t, ln, RDMA)
 	}
-	r.connect(t, ln, TCP)
-	assert.Equal(t, map[string]uint64{"no-memory": 1}, r.client.stats().Fallbacks)
+	fx.connect(t, ln, TCP)
+	assert.Equal(t, map[string]uint64{"no-memory": 1}, fx.client.stats().Fallbacks)
 	transfer(t, c, s, 1<<20) // slower, but it works
 
-	d := r.dialer()
+	d := fx.dialer()
 	d.Transports = []Transport{RDMA}
 	_, err := d.Dial("tcp", ln.Addr().String())
 	require.ErrorIs(t, err, syscall.ENOMEM)
@@ -109,25 +109,25 @@ func TestNewConnectionsCallMemoryBack(t *testing.T) {
 }
 
 func TestBusyConnectionsShareALockedMemoryLimit(t *testing.T) {
-	card := ordinary
-	card.MaxPinned, card.Deferred = 512<<10, true // far less than the budget
-	r := fakeSetup{card: card, tweak: tickEvery(20 * time.Millisecond)}.rig(t, RDMA)
-	ln := r.listen(t)
+	device := ordinary
+	device.MaxPinned, device.Deferred = 512<<10, true // far less than the budget
+	fx := fakeSetup{device: device, configure: tickEvery(20 * time.Millisecond)}.fixture(t, RDMA)
+	ln := fx.listen(t)
 	var wg sync.WaitGroup
 	for range 12 {
-		c, s := r.connect(t, ln, RDMA)
+		c, s := fx.connect(t, ln, RDMA)
 		wg.Go(func() { transfer(t, c, s, 2<<20) })
 		wg.Go(func() { transfer(t, s, c, 2<<20) })
 	}
 	wg.Wait()
-	assert.Positive(t, r.server.stats().Transports[RDMA].MemoryStalls)
+	assert.Positive(t, fx.server.stats().Transports[RDMA].MemoryStalls)
 }
 
 // The reader holds bounce buffers, but the peer needs them back in order to send
 // the credits that the other direction runs on.
 func TestASlowReaderDoesNotHoldUpTheOtherDirection(t *testing.T) {
-	eachRig(t, func(t *testing.T, r *rig) {
-		c, s := r.pair(t)
+	eachFixture(t, func(t *testing.T, fx *fixture) {
+		c, s := fx.pair(t)
 		_, err := c.Write(testkit.Pattern(2, 100<<10))
 		require.NoError(t, err)
 		var wg sync.WaitGroup
@@ -146,16 +146,16 @@ func TestASlowReaderDoesNotHoldUpTheOtherDirection(t *testing.T) {
 }
 
 func TestOnlyOneDialWaitsForAStoppedPeersMemory(t *testing.T) {
-	f := fakeSetup{card: ordinary, budget: 1 << 20, tweak: tickEvery(time.Hour)}
-	r := f.rig(t, RDMA)
-	c, s := r.pair(t)
+	f := fakeSetup{device: ordinary, budget: 1 << 20, configure: tickEvery(time.Hour)}
+	fx := f.fixture(t, RDMA)
+	c, s := fx.pair(t)
 	transfer(t, s, c, 4<<20)
-	r.server.card.Stop()
-	defer r.server.card.Continue()
+	fx.server.fake.Stop()
+	defer fx.server.fake.Continue()
 
-	third := *r
-	third.server, third.host = fakeSetup{card: ordinary}.node(t, r.network, scriptedAddr), scriptedAddr.String()
-	ln, d := third.listen(t), r.dialer()
+	third := *fx
+	third.server, third.host = fakeSetup{device: ordinary}.node(t, fx.network, scriptedAddr), scriptedAddr.String()
+	ln, d := third.listen(t), fx.dialer()
 	for {
 		c, err := d.Dial("tcp", ln.Addr().String())
 		if err != nil {

@@ -16,20 +16,20 @@ import (
 )
 
 func TestCountersOutliveConnections(t *testing.T) {
-	r := fakeSetup{card: ordinary}.rig(t, RDMA)
-	c, s := r.pair(t)
+	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
+	c, s := fx.pair(t)
 	transfer(t, c, s, 300)
 	transfer(t, s, c, 20)
 	want := TransportStats{Dialed: 1, Open: 1, ConnStats: ConnStats{BytesRead: 20, BytesWritten: 300}}
-	assert.Equal(t, want, r.client.stats().Transports[RDMA])
+	assert.Equal(t, want, fx.client.stats().Transports[RDMA])
 	assert.Equal(t, RDMA, TransportOf(tls.Client(c, &tls.Config{})))
 
 	require.NoError(t, c.Close())
 	want.Open = 0
-	assert.Equal(t, want, r.client.stats().Transports[RDMA])
+	assert.Equal(t, want, fx.client.stats().Transports[RDMA])
 	assert.Equal(t, want.ConnStats, c.Stats())
 
-	text, err := json.Marshal(r.client.stats())
+	text, err := json.Marshal(fx.client.stats())
 	require.NoError(t, err)
 	assert.Contains(t, string(text), `"rdma":{"Dialed":1,"Accepted":0,"Open":0,"BytesRead":20,`)
 	var back Stats
@@ -55,21 +55,21 @@ func (l *lockedBuffer) String() string {
 }
 
 func TestLoggingIsSilentByDefaultAndRateLimited(t *testing.T) {
-	r := fakeSetup{card: ordinary}.twoHosts(t)
+	fx := fakeSetup{device: ordinary}.twoHosts(t)
 	var out lockedBuffer
-	r.client.log.out = &out
-	plain, err := net.Listen("tcp", r.host+":0")
+	fx.client.log.out = &out
+	plain, err := net.Listen("tcp", fx.host+":0")
 	require.NoError(t, err)
 	defer plain.Close()
 
 	t.Setenv("SDP_LOG", "")
-	r.connect(t, plain, TCP)
+	fx.connect(t, plain, TCP)
 	assert.Empty(t, out.String())
 
 	t.Setenv("SDP_LOG", "Info")
 	dials := 0
 	testkit.Eventually(t, "records to be suppressed", func() bool {
-		c, s := r.connect(t, plain, TCP)
+		c, s := fx.connect(t, plain, TCP)
 		_, _, dials = c.Close(), s.Close(), dials+1
 		return strings.Contains(out.String(), "suppressed=")
 	})
@@ -77,8 +77,8 @@ func TestLoggingIsSilentByDefaultAndRateLimited(t *testing.T) {
 	assert.Contains(t, out.String(), `level=INFO msg="sdp: fell back to TCP" peer=`+plain.Addr().String()+" reason=no-listener")
 
 	t.Setenv("SDP_LOG", "warn")
-	c, _ := r.connect(t, r.listen(t), RDMA)
-	r.client.card.RemoveDevice("fake0")
+	c, _ := fx.connect(t, fx.listen(t), RDMA)
+	fx.client.fake.RemoveDevice("fake0")
 	_, err = c.Read(make([]byte, 1))
 	require.Error(t, err)
 	assert.Regexp(t, `level=WARN msg="sdp: connection failed" .*fake0 was removed`, out.String())

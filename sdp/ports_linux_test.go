@@ -16,41 +16,41 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 )
 
-// vetBinds has each Bind on the node's card fail with vet's error, if it has one.
-func (n node) vetBinds(vet func(netip.AddrPort) error) {
-	n.useRDMA(vettedHost{n.card, vet}, cm.Config{MaxPinned: 1 << 30, Fault: n.log.fault})
+// checkBinds has each Bind on the node's device fail with check's error, if it has one.
+func (n node) checkBinds(check func(netip.AddrPort) error) {
+	n.useRDMA(checkedHost{n.fake, check}, cm.Config{MaxPinned: 1 << 30, Fault: n.log.fault})
 }
 
-type vettedHost struct {
+type checkedHost struct {
 	provider.Host
-	vet func(netip.AddrPort) error
+	check func(netip.AddrPort) error
 }
 
-func (h vettedHost) Open() (provider.Manager, error) {
+func (h checkedHost) Open() (provider.Manager, error) {
 	m, err := h.Host.Open()
 	if err != nil {
 		return nil, err
 	}
-	return &vettedManager{Manager: m, vet: h.vet}, nil
+	return &checkedManager{Manager: m, check: h.check}, nil
 }
 
-type vettedManager struct {
+type checkedManager struct {
 	provider.Manager
-	vet func(netip.AddrPort) error
-	ids sync.Map // from the card's ids to ours, which events must name
+	check func(netip.AddrPort) error
+	ids   sync.Map // from the device's ids to ours, which events must name
 }
 
-func (m *vettedManager) NewID() (provider.ID, error) {
+func (m *checkedManager) NewID() (provider.ID, error) {
 	id, err := m.Manager.NewID()
 	if err != nil {
 		return nil, err
 	}
-	ours := &vettedID{id, m.vet}
+	ours := &checkedID{id, m.check}
 	m.ids.Store(id, ours)
 	return ours, nil
 }
 
-func (m *vettedManager) Next() (provider.Event, error) {
+func (m *checkedManager) Next() (provider.Event, error) {
 	event, err := m.Manager.Next()
 	for _, id := range []*provider.ID{&event.ID, &event.Listener} {
 		if ours, ok := m.ids.Load(*id); ok {
@@ -60,13 +60,13 @@ func (m *vettedManager) Next() (provider.Event, error) {
 	return event, err
 }
 
-type vettedID struct {
+type checkedID struct {
 	provider.ID
-	vet func(netip.AddrPort) error
+	check func(netip.AddrPort) error
 }
 
-func (id *vettedID) Bind(addr netip.AddrPort, v6only bool) error {
-	if err := id.vet(addr); err != nil {
+func (id *checkedID) Bind(addr netip.AddrPort, v6only bool) error {
+	if err := id.check(addr); err != nil {
 		return err
 	}
 	return id.ID.Bind(addr, v6only)
@@ -88,8 +88,8 @@ func reservedAddr(t *testing.T, host netip.Addr) string {
 
 func TestSoftwareIWARPGetsThePortOnlyIfItIsAlone(t *testing.T) {
 	t.Setenv("SDP_DEVICE", "fake0")
-	r := fakeSetup{card: fake.Options{IWARP: true}}.rig(t, RDMA)
-	r.server.vetBinds(func(addr netip.AddrPort) error { // as siw, which listens on TCP
+	fx := fakeSetup{device: fake.Options{IWARP: true}}.fixture(t, RDMA)
+	fx.server.checkBinds(func(addr netip.AddrPort) error { // as siw, which listens on TCP
 		ln, err := net.Listen("tcp", addr.String())
 		if err != nil {
 			return err
@@ -98,19 +98,19 @@ func TestSoftwareIWARPGetsThePortOnlyIfItIsAlone(t *testing.T) {
 	})
 
 	for _, other := range []Transport{TCP, SharedMemory} {
-		r.allowed = []Transport{RDMA, other}
-		ln := r.listen(t)
+		fx.allowed = []Transport{RDMA, other}
+		ln := fx.listen(t)
 		require.ErrorIs(t, ln.TransportErr(RDMA), syscall.EADDRINUSE)
 		_, err := net.Listen("tcp", ln.Addr().String())
 		require.ErrorIs(t, err, syscall.EADDRINUSE, "TCP must hold the port")
-		r.connect(t, ln, other)
+		fx.connect(t, ln, other)
 	}
 
-	r.allowed = []Transport{RDMA}
-	ln := r.listen(t)
+	fx.allowed = []Transport{RDMA}
+	ln := fx.listen(t)
 	require.NoError(t, ln.TransportErr(RDMA))
 	requireNoArrival(t, ln) // nor an error from the TCP socket that was given up
-	c, s := r.connect(t, ln, RDMA)
+	c, s := fx.connect(t, ln, RDMA)
 	transfer(t, c, s, 1000)
 	require.NoError(t, ln.Close())
 }
@@ -127,16 +127,16 @@ func TestListenLooksForAPortThatEveryTransportHas(t *testing.T) {
 		"a given port": {reservedAddr(t, serverAddr), 1, 1, TCP},
 	} {
 		t.Run(name, func(t *testing.T) {
-			r := fakeSetup{card: ordinary}.twoHosts(t)
+			fx := fakeSetup{device: ordinary}.twoHosts(t)
 			var tried []netip.AddrPort
-			r.server.vetBinds(func(addr netip.AddrPort) error {
+			fx.server.checkBinds(func(addr netip.AddrPort) error {
 				if tried = append(tried, addr); len(tried) <= c.taken {
 					return syscall.EADDRINUSE
 				}
 				return nil
 			})
 			var sockets []syscall.RawConn
-			lc := r.listenConfig()
+			lc := fx.listenConfig()
 			lc.Control = func(_, _ string, raw syscall.RawConn) error {
 				sockets = append(sockets, raw)
 				return nil
@@ -154,7 +154,7 @@ func TestListenLooksForAPortThatEveryTransportHas(t *testing.T) {
 			if c.want == TCP {
 				assert.ErrorIs(t, ln.(*Listener).TransportErr(RDMA), syscall.EADDRINUSE)
 			}
-			r.connect(t, ln, c.want)
+			fx.connect(t, ln, c.want)
 		})
 	}
 }
@@ -162,7 +162,7 @@ func TestListenLooksForAPortThatEveryTransportHas(t *testing.T) {
 func TestATakenRendezvousNameLeavesTCP(t *testing.T) {
 	for name, take := range map[string]func(name string) (io.Closer, error){
 		"the listener's": func(name string) (io.Closer, error) { return net.Listen("unix", name) },
-		"its sign's":     func(name string) (io.Closer, error) { return net.ListenPacket("unixgram", name+"?") },
+		"its advertisement's":   func(name string) (io.Closer, error) { return net.ListenPacket("unixgram", name+"?") },
 	} {
 		t.Run(name, func(t *testing.T) {
 			address := reservedAddr(t, netip.MustParseAddr("127.0.0.1"))

@@ -23,12 +23,12 @@ import (
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
-func TestConformanceFakeCardRsocket(t *testing.T) {
+func TestConformanceFakeRsocket(t *testing.T) {
 	for name, f := range map[string]fakeSetup{
-		"ordinary":  {card: ordinary},
-		"no inline": {card: fake.Options{Deferred: true, WithholdFlush: true, LateEstablished: true}},
+		"ordinary":  {device: ordinary},
+		"no inline": {device: fake.Options{Deferred: true, WithholdFlush: true, LateEstablished: true}},
 	} {
-		t.Run(name, func(t *testing.T) { f.rig(t, Rsocket).conform(t, nil) })
+		t.Run(name, func(t *testing.T) { f.fixture(t, Rsocket).conform(t, nil) })
 	}
 }
 
@@ -37,88 +37,88 @@ func TestConformanceDeviceRsocket(t *testing.T) {
 }
 
 // allowing returns the same two nodes with other transports allowed.
-func (r rig) allowing(transports ...Transport) *rig {
-	r.allowed = transports
-	return &r
+func (fx fixture) allowing(transports ...Transport) *fixture {
+	fx.allowed = transports
+	return &fx
 }
 
 func TestRsocketIsChosenOnlyWhenItMustBe(t *testing.T) {
-	r := fakeSetup{card: ordinary}.rig(t, Rsocket)
-	remote := r.allowing(RDMA, Rsocket, TCP) // the default, between two hosts
+	fx := fakeSetup{device: ordinary}.fixture(t, Rsocket)
+	remote := fx.allowing(RDMA, Rsocket, TCP) // the default, between two hosts
 	both := remote.listen(t)
 	remote.connect(t, both, RDMA)
-	r.connect(t, both, Rsocket)
+	fx.connect(t, both, Rsocket)
 
-	c, s := r.allowing().connect(t, r.listen(t), Rsocket) // a default Dial
+	c, s := fx.allowing().connect(t, fx.listen(t), Rsocket) // a default Dial
 	transfer(t, c, s, 300<<10)
 
-	_, err := r.dialer().Dial("tcp", r.allowing(RDMA).listen(t).Addr().String())
+	_, err := fx.dialer().Dial("tcp", fx.allowing(RDMA).listen(t).Addr().String())
 	require.ErrorIs(t, err, syscall.ECONNREFUSED)
 	require.ErrorContains(t, err, cm.NotOffered.String())
 }
 
 func TestRsocketDeclinesIWARP(t *testing.T) {
 	faults := make(chan error, 1)
-	r := fakeSetup{card: fake.Options{IWARP: true}, tweak: func(c *cm.Config) {
+	fx := fakeSetup{device: fake.Options{IWARP: true}, configure: func(c *cm.Config) {
 		c.Fault = func(_ netip.AddrPort, err error) { faults <- err }
-	}}.rig(t, Rsocket)
-	ln := r.listen(t)
-	_, err := r.dialer().Dial("tcp", ln.Addr().String())
+	}}.fixture(t, Rsocket)
+	ln := fx.listen(t)
+	_, err := fx.dialer().Dial("tcp", ln.Addr().String())
 	require.ErrorIs(t, err, rsocket.ErrIWARP)
 
-	require.Equal(t, verbs.EventRejected, dialAsC(t, r, ln, fake.Options{IWARP: true}, nil).answer.Type)
+	require.Equal(t, verbs.EventRejected, dialAsC(t, fx, ln, fake.Options{IWARP: true}, nil).answer.Type)
 	require.ErrorIs(t, <-faults, rsocket.ErrIWARP)
 }
 
 func TestRsocketLeavesHalfTheBudgetToSDP(t *testing.T) {
 	const budget = 2 << 20
-	r := fakeSetup{card: ordinary, budget: budget}.rig(t, Rsocket)
-	ln := r.allowing(RDMA, Rsocket).listen(t)
-	first, served := r.connect(t, ln, Rsocket)
-	each := r.server.stats().PinnedBytes
+	fx := fakeSetup{device: ordinary, budget: budget}.fixture(t, Rsocket)
+	ln := fx.allowing(RDMA, Rsocket).listen(t)
+	first, served := fx.connect(t, ln, Rsocket)
+	each := fx.server.stats().PinnedBytes
 	require.LessOrEqual(t, each, int64(256<<10))
 	for range budget/2/each - 1 {
-		r.connect(t, ln, Rsocket)
+		fx.connect(t, ln, Rsocket)
 	}
-	_, err := r.dialer().Dial("tcp", ln.Addr().String())
+	_, err := fx.dialer().Dial("tcp", ln.Addr().String())
 	require.ErrorIs(t, err, mem.ErrNoMemory)
 	require.ErrorContains(t, err, "half the budget")
-	reason, _ := cm.ParseReject(dialAsC(t, r, ln, ordinary, nil).answer.PrivateData)
+	reason, _ := cm.ParseReject(dialAsC(t, fx, ln, ordinary, nil).answer.PrivateData)
 	require.Equal(t, cm.NoMemory, reason)
 
 	for range 20 {
-		c, s := r.allowing(RDMA).connect(t, ln, RDMA)
+		c, s := fx.allowing(RDMA).connect(t, ln, RDMA)
 		transfer(t, c, s, 100<<10)
 	}
 	transfer(t, first, served, 300<<10)
 }
 
 func TestRsocketMemoryIsFreeOnceCloseReturns(t *testing.T) {
-	r := fakeSetup{card: ordinary}.rig(t, Rsocket)
-	r.client = fakeSetup{card: ordinary, budget: 512 << 10}.node(t, r.network, clientAddr.Next()) // room for one
-	ln := r.listen(t)
+	fx := fakeSetup{device: ordinary}.fixture(t, Rsocket)
+	fx.client = fakeSetup{device: ordinary, budget: 512 << 10}.node(t, fx.network, clientAddr.Next()) // room for one
+	ln := fx.listen(t)
 	for range 200 {
-		c, _ := r.connect(t, ln, Rsocket)
+		c, _ := fx.connect(t, ln, Rsocket)
 		require.NoError(t, c.Close())
 	}
 }
 
 func TestRsocketSurvivesTheLockedMemoryLimit(t *testing.T) {
-	r := fakeSetup{card: ordinary}.rig(t, Rsocket)
-	ln := r.listen(t)
+	fx := fakeSetup{device: ordinary}.fixture(t, Rsocket)
+	ln := fx.listen(t)
 	for _, limit := range []int64{4 << 10, 192 << 10} { // neither region fits, and one does
-		r.server.card.SetMaxPinned(limit)
-		_, err := r.dialer().Dial("tcp", ln.Addr().String())
+		fx.server.fake.SetMaxPinned(limit)
+		_, err := fx.dialer().Dial("tcp", ln.Addr().String())
 		require.ErrorContains(t, err, cm.NoMemory.String())
 	}
-	r.server.card.SetMaxPinned(0)
-	r.connect(t, ln, Rsocket)
+	fx.server.fake.SetMaxPinned(0)
+	fx.connect(t, ln, Rsocket)
 }
 
 func TestRsocketCloseNeedsNothingFromAStoppedPeer(t *testing.T) {
-	r := fakeSetup{card: fake.Options{Deferred: true}}.rig(t, Rsocket)
-	c, s := r.pair(t)
-	r.server.card.Stop()
+	fx := fakeSetup{device: fake.Options{Deferred: true}}.fixture(t, Rsocket)
+	c, s := fx.pair(t)
+	fx.server.fake.Stop()
 	sent := testkit.Pattern(1, 1<<20)
 	require.NoError(t, c.SetWriteDeadline(time.Now().Add(200*time.Millisecond)))
 	n := 0
@@ -128,9 +128,9 @@ func TestRsocketCloseNeedsNothingFromAStoppedPeer(t *testing.T) {
 		n += k
 	}
 	require.NoError(t, c.Close())
-	testkit.Eventually(t, "the closed end to be freed", func() bool { return r.client.stats().PinnedBytes == 0 })
-	r.server.card.Continue()
-	testkit.Eventually(t, "unread bytes to leave the ring", func() bool { return r.server.stats().PinnedBytes == 0 })
+	testkit.Eventually(t, "the closed end to be freed", func() bool { return fx.client.stats().PinnedBytes == 0 })
+	fx.server.fake.Continue()
+	testkit.Eventually(t, "unread bytes to leave the ring", func() bool { return fx.server.stats().PinnedBytes == 0 })
 	var got bytes.Buffer
 	_, err := s.WriteTo(&got)
 	require.NoError(t, err)
@@ -139,30 +139,30 @@ func TestRsocketCloseNeedsNothingFromAStoppedPeer(t *testing.T) {
 }
 
 func TestRsocketKeepsUnreadBytesThatWrapTheRing(t *testing.T) {
-	r := fakeSetup{card: ordinary}.rig(t, Rsocket)
-	c, s := r.pair(t)
+	fx := fakeSetup{device: ordinary}.fixture(t, Rsocket)
+	c, s := fx.pair(t)
 	transfer(t, c, s, 120<<10)
 	sent := testkit.Pattern(1, 20<<10)
 	_, err := c.Write(sent)
 	require.NoError(t, err)
 	require.NoError(t, c.Close())
-	testkit.Eventually(t, "unread bytes to leave the ring", func() bool { return r.server.stats().PinnedBytes == 0 })
+	testkit.Eventually(t, "unread bytes to leave the ring", func() bool { return fx.server.stats().PinnedBytes == 0 })
 	got, err := io.ReadAll(s)
 	require.NoError(t, err)
 	require.Equal(t, sent, got)
 }
 
 func TestRsocketResetComesAfterTheAcceptedBytes(t *testing.T) {
-	for name, end := range map[string]func(*rig, *Conn){
-		"killed":  func(r *rig, _ *Conn) { r.client.card.Kill() },
-		"aborted": func(_ *rig, c *Conn) { _, _ = c.SetLinger(0), c.Close() },
+	for name, end := range map[string]func(*fixture, *Conn){
+		"killed":  func(fx *fixture, _ *Conn) { fx.client.fake.Kill() },
+		"aborted": func(_ *fixture, c *Conn) { _, _ = c.SetLinger(0), c.Close() },
 	} {
 		t.Run(name, func(t *testing.T) {
-			r := fakeSetup{card: fake.Options{Deferred: name == "aborted"}}.rig(t, Rsocket)
-			c, s := r.pair(t)
+			fx := fakeSetup{device: fake.Options{Deferred: name == "aborted"}}.fixture(t, Rsocket)
+			c, s := fx.pair(t)
 			_, err := c.Write(testkit.Pattern(1, 5000))
 			require.NoError(t, err)
-			end(r, c)
+			end(fx, c)
 			got, err := io.ReadAll(s)
 			require.ErrorIs(t, err, syscall.ECONNRESET)
 			require.Equal(t, testkit.Pattern(1, 5000), got)
@@ -170,19 +170,19 @@ func TestRsocketResetComesAfterTheAcceptedBytes(t *testing.T) {
 	}
 }
 
-func TestRsocketKeepAliveFindsACutLink(t *testing.T) {
-	r := fakeSetup{card: ordinary}.rig(t, Rsocket)
-	c, _ := r.pair(t)
+func TestRsocketKeepAliveFindsALinkFailure(t *testing.T) {
+	fx := fakeSetup{device: ordinary}.fixture(t, Rsocket)
+	c, _ := fx.pair(t)
 	require.NoError(t, c.SetKeepAlivePeriod(time.Millisecond))
-	r.server.card.LinkDown()
-	defer r.server.card.LinkUp()
+	fx.server.fake.LinkDown()
+	defer fx.server.fake.LinkUp()
 	_, err := c.Read(make([]byte, 1))
 	require.ErrorIs(t, err, syscall.ETIMEDOUT)
 }
 
 func TestRsocketRoundTripsAreCheap(t *testing.T) {
-	r := fakeSetup{card: ordinary}.rig(t, Rsocket)
-	c, s := r.pair(t)
+	fx := fakeSetup{device: ordinary}.fixture(t, Rsocket)
+	c, s := fx.pair(t)
 	turns := func(n int, b []byte) (err error) {
 		for i := 0; i < n && err == nil; i++ {
 			if _, err = c.Write(b); err == nil {
@@ -193,7 +193,7 @@ func TestRsocketRoundTripsAreCheap(t *testing.T) {
 		return err
 	}
 	require.NoError(t, turns(1000, make([]byte, 64)))
-	calls := r.client.card.Calls()
+	calls := fx.client.fake.Calls()
 	assert.GreaterOrEqual(t, calls.Inline, 500)
 	assert.Less(t, calls.Signalled, calls.Sent/4)
 	// A run is just long enough for credit, or for a buffer, to come back each way.
@@ -205,7 +205,7 @@ func TestRsocketRoundTripsAreCheap(t *testing.T) {
 	}
 }
 
-// A cPeer plays librdmacm's dialler on a fake card, and so can say anything.
+// A cPeer plays librdmacm's dialler on a fake device, and so can say anything.
 type cPeer struct {
 	t      *testing.T
 	qp     provider.QP
@@ -225,9 +225,9 @@ const (
 // cHosts numbers the peers, so that each on a network has its own address.
 var cHosts atomic.Uint32
 
-func dialAsC(t *testing.T, r *rig, ln net.Listener, options fake.Options, change func(hello []byte)) *cPeer {
+func dialAsC(t *testing.T, fx *fixture, ln net.Listener, options fake.Options, change func(hello []byte)) *cPeer {
 	options.Inline, options.Unchecked = 1<<17, true
-	host := r.network.AddHost(options, netip.AddrFrom4([4]byte{127, 77, 2, byte(cHosts.Add(1))}))
+	host := fx.network.AddHost(options, netip.AddrFrom4([4]byte{127, 77, 2, byte(cHosts.Add(1))}))
 	t.Cleanup(host.Kill)
 	p := &cPeer{t: t, mem: make([]byte, 32+1<<16)}
 	manager, err := host.Open()
@@ -312,10 +312,10 @@ func TestRsocketLiarEndsOnlyItsOwnConnection(t *testing.T) {
 		"used a send":                     func(p *cPeer) { _ = p.qp.PostSend([]verbs.SendRequest{{}}) },
 	} {
 		t.Run(want, func(t *testing.T) {
-			r := fakeSetup{card: ordinary}.rig(t, Rsocket)
-			ln := r.listen(t)
-			goodClient, goodServer := r.connect(t, ln, Rsocket)
-			p := dialAsC(t, r, ln, ordinary, nil)
+			fx := fakeSetup{device: ordinary}.fixture(t, Rsocket)
+			ln := fx.listen(t)
+			goodClient, goodServer := fx.connect(t, ln, Rsocket)
+			p := dialAsC(t, fx, ln, ordinary, nil)
 			s := acceptRsocket(t, ln)
 			for _, harmless := range []uint32{0, 0x40000000, 0xe0000001, 0xe0000063} {
 				p.say(harmless)
@@ -327,21 +327,21 @@ func TestRsocketLiarEndsOnlyItsOwnConnection(t *testing.T) {
 			require.ErrorIs(t, err, syscall.EPROTO)
 			require.ErrorContains(t, err, want)
 			transfer(t, goodClient, goodServer, 300<<10)
-			r.connect(t, ln, Rsocket)
+			fx.connect(t, ln, Rsocket)
 		})
 	}
 }
 
 // The second peer is given the first one's address and key.
 func TestRsocketKeysWorkOnlyOnTheirOwnConnection(t *testing.T) {
-	r := fakeSetup{card: ordinary}.rig(t, Rsocket)
-	ln := r.listen(t)
-	owner := dialAsC(t, r, ln, ordinary, nil)
+	fx := fakeSetup{device: ordinary}.fixture(t, Rsocket)
+	ln := fx.listen(t)
+	owner := dialAsC(t, fx, ln, ordinary, nil)
 	ownerConn := acceptRsocket(t, ln)
 	owner.write(cRing, 0, []byte("mine"), 4)
 	owner.say(cShutdown)
 
-	other := dialAsC(t, r, ln, ordinary, nil)
+	other := dialAsC(t, fx, ln, ordinary, nil)
 	otherConn := acceptRsocket(t, ln)
 	other.answer = owner.answer
 	other.write(cRing, 0, []byte("ours"), 4)
@@ -356,9 +356,9 @@ func TestRsocketKeysWorkOnlyOnTheirOwnConnection(t *testing.T) {
 
 // The peer never reposts a receive, as librdmacm doesn't between its calls.
 func TestRsocketDeliversToAnIdleCProgram(t *testing.T) {
-	r := fakeSetup{card: ordinary}.rig(t, Rsocket)
-	ln := r.listen(t)
-	p := dialAsC(t, r, ln, ordinary, func(hello []byte) { hello[1] |= 1 }) // it is big-endian
+	fx := fakeSetup{device: ordinary}.fixture(t, Rsocket)
+	ln := fx.listen(t)
+	p := dialAsC(t, fx, ln, ordinary, func(hello []byte) { hello[1] |= 1 }) // it is big-endian
 	s := acceptRsocket(t, ln)
 	sent, n := testkit.Pattern(1, 1<<16+1), 0
 	for s.Stats().CreditStalls == 0 {
@@ -386,18 +386,18 @@ func TestRsocketDeliversToAnIdleCProgram(t *testing.T) {
 }
 
 func TestRsocketAcceptWaitsForOurDiallersFirstMessage(t *testing.T) {
-	r := fakeSetup{card: ordinary}.rig(t, Rsocket)
-	ln := r.listen(t)
-	p := dialAsC(t, r, ln, ordinary, func(hello []byte) { hello[1] |= 0x80 })
+	fx := fakeSetup{device: ordinary}.fixture(t, Rsocket)
+	ln := fx.listen(t)
+	p := dialAsC(t, fx, ln, ordinary, func(hello []byte) { hello[1] |= 0x80 })
 	require.Equal(t, verbs.EventEstablished, p.answer.Type)
-	r.connect(t, ln, Rsocket) // which checks that Accept gave this one
+	fx.connect(t, ln, Rsocket) // which checks that Accept gave this one
 	p.say(cGrant | cCredits)
 	acceptRsocket(t, ln)
 }
 
 func TestRsocketBadHelloIsRejected(t *testing.T) {
-	r := fakeSetup{card: ordinary}.rig(t, Rsocket)
-	p := dialAsC(t, r, r.listen(t), ordinary, func(hello []byte) { hello[3] = 0 })
+	fx := fakeSetup{device: ordinary}.fixture(t, Rsocket)
+	p := dialAsC(t, fx, fx.listen(t), ordinary, func(hello []byte) { hello[3] = 0 })
 	reason, _ := cm.ParseReject(p.answer.PrivateData)
 	require.Equal(t, cm.BadHello, reason)
 }

@@ -37,7 +37,7 @@ func forbidIO() error {
 
 func TestPollingMakesNoSystemCall(t *testing.T) {
 	const variable = "SDP_TEST_FORBID_IO"
-	eachRig(t, func(t *testing.T, r *rig) {
+	eachFixture(t, func(t *testing.T, fx *fixture) {
 		if os.Getenv(variable) == "" {
 			for mode, want := range map[string]string{"poll": "exit status 0", "write": "bad system call"} {
 				child := exec.Command(must[string](t)(os.Executable()), "-test.run=^"+t.Name()+"$")
@@ -47,7 +47,7 @@ func TestPollingMakesNoSystemCall(t *testing.T) {
 			}
 			return
 		}
-		c, s := r.pair(t)
+		c, s := fx.pair(t)
 		transfer(t, c, s, 10)
 		runtime.LockOSThread()
 		require.NoError(t, forbidIO())

@@ -22,25 +22,25 @@ import (
 
 const toy = settings.MaxTransport
 
-func toyRig() *rig {
+func toyFixture() *fixture {
 	n := node{stack: &stack{drivers: []transport.Driver{&toyDriver{listeners: map[uint16]*toyListener{}}}}}
-	return &rig{server: n, client: n, host: "127.0.0.1", want: Transport(toy), allowed: []Transport{Transport(toy), TCP}}
+	return &fixture{server: n, client: n, host: "127.0.0.1", want: Transport(toy), allowed: []Transport{Transport(toy), TCP}}
 }
 
-func TestConformanceToyTransport(t *testing.T) { toyRig().conform(t, nil) }
+func TestConformanceToyTransport(t *testing.T) { toyFixture().conform(t, nil) }
 
 func TestANewTransportIsCountedAndFallsBack(t *testing.T) {
-	r := toyRig()
-	c, s := r.pair(t)
+	fx := toyFixture()
+	c, s := fx.pair(t)
 	require.Equal(t, Transport(toy), TransportOf(c))
 	transfer(t, c, s, 100)
 
 	plain, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
 	defer plain.Close()
-	r.connect(t, plain, TCP)
+	fx.connect(t, plain, TCP)
 
-	stats := r.client.stats()
+	stats := fx.client.stats()
 	want := TransportStats{Dialed: 1, Accepted: 1, Open: 2, ConnStats: ConnStats{BytesRead: 100, BytesWritten: 100}}
 	assert.Equal(t, want, stats.Transports[Transport(toy)])
 	assert.Equal(t, map[string]uint64{"no-listener": 1}, stats.Fallbacks)

@@ -24,7 +24,7 @@ import (
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
-// Fake cards sit on loopback addresses, so that real TCP works beside them.
+// Fake devices sit on loopback addresses, so that real TCP works beside them.
 var (
 	serverAddr = netip.MustParseAddr("127.77.0.1")
 	clientAddr = netip.MustParseAddr("127.77.0.2")
@@ -33,11 +33,11 @@ var (
 // A node is one process.
 type node struct {
 	*stack
-	card *fake.Host // nil with a real device, or none
+	fake *fake.Host // nil with a real device, or none
 }
 
-// A rig is a server and a client, and the transport that they must get.
-type rig struct {
+// A fixture is a server and a client, and the transport that they must get.
+type fixture struct {
 	server, client node
 	network        *fake.Network
 	host           string
@@ -45,11 +45,11 @@ type rig struct {
 	allowed        []Transport
 }
 
-// fakeSetup says how the nodes of a fake rig are made.
+// fakeSetup says how the nodes of a fake fixture are made.
 type fakeSetup struct {
-	card   fake.Options
-	budget int64 // 0 means plenty
-	tweak  func(*cm.Config)
+	device    fake.Options
+	budget    int64 // 0 means plenty
+	configure func(*cm.Config)
 }
 
 // unconfined keeps a memory limit on the tests from changing what fake nodes do.
@@ -60,28 +60,28 @@ func (unconfined) Confined() bool { return false }
 var ordinary = fake.Options{Inline: 236}
 
 func (f fakeSetup) node(t testing.TB, network *fake.Network, addr netip.Addr) node {
-	n := node{stack: &stack{}, card: network.AddHost(f.card, addr)}
-	if f.card.LateEstablished {
+	n := node{stack: &stack{}, fake: network.AddHost(f.device, addr)}
+	if f.device.LateEstablished {
 		// The peer hears of an early close only when the id goes, and must not time out first.
-		n.card.SetTiming(fake.Timing{Send: testkit.Timeout})
+		n.fake.SetTiming(fake.Timing{Send: testkit.Timeout})
 	}
 	config := cm.Config{MaxPinned: 1 << 30, Account: unconfined{}}
 	if f.budget > 0 {
 		config.MaxPinned = f.budget
 	}
-	if f.tweak != nil {
-		f.tweak(&config)
+	if f.configure != nil {
+		f.configure(&config)
 	}
-	n.useRDMA(n.card, config)
+	n.useRDMA(n.fake, config)
 	t.Cleanup(func() {
-		n.card.FailOpen(verbs.ErrNoDevice) // so that probes of a silent host leave the device alone
+		n.fake.FailOpen(verbs.ErrNoDevice) // so that probes of a silent host leave the device alone
 		assert.NoError(t, testkit.Poll(testkit.Timeout, func() error {
-			if live, pinned := n.card.Live(), n.stats().PinnedBytes; !assert.ObjectsAreEqual(fake.Resources{}, live) || pinned != 0 {
+			if live, pinned := n.fake.Live(), n.stats().PinnedBytes; !assert.ObjectsAreEqual(fake.Resources{}, live) || pinned != 0 {
 				return fmt.Errorf("%+v and %d pinned bytes were left on the device", live, pinned)
 			}
 			return nil
 		}))
-		assert.Empty(t, n.card.Violations())
+		assert.Empty(t, n.fake.Violations())
 	})
 	return n
 }
@@ -94,42 +94,42 @@ func (n node) useRDMA(host provider.Host, config cm.Config) {
 	}
 }
 
-// rig returns two nodes on fake cards that use only transport want.
-func (f fakeSetup) rig(t testing.TB, want Transport) *rig {
+// fixture returns two nodes on fake devices that use only transport want.
+func (f fakeSetup) fixture(t testing.TB, want Transport) *fixture {
 	network := fake.NewNetwork()
-	return &rig{
+	return &fixture{
 		server: f.node(t, network, serverAddr), client: f.node(t, network, clientAddr),
 		network: network, host: serverAddr.String(), want: want, allowed: []Transport{want},
 	}
 }
 
-// localRig has both ends in this process, on its loopback address.
-func localRig(want Transport) *rig {
+// localFixture has both ends in this process, on its loopback address.
+func localFixture(want Transport) *fixture {
 	n := node{stack: processStack()}
-	return &rig{server: n, client: n, host: "127.0.0.1", want: want, allowed: []Transport{want}}
+	return &fixture{server: n, client: n, host: "127.0.0.1", want: want, allowed: []Transport{want}}
 }
 
-// deviceRig has both ends in this process, on the real device whose address is
+// deviceFixture has both ends in this process, on the real device whose address is
 // in the named variable.
-func deviceRig(t testing.TB, want Transport, variable string) *rig {
-	r := localRig(want)
-	if r.host = os.Getenv(variable); r.host == "" {
+func deviceFixture(t testing.TB, want Transport, variable string) *fixture {
+	fx := localFixture(want)
+	if fx.host = os.Getenv(variable); fx.host == "" {
 		t.Skipf("%s does not give the address of an RDMA device", variable)
 	}
-	return r
+	return fx
 }
 
-func (r *rig) listenConfig() *ListenConfig {
-	return &ListenConfig{Transports: r.allowed, stack: r.server.stack}
+func (fx *fixture) listenConfig() *ListenConfig {
+	return &ListenConfig{Transports: fx.allowed, stack: fx.server.stack}
 }
 
-func (r *rig) dialer() *Dialer { return &Dialer{Transports: r.allowed, stack: r.client.stack} }
+func (fx *fixture) dialer() *Dialer { return &Dialer{Transports: fx.allowed, stack: fx.client.stack} }
 
-func (r *rig) listen(t testing.TB) *Listener { return r.listenWith(t, r.listenConfig()) }
+func (fx *fixture) listen(t testing.TB) *Listener { return fx.listenWith(t, fx.listenConfig()) }
 
-func (r *rig) listenWith(t testing.TB, lc *ListenConfig) *Listener {
+func (fx *fixture) listenWith(t testing.TB, lc *ListenConfig) *Listener {
 	t.Helper()
-	ln, err := lc.Listen(context.Background(), "tcp", net.JoinHostPort(r.host, "0"))
+	ln, err := lc.Listen(context.Background(), "tcp", net.JoinHostPort(fx.host, "0"))
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = ln.Close() })
 	return ln.(*Listener)
@@ -146,9 +146,9 @@ func own(t testing.TB, c net.Conn, err error, want Transport) net.Conn {
 }
 
 // connect makes a connection to ln, which must have the given transport.
-func (r *rig) connect(t testing.TB, ln net.Listener, want Transport) (client, server net.Conn) {
+func (fx *fixture) connect(t testing.TB, ln net.Listener, want Transport) (client, server net.Conn) {
 	t.Helper()
-	c, err := r.dialer().Dial("tcp", ln.Addr().String())
+	c, err := fx.dialer().Dial("tcp", ln.Addr().String())
 	client = own(t, c, err, want)
 	c, err = ln.Accept()
 	server = own(t, c, err, want)
@@ -156,34 +156,34 @@ func (r *rig) connect(t testing.TB, ln net.Listener, want Transport) (client, se
 	return client, server
 }
 
-func (r *rig) pair(t testing.TB) (client, server *Conn) {
+func (fx *fixture) pair(t testing.TB) (client, server *Conn) {
 	t.Helper()
-	c, s := r.connect(t, r.listen(t), r.want)
+	c, s := fx.connect(t, fx.listen(t), fx.want)
 	return c.(*Conn), s.(*Conn)
 }
 
-// eachRig runs a test on shared memory, the fake card and any real device.
-func eachRig(t *testing.T, test func(t *testing.T, r *rig)) {
-	t.Run("shm", func(t *testing.T) { test(t, localRig(SharedMemory)) })
-	t.Run("fake", func(t *testing.T) { test(t, fakeSetup{card: ordinary}.rig(t, RDMA)) })
-	t.Run("device", func(t *testing.T) { test(t, deviceRig(t, RDMA, "SDP_TEST_ADDR")) })
+// eachFixture runs a test on shared memory, the fake device and any real device.
+func eachFixture(t *testing.T, test func(t *testing.T, fx *fixture)) {
+	t.Run("shm", func(t *testing.T) { test(t, localFixture(SharedMemory)) })
+	t.Run("fake", func(t *testing.T) { test(t, fakeSetup{device: ordinary}.fixture(t, RDMA)) })
+	t.Run("device", func(t *testing.T) { test(t, deviceFixture(t, RDMA, "SDP_TEST_ADDR")) })
 }
 
-// eachFabricRig runs a test on both RDMA protocols, on the fake card and any real device.
-func eachFabricRig(t *testing.T, test func(t *testing.T, r *rig)) {
+// eachRDMATransport runs a test on both RDMA protocols, on the fake device and any real device.
+func eachRDMATransport(t *testing.T, test func(t *testing.T, fx *fixture)) {
 	for _, want := range []Transport{RDMA, Rsocket} {
 		t.Run("fake "+want.String(), func(t *testing.T) {
 			t.Parallel() // most of its time goes on waiting for the device to be closed
-			test(t, fakeSetup{card: ordinary}.rig(t, want))
+			test(t, fakeSetup{device: ordinary}.fixture(t, want))
 		})
-		t.Run("device "+want.String(), func(t *testing.T) { test(t, deviceRig(t, want, "SDP_TEST_ADDR")) })
+		t.Run("device "+want.String(), func(t *testing.T) { test(t, deviceFixture(t, want, "SDP_TEST_ADDR")) })
 	}
 }
 
-// eachFastRig runs a test on every transport but TCP.
-func eachFastRig(t *testing.T, test func(t *testing.T, r *rig)) {
-	t.Run("shm", func(t *testing.T) { test(t, localRig(SharedMemory)) })
-	eachFabricRig(t, test)
+// eachFastTransport runs a test on every transport but TCP.
+func eachFastTransport(t *testing.T, test func(t *testing.T, fx *fixture)) {
+	t.Run("shm", func(t *testing.T) { test(t, localFixture(SharedMemory)) })
+	eachRDMATransport(t, test)
 }
 
 // transfer sends n bytes in one Write, and checks what arrives.
