@@ -105,7 +105,7 @@ func TestADialThatRacesWithCloseIsRefusedOrReset(t *testing.T) {
 			fx.connect(t, warm, fx.want)
 		}
 		span := time.Since(start) / 2
-		for range 150 {
+		for range testkit.Size(150, 30) {
 			ln := fx.listen(t)
 			var all sync.WaitGroup
 			for range dials {

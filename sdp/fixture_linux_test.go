@@ -96,6 +96,9 @@ func (n node) useRDMA(host provider.Host, config cm.Config) {
 
 // fixture returns two nodes on fake devices that use only transport want.
 func (f fakeSetup) fixture(t testing.TB, want Transport) *fixture {
+	if testkit.InGuest() && !testkit.Long() {
+		t.Skip("the fake device is tested outside guests, which is far quicker: SDP_TEST_LONG is not set")
+	}
 	network := fake.NewNetwork()
 	return &fixture{
 		server: f.node(t, network, serverAddr), client: f.node(t, network, clientAddr),

@@ -128,6 +128,7 @@ func TestAbandonedDials(t *testing.T) {
 			return
 		}
 		const seed = 1
+		waves := testkit.Size(10, 4)
 		p := spawn(t)
 		e := local(tr)
 		e.Backlog = 16
@@ -165,7 +166,7 @@ func TestAbandonedDials(t *testing.T) {
 		// The listener runs, and dials are cancelled at every stage.
 		kept := agent.NewFlow(dial(t, e))
 		completed.Add(1)
-		for wave := range 10 {
+		for wave := range waves {
 			require.NoError(t, inParallel(4, 100, func(i int) error {
 				return abandon(time.Duration(rand.New(rand.NewPCG(seed, uint64(wave*100+i))).Int64N(int64(typical))))
 			}))
@@ -175,7 +176,7 @@ func TestAbandonedDials(t *testing.T) {
 
 		// The listener is stopped, and finds all the abandoned dials when it resumes.
 		p.Stop()
-		for goal := max(canceled.Load()+100, 1000); canceled.Load() < goal; {
+		for goal := max(canceled.Load()+100, int64(100*waves)); canceled.Load() < goal; {
 			require.NoError(t, inParallel(20, 100, func(int) error { return abandon(typical) }))
 		}
 		p.Resume()

@@ -39,7 +39,7 @@ func TestIdleConnectionsCostNothing(t *testing.T) {
 		if !isolate(t) {
 			return
 		}
-		const connections = 1000
+		connections := testkit.Size(1000, 200)
 		p := spawn(t)
 		e, ends := p.serve(local(tr), echoThenStopKeepAlive), bothEnds(t, p)
 		spareThreads()
@@ -93,7 +93,7 @@ func TestThousandsOfConnections(t *testing.T) {
 		if !isolate(t) {
 			return
 		}
-		total := count(tr, 5000, 2000)
+		total := count(tr, 5000, testkit.Size(2000, 800))
 		p := spawn(t)
 		e, ends := p.echo(local(tr)), bothEnds(t, p)
 		openMany(t, e, 20) // This allocates what all connections share.

@@ -41,7 +41,8 @@ func startExample(t *testing.T) (nextLine func() string) {
 }
 
 func (g guest) testHTTP(t *testing.T) {
-	const size, file = 50 << 20, "/tmp/interop-body"
+	const file = "/tmp/interop-body"
+	size := testkit.Size(50<<20, 10<<20)
 	nextLine := startExample(t)
 	_, address, ok := strings.Cut(nextLine(), "listening on ")
 	require.True(t, ok)

@@ -39,11 +39,15 @@ func (p *process) postOverRDMA(t *testing.T, request Post) {
 }
 
 func (p *pair) testHTTP(t *testing.T) {
+	up := int64(2 * mib)
+	if testkit.Long() {
+		up = 10 * mib
+	}
 	server, client := p.spawnUnprivileged(t)
 	l := server.listenHTTP(t)
 	for _, host := range []netip.Addr{a4, a6} {
 		client.meet(t, server, host)
-		client.postOverRDMA(t, Post{Address: l.at(host).Address, Up: 10 * mib, Down: 100 * mib})
+		client.postOverRDMA(t, Post{Address: l.at(host).Address, Up: up, Down: 10 * up})
 	}
 
 	// The processes live on, since their exit would free whatever they had leaked.

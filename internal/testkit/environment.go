@@ -33,9 +33,8 @@ func Need(t testing.TB, what string, err error) {
 	t.Skipf("needs %s: %v", what, err)
 }
 
-// Size chooses between the size of a test's full form and that of its short
-// form. The short form is for emulated guests, where the full one would take CI
-// too long, unless the long forms are wanted.
+// Size chooses the size of a test in a guest, where emulation makes everything
+// slow: short, unless the long forms are wanted. Outside a guest it returns full.
 func Size[T any](full, short T) T {
 	if InGuest() && !Long() {
 		return short

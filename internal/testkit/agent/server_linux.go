@@ -97,7 +97,7 @@ func (h handler[A, R]) Run(argument A, reply *Reply[R]) error {
 // An ID names one of an agent's listeners, connections or programs.
 type ID int
 
-// Latest, the zero ID, stands for the newest of its kind.
+// Latest is the zero ID, which stands for the newest of its kind.
 const Latest ID = 0
 
 // A table holds the things of one kind that commands refer to.
