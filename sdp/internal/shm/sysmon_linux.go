@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/sdp/internal/spin"
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 )
 
@@ -21,8 +22,10 @@ import (
 // traffic that would be a fifth of all the processor time. There we instead keep a
 // timer just ahead of the clock, and sysmon never sleeps for longer than that.
 
-// Wake-ups that are less than rapidWakeUps apart seldom find sysmon asleep, and they
-// just make the call, as package net does.
+// A connection whose wake-ups are less than rapidWakeUps apart just makes the call, as
+// package net does, since a pending timer would add to the cost of each of its many
+// sleeps. But it keeps the timer while the process spins: every processor is then in
+// use, and each run of sysmon would preempt a spinner.
 const rapidWakeUps = 500 * time.Microsecond
 
 // sysmonLead is how far ahead the timer is. Sysmon then polls within 10 to 20 ms of a
@@ -47,7 +50,7 @@ var sysmonTimer struct {
 func (c *conn) keepSysmonAwake() {
 	t, now := &sysmonTimer, realtime.Now()
 	rapid := now-c.sleep.lastWakeUp < rapidWakeUps
-	if c.sleep.lastWakeUp = now; rapid {
+	if c.sleep.lastWakeUp = now; rapid && !spin.Active(now) {
 		wakeSysmon()
 		return
 	}

@@ -35,10 +35,10 @@ func TestContention(t *testing.T) {
 }
 
 func TestContendedSpinsAreShortAndLeaveNoMark(t *testing.T) {
-	defer contention.contended.Store(false)
-	defer contention.nextCheck.Store(0)
-	contention.contended.Store(true)
-	contention.nextCheck.Store(math.MaxInt64)
+	defer host.contended.Store(false)
+	defer host.nextCheck.Store(0)
+	host.contended.Store(true)
+	host.nextCheck.Store(math.MaxInt64)
 	var s counted
 	w := New(&s, transport.In, new(atomic.Uint32), time.Hour)
 	usual := w.policy
@@ -96,4 +96,28 @@ func TestThrottlingStopsSpinning(t *testing.T) {
 	assert.Zero(t, b.charge(q, 2*time.Second, 0))
 	q.Throttled++
 	assert.Equal(t, throttledPause, b.charge(q, 3*time.Second, 0))
+}
+
+func TestLongYieldsTakeABoundedShare(t *testing.T) {
+	// lost returns the share of a second that goes on yields, if each takes so long.
+	lost := func(took time.Duration) float64 {
+		var b yieldBucket
+		var sum time.Duration
+		for now := time.Hour; now < time.Hour+time.Second; now += threadInterval {
+			if int64(now) >= b.allowedAt.Load() {
+				b.charge(now, now+took)
+				now, sum = now+took, sum+took
+			}
+		}
+		return sum.Seconds()
+	}
+	assert.InDelta(t, 0.5, lost(threadInterval), 0.01, "short yields are not limited")
+	assert.InDelta(t, 0.1, lost(ms), 0.015)
+	assert.InDelta(t, 0.1, lost(4*ms), 0.015)
+
+	var b yieldBucket
+	b.charge(time.Hour, time.Hour+yieldBurst)
+	assert.LessOrEqual(t, b.allowedAt.Load(), int64(time.Hour+yieldBurst), "one burst is free")
+	b.charge(time.Hour, 2*time.Hour)
+	assert.Less(t, b.allowedAt.Load(), int64(2*time.Hour+time.Second), "the process was stopped for an hour")
 }

@@ -6,38 +6,44 @@ import (
 )
 
 // What parking costs differs a hundredfold between machines. So a spin is judged,
-// and its limit set, by how long this side's waits take when it parks.
+// and its limit set, by how long this side's waits are measured to take when it parks.
 const (
+	// A spin may last limitFactor parked waits, within these bounds. The shorter is about
+	// what waking an idle processor can take, and the longer is a scheduler tick.
+	limitFactor   = 4
 	shortestLimit = 100 * time.Microsecond
 	longestLimit  = 4 * time.Millisecond
-	limitFactor   = 4
 
-	// A spin pays if it takes less than breakEven percent of a parked wait. The
-	// balance sums the differences, and spinning stops when it is overdrawn.
+	// A spin pays if it takes less than breakEven percent of a parked wait. The policy's
+	// balance sums the differences, and spinning pauses when that falls below overdrawn.
+	// Any spin that runs out does that to an empty balance. A full one absorbs a dozen,
+	// as a garbage collection in the peer causes.
 	breakEven   = 70
 	overdrawn   = -90
 	fullBalance = 4000
 
-	// The first waits are for the peer to accept, which needs the processor.
+	// A connection's first waits are for the peer to accept it and start a goroutine.
+	// That needs a processor, perhaps ours, so they don't spin.
 	openingWaits = 2
 
-	// Each stop is twice as many waits as the one before, until spins have earned
-	// recovered. Two ends that both park are slow for each other, so stops that
-	// grew faster would outlast their cause, such as a garbage collection.
+	// A pause is counted in waits. Each is twice as long as the one before, until spins
+	// have brought the balance up to recovered. Two ends that both park are slow for each
+	// other, so pauses that grew faster would outlast their cause. The longest pause
+	// makes the spins that end it cost a fraction of a percent.
 	firstPause = 2
 	lastPause  = 2048
 	recovered  = 4 * breakEven
-	// Long spins that succeed but save nothing show a slow peer, not a hiccup, and
-	// each costs as much as dozens of parked waits. After those a stop grows faster.
+	// A long spin that succeeds but saves nothing shows a slow peer rather than a passing
+	// delay, and costs as much as dozens of parked waits. After those, pauses grow faster.
 	futileSpin   = 5 * shortestLimit
 	futileGrowth = 8
 
-	// After spinning for this many parked waits' time, a few waits park, in case
-	// the traffic has changed.
+	// After spinning for this many parked waits' time, a few waits park, so that the
+	// measurement stays fresh at a cost of under one percent.
 	reviewAfter = 512
 )
 
-// A policy learns whether spinning pays.
+// A policy learns whether spinning pays for one side of one connection.
 type policy struct {
 	fixed bool // the limit is the operator's, and any spin within it pays
 	limit time.Duration
@@ -47,10 +53,10 @@ type policy struct {
 	parked  time.Duration // their median
 
 	balance int
-	pause   int  // the length of the last stop
-	skip    int  // waits left in this one
-	grace   bool // after a stop one spin may run out for free, since the peer has been parking too
-	spun    time.Duration
+	pause   int           // the length of the last pause
+	skip    int           // waits left in the present pause
+	grace   bool          // after a pause one spin may fail for free, since the peer has been parking too
+	spun    time.Duration // since the last pause
 }
 
 func newPolicy(limit time.Duration) policy {
@@ -69,15 +75,16 @@ func (p *policy) won() {
 
 // took records a spin that ended the wait after d.
 func (p *policy) took(d time.Duration) {
-	if !p.fixed && d > shortestLimit {
+	onTrial := p.balance <= 0 && !p.grace // no earlier spin speaks for this one
+	if p.grace = p.grace && d <= futileSpin; !p.fixed && d > shortestLimit {
 		p.balance -= int(100 * min(d, p.limit) / min(p.parked, p.limit))
 	}
 	p.won()
 	switch p.spun += d; {
-	case p.balance < overdrawn && d > futileSpin:
-		p.stop(futileGrowth)
+	case d > futileSpin && (p.balance < overdrawn || p.balance < 0 && onTrial):
+		p.startPause(futileGrowth)
 	case p.balance < overdrawn:
-		p.stop(2)
+		p.startPause(2)
 	case !p.fixed && p.spun > reviewAfter*p.parked:
 		p.skip, p.spun = len(p.samples)/2+1, 0
 	}
@@ -88,11 +95,11 @@ func (p *policy) ranOut() {
 	if p.grace {
 		p.grace = false
 	} else if p.balance -= 100*limitFactor - breakEven; p.balance < overdrawn {
-		p.stop(2)
+		p.startPause(2)
 	}
 }
 
-func (p *policy) stop(growth int) {
+func (p *policy) startPause(growth int) {
 	p.pause = min(max(growth*p.pause, firstPause), lastPause)
 	p.skip, p.balance, p.spun, p.grace = p.pause, 0, 0, true
 }

@@ -8,16 +8,15 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 )
 
-// Go consults its poller when a processor has nothing to run, or else only every
-// 10 ms. A goroutine on a TCP connection parks for each message, and so gives the
-// others their turn. One that spins does not. So now and then a waiter looks
-// whether the poller has events that nobody is taking, and if so the waiters all
-// park until it has run.
+// Go consults its network poller when a processor has nothing to run, or else only
+// every 10 ms. A goroutine on a TCP connection parks for each message, and so gives the
+// others their turn. One that spins does not. So now and then a waiter checks whether
+// the poller has events that nobody is taking. If so, all waiters park until it has run.
 const (
 	// pollInterval is a few TCP round trips.
 	pollInterval = 100 * time.Microsecond
-	// Where system calls are slow, looks are this many times their cost apart, up to longestLimit.
-	lookFactor = 100
+	// Where system calls are slow, checks are this many times their measured cost apart, up to longestLimit.
+	pollCostFactor = 100
 	// pollDelay is added for each waiter. It is about what a message costs over TCP,
 	// where the poller waits for every runnable connection to have its turn.
 	pollDelay = 10 * time.Microsecond
@@ -25,8 +24,8 @@ const (
 
 var poller struct {
 	_    [64]byte
-	next atomic.Int64 // when to look, on realtime's clock, or parking
-	cost atomic.Int64 // of the last look
+	next atomic.Int64 // when to check, on realtime's clock, or parking
+	cost atomic.Int64 // of the last check
 	_    [64]byte
 	// running is held by the waiter that waits for the poller, and others park on it.
 	running sync.RWMutex
@@ -34,7 +33,7 @@ var poller struct {
 
 const parking = -1
 
-// letPollerRun reports whether it parked.
+// letPollerRun parks the caller if the poller needs to run, and reports whether it did.
 func letPollerRun(now time.Duration, waiters int) bool {
 	return int64(now) >= poller.next.Load() && checkPoller(now, waiters)
 }
@@ -46,15 +45,15 @@ func checkPoller(now time.Duration, waiters int) bool {
 		defer poller.running.RUnlock()
 		return true
 	}
-	// The first to come looks, and puts the others off meanwhile.
+	// The first waiter to get here checks, and postpones the others' checks meanwhile.
 	if int64(now) < was || !poller.next.CompareAndSwap(was, int64(now+longestLimit)) {
 		return false
 	}
 	start := realtime.Now()
 	parked := pollerHasEvents()
 	end := realtime.Now()
-	cost := min(end-start, time.Duration(poller.cost.Swap(int64(end-start)))) // one slow look may be chance
-	interval := min(max(pollInterval, lookFactor*cost), longestLimit)
+	cost := min(end-start, time.Duration(poller.cost.Swap(int64(end-start)))) // one slow check may be chance
+	interval := min(max(pollInterval, pollCostFactor*cost), longestLimit)
 	if parked {
 		poller.running.Lock()
 		defer poller.running.Unlock()

@@ -1,9 +1,6 @@
 package spin
 
 import (
-	"runtime"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/limits"
@@ -18,43 +15,10 @@ const (
 	// Unused time is saved up to this fraction of one period's quota, so that the
 	// bursts of both still fit.
 	savingsShare = 25
-	// If the cgroup is throttled all the same, nothing spins for this long.
+	// If the cgroup is throttled all the same, nothing spins for this long, which is
+	// fifty of the usual periods, so that our trials show in few of them.
 	throttledPause = 5 * time.Second
 )
-
-var quota quotaGuard
-
-// A quotaGuard pauses all spinning. Its times are on realtime's clock.
-type quotaGuard struct {
-	_           [64]byte
-	nextCheck   atomic.Int64
-	pausedUntil atomic.Int64
-	_           [64]byte
-
-	mu     sync.Mutex // held by the waiter that checks
-	budget budget
-}
-
-func (g *quotaGuard) allowsSpin(now time.Duration) bool {
-	if int64(now) >= g.nextCheck.Load() {
-		g.check(now)
-	}
-	return int64(now) >= g.pausedUntil.Load()
-}
-
-func (g *quotaGuard) check(now time.Duration) {
-	if !g.mu.TryLock() {
-		return
-	}
-	defer g.mu.Unlock()
-	var pause time.Duration
-	if q := limits.CPUQuota(); q.Time > 0 && q.Processors() < float64(runtime.NumCPU()) {
-		if pause = g.budget.charge(q, now, ownUsage().total); pause > 0 {
-			g.pausedUntil.Store(int64(now + pause))
-		}
-	}
-	g.nextCheck.Store(int64(now + max(pause, checkInterval)))
-}
 
 // A budget is a token bucket of processor time.
 type budget struct {

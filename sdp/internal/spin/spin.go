@@ -1,4 +1,9 @@
 // Package spin waits for a stream: by polling while that pays, and else by parking.
+//
+// A spin must cost the rest of the program and the host no more than package net's
+// parking would. So it stops where it saves no time (policy.go), runs other goroutines
+// and the network poller (poller.go), yields to other threads (yield.go), and gives way
+// on a busy host or under a CPU quota (host.go).
 package spin
 
 import (
@@ -11,39 +16,37 @@ import (
 )
 
 const (
-	// A spin starts with tightPolls that neither yield nor read the clock, unless
-	// other goroutines have not had the processor for yieldInterval. While yields find
-	// nobody else to run, there are pollsPerYield between them.
-	tightPolls    = 256
-	pollsPerYield = 64
-	yieldInterval = 50 * time.Microsecond
+	// A spin starts with tightPolls that neither yield nor read the clock. They span the
+	// microsecond or two in which a spinning peer answers. They are left out if other
+	// goroutines have not had the processor for goroutineInterval, a TCP round trip or two.
+	// While yields find no goroutine to run, there are pollsPerYield between them.
+	tightPolls        = 256
+	pollsPerYield     = 64
+	goroutineInterval = 50 * time.Microsecond
 
 	// Two ends that answer each other at once never leave their processors, and a thread
-	// that wakes there could wait for a whole time slice. So they offer them this often.
-	offerInterval = 200 * time.Microsecond
+	// that wakes there could wait for a whole time slice. So they call sched_yield this
+	// often, which costs them under one percent.
+	threadInterval = 200 * time.Microsecond
 
-	// Whichever waiter comes first looks for contention and at the quota this often,
-	// for the whole process.
-	checkInterval = 2 * time.Millisecond
-
-	// Even a wait that won't spin yields a little, since other goroutines' work
-	// passes the time for free.
+	// Even a wait that won't spin yields this many times, since the time that other
+	// goroutines work for costs nothing.
 	freeYields = 2
 
-	// While more goroutines are waiting than there are processors, waits are long
-	// because of the load, and the time between two polls goes to the others' work. A spin
-	// then ends after busyLimit and busyPolls, which cost about as much as parking.
-	busyLimit = 20 * time.Microsecond
-	busyPolls = 32
+	// While more goroutines are waiting than there are processors, waits are long because
+	// of the load, and the time between two polls goes to the others' work. A spin then
+	// ends after loadedLimit and loadedPolls, which cost about as much as parking.
+	loadedLimit = 20 * time.Microsecond
+	loadedPolls = 32
 
-	// contendedLimit applies while other threads are waiting for our processor. It is
+	// contendedLimit applies while other programs are waiting for our processors. It is
 	// about what parking and being woken costs, so such a spin takes nothing from them.
 	contendedLimit = 5 * time.Microsecond
 
-	// A spin that passes shortestLimit offers the processor to the kernel between polls.
-	// It does so from busyLimit on where a parked wait takes dearPark and no poll takes
-	// less than slowPoll, as under emulation or with many goroutines to run in between.
-	dearPark = 200 * time.Microsecond
+	// A software RDMA device does its work in kernel threads, which queue behind a spinner.
+	// It shows in two measurements: a parked wait takes longer than waking a processor can
+	// (slowPark), and no poll is as quick as a few cache misses (slowPoll).
+	slowPark = 2 * shortestLimit
 	slowPoll = 500 * time.Nanosecond
 )
 
@@ -54,14 +57,15 @@ type Waiter struct {
 	stop   *atomic.Uint32
 	procs  int
 
-	// Each policy learns by itself, so that a busy spell leaves no mark on the usual one.
+	// Each policy learns by itself, so that a spell of contention does not skew the usual one.
 	policy, whileContended policy
 
-	crowded bool          // the last yield ran other goroutines
-	yielded time.Duration // when that was
-	offered time.Duration // when a quick wait last offered the processor to the kernel
-	beat    uint32
-	waiters int // of the whole process, in the beat before
+	opening        int           // how many of the opening waits are left
+	othersRan      bool          // the last yield ran other goroutines
+	goroutineYield time.Duration // when that was
+	threadYield    time.Duration // when a quick wait last called sched_yield
+	epoch          uint32
+	waiters        int // of the whole process, in the epoch before
 }
 
 // New returns a waiter that spins for at most limit, or if that is negative for
@@ -72,11 +76,11 @@ func New(s transport.Stream, side transport.Side, stop *atomic.Uint32, limit tim
 		limit = 0 // whoever we wait for needs this processor
 	}
 	w := Waiter{stream: s, side: side, stop: stop, procs: procs, policy: newPolicy(limit)}
-	w.whileContended = newPolicy(min(w.policy.limit, contendedLimit))
+	w.whileContended, w.opening = newPolicy(min(w.policy.limit, contendedLimit)), w.policy.skip
 	return w
 }
 
-// Wait returns when the side is ready, or stop is no longer was and the stream
+// Wait returns when the side is ready, or when stop no longer equals was and the stream
 // has been woken. It may return early.
 func (w *Waiter) Wait(was uint32) {
 	p := &w.policy
@@ -85,29 +89,29 @@ func (w *Waiter) Wait(was uint32) {
 		return
 	}
 	start := realtime.Now()
-	if beat := uint32(start / beatTime); beat != w.beat {
-		w.beat, w.waiters = beat, enrol(beat)
+	if epoch := uint32(start / epochLength); epoch != w.epoch {
+		w.epoch, w.waiters = epoch, countWaiter(epoch)
 	}
-	if contention.present(start) {
+	// A wait that would not spin in any case need not pay for a check.
+	if int64(start) >= host.nextCheck.Load() && (p.skip == 0 || w.opening > 0 || host.contended.Load()) {
+		host.check(start)
+	}
+	if host.contended.Load() {
 		p = &w.whileContended
 	}
 	switch {
 	case p.skip > 0:
-		p.skip--
-		for range freeYields {
-			if yield(); w.stream.Ready(w.side) || w.stop.Load() != was {
-				letPollerRun(start, w.waiters)
-				return
-			}
+		if p.skip--; w.yieldBriefly(start, was, p == &w.policy) {
+			return
 		}
-	case quota.allowsSpin(start):
+	case int64(start) >= host.pausedUntil.Load():
 		if letPollerRun(start, w.waiters) {
 			return // time has passed, so the caller should look again
 		}
-		if start-w.yielded < yieldInterval && w.pollTightly(tightPolls) {
-			if p.won(); p == &w.policy && start-w.offered >= offerInterval {
-				w.offered = start
-				yieldThread()
+		if start-w.goroutineYield < goroutineInterval && w.pollTightly(tightPolls) {
+			if p.won(); p == &w.policy && start-w.threadYield >= threadInterval {
+				w.threadYield = start
+				yields.try(start)
 			}
 		} else if !w.spin(p, start, was) {
 			w.stream.Wait(w.side)
@@ -119,10 +123,27 @@ func (w *Waiter) Wait(was uint32) {
 	}
 }
 
+// yieldBriefly lets others run before a wait parks, and reports whether that ended the wait.
+func (w *Waiter) yieldBriefly(now time.Duration, was uint32, uncontended bool) bool {
+	// A new connection has only just woken its peer, which is often queued on this processor.
+	opening := w.opening > 0 && uncontended
+	w.opening = max(w.opening-1, 0)
+	for range freeYields {
+		if opening {
+			yields.try(realtime.Now())
+		}
+		if yieldGoroutine(); w.stream.Ready(w.side) || w.stop.Load() != was {
+			letPollerRun(now, w.waiters)
+			return true
+		}
+	}
+	return false
+}
+
 // pollTightly reports whether the side became ready within n polls. It makes none
 // if other goroutines or threads may need the processor.
 func (w *Waiter) pollTightly(n int) bool {
-	if w.crowded || w.policy.parked >= dearPark {
+	if w.othersRan || w.policy.parked >= slowPark {
 		return false
 	}
 	for range n {
@@ -133,21 +154,22 @@ func (w *Waiter) pollTightly(n int) bool {
 	return false
 }
 
-// spin reports whether the wait ended within the limit.
+// spin polls and yields in turn, and reports whether the wait ended within the limit.
 func (w *Waiter) spin(p *policy, start time.Duration, was uint32) bool {
 	limit, leastPolls := p.limit, 1
 	loaded := w.waiters > w.procs
 	if loaded {
-		limit, leastPolls = min(limit, busyLimit), busyPolls
+		limit, leastPolls = min(limit, loadedLimit), loadedPolls
 	}
 	var spent, fastest time.Duration
 	for polls := 1; ; polls++ {
-		yield()
+		yieldGoroutine()
 		ready := w.stream.Ready(w.side)
-		w.yielded = realtime.Now()
-		took := w.yielded - start - spent
-		if spent += took; polls == 1 {
-			w.crowded, fastest = took > w.policy.limit/128, took
+		now := realtime.Now()
+		took := now - start - spent
+		if w.goroutineYield, spent = now, spent+took; polls == 1 {
+			// The limit scales with the machine, and so does the time of a yield that runs nobody.
+			w.othersRan, fastest = took > w.policy.limit/128, took
 		}
 		fastest = min(fastest, took)
 		switch {
@@ -162,12 +184,13 @@ func (w *Waiter) spin(p *policy, start time.Duration, was uint32) bool {
 		case spent > limit && polls >= leastPolls:
 			p.ranOut()
 			return false
-		case p != &w.policy: // the host is busy, and somebody else would get a whole time slice
-		case spent > shortestLimit, spent > busyLimit && p.parked >= dearPark && fastest >= slowPoll && polls > freeYields:
-			// The peer, or a software device, is often queued behind us.
-			yieldThread()
+		case p != &w.policy: // the host is busy, so a yield would lose a whole time slice
+		case spent > loadedLimit && p.parked >= slowPark && fastest >= slowPoll && polls > freeYields:
+			yieldThread() // the software device's time is spent on our behalf, so it is not limited
+		case spent > shortestLimit:
+			yields.try(now) // the peer may be queued behind us
 		}
-		if letPollerRun(w.yielded, w.waiters); !loaded && w.pollTightly(pollsPerYield) {
+		if letPollerRun(now, w.waiters); !loaded && w.pollTightly(pollsPerYield) {
 			p.took(spent)
 			return true
 		}

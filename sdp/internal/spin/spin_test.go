@@ -63,6 +63,16 @@ func TestSpinningLastsOnlyWhileItPays(t *testing.T) {
 	}
 }
 
+func TestASlowPeerCostsFewLongSpins(t *testing.T) {
+	const waits = 1000
+	p := newPolicy(-1)
+	for range p.samples {
+		p.slept(time.Millisecond)
+	}
+	attempts, _ := play(&p, waits, 850*time.Microsecond, time.Millisecond)
+	assert.InDelta(t, 7, attempts*waits, 0.5, "one spin, and then two after each of three pauses")
+}
+
 func TestAShortHiccupCostsFewWaits(t *testing.T) {
 	const us = time.Microsecond
 	p := newPolicy(-1)

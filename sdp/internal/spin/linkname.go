@@ -2,12 +2,12 @@ package spin
 
 import _ "unsafe" // for go:linkname
 
-// yield runs the other goroutines that are queued on this processor, if any.
+// yieldGoroutine runs the other goroutines that are queued on this processor, if any.
 // Unlike runtime.Gosched it takes no global lock and wakes no thread. The
 // runtime keeps the name for outside use: see go.dev/issue/67401.
 //
-//go:linkname yield runtime.goyield
-func yield()
+//go:linkname yieldGoroutine runtime.goyield
+func yieldGoroutine()
 
 // isPollDescriptor reports whether fd belongs to the runtime's poller. That name
 // is kept in the same way.
