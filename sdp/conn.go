@@ -23,7 +23,8 @@ type Conn struct {
 	cleanup runtime.Cleanup
 }
 
-// conn is apart from Conn so that timers and counters don't keep that alive.
+// A conn is the state behind a Conn. Timers and counters point only to this, so that
+// a Conn which the program has dropped can be collected, and then closed.
 type conn struct {
 	in, out side
 
@@ -31,23 +32,23 @@ type conn struct {
 	network       string
 	local, remote *net.TCPAddr
 	counters      *counters
-	ends          addrPair
+	addrs         addrPair
 	acceptedBy    *listener // nil if it was dialled
 
-	// failed is set once a call has reported the peer's reset, or the write that
-	// would have drawn one. Writes then give EPIPE.
+	// failed is set once a call has reported the peer's reset, or once a write has gone
+	// to a closed peer, which TCP would answer with a reset. Later writes give EPIPE.
 	failed atomic.Bool
-	loanMu sync.Mutex // keeps the end of a loan apart from closing; taken after a side's mu
+	loanMu sync.Mutex // keeps the end of a loan from running during a close; taken after a side's mu
 
 	optionsMu sync.Mutex
 	options   options
 }
 
 // newConn must be called outside any synctest bubble.
-func (sc scope) newConn(s transport.Stream, network string, o options, ends addrPair, acceptedBy *listener) *Conn {
+func (sc scope) newConn(s transport.Stream, network string, o options, addrs addrPair, acceptedBy *listener) *Conn {
 	c := &conn{
-		stream: s, network: network, counters: &sc.counters, options: o, ends: ends, acceptedBy: acceptedBy,
-		local: net.TCPAddrFromAddrPort(ends.local), remote: net.TCPAddrFromAddrPort(ends.remote),
+		stream: s, network: network, counters: &sc.counters, options: o, addrs: addrs, acceptedBy: acceptedBy,
+		local: net.TCPAddrFromAddrPort(addrs.local), remote: net.TCPAddrFromAddrPort(addrs.remote),
 	}
 	c.in.init(s, transport.In, sc.env.Spin)
 	c.out.init(s, transport.Out, sc.env.Spin)
@@ -93,7 +94,7 @@ func (c *conn) read(p []byte) (int, error) {
 		return 0, nil
 	}
 	for {
-		state, err := c.in.admit()
+		state, err := c.in.check()
 		if err != nil {
 			return 0, err
 		}
@@ -112,7 +113,7 @@ func (c *conn) read(p []byte) (int, error) {
 }
 
 func (c *conn) readError(err error) error {
-	switch err { //nolint:errorlint // these come bare
+	switch err { //nolint:errorlint // these are never wrapped
 	case io.EOF:
 		return err
 	case net.ErrClosed, os.ErrDeadlineExceeded:
@@ -139,12 +140,13 @@ func (c *Conn) Write(p []byte) (int, error) {
 	return n, nil
 }
 
-// maxUnheard is the largest write that succeeds although the peer has closed.
-const maxUnheard = 64 << 10
+// maxWriteAfterClose is the largest write that succeeds although the peer has closed.
+// TCP's first such write does too, if it fits in a new socket's send buffer.
+const maxWriteAfterClose = 64 << 10
 
 func (c *conn) write(p []byte) (n int, err error) {
 	for waited := false; ; {
-		state, err := c.out.admit()
+		state, err := c.out.check()
 		switch {
 		case err != nil:
 			return n, err
@@ -161,7 +163,7 @@ func (c *conn) write(p []byte) (n int, err error) {
 		if err != nil {
 			// TCP learns of a close only from the answer to a write, and programs
 			// count on that: crypto/tls writes an alert when it closes second.
-			if errors.Is(err, transport.ErrPeerClosed) && n == 0 && !waited && len(p) <= maxUnheard && !c.failed.Swap(true) {
+			if errors.Is(err, transport.ErrPeerClosed) && n == 0 && !waited && len(p) <= maxWriteAfterClose && !c.failed.Swap(true) {
 				return len(p), nil
 			}
 			return n, c.writeFailure(err)
@@ -173,6 +175,8 @@ func (c *conn) write(p []byte) (n int, err error) {
 	}
 }
 
+// writeFailure returns the error that TCP would give for a stream's: ECONNRESET at
+// most once, and EPIPE after that.
 func (c *conn) writeFailure(err error) error {
 	if again := c.failed.Swap(true); errors.Is(err, transport.ErrPeerClosed) || again && errors.Is(err, syscall.ECONNRESET) {
 		return syscall.EPIPE
@@ -182,7 +186,7 @@ func (c *conn) writeFailure(err error) error {
 
 // Close implements [net.Conn]. Bytes that Write accepted still arrive, unless
 // received ones are unread or the linger time is 0, which reset the connection.
-// Over RDMA it waits for the peer's card to take them, for at most 2 s.
+// Over RDMA it waits for the peer's device to take them, for at most 2 s.
 func (c *Conn) Close() error {
 	if !c.ok() {
 		return syscall.EINVAL
@@ -207,7 +211,8 @@ func (c *conn) close() (first bool) {
 	abort := c.options.abortOnClose
 	c.optionsMu.Unlock()
 
-	// Once each lock has been ours, no call is in the stream and none will enter.
+	// Once we have held each side's lock, no call is inside the stream, and the closed
+	// bit keeps new ones out.
 	for _, s := range []*side{&c.in, &c.out} {
 		s.mu.Lock()
 		s.mu.Unlock() //nolint:staticcheck,gocritic // only waits for the holder
@@ -221,7 +226,7 @@ func (c *conn) close() (first bool) {
 	}
 	c.counters.close(c)
 	if l := c.acceptedBy; l != nil {
-		l.pairs.release(c.ends)
+		l.pairs.release(c.addrs)
 		l.limit.Release()
 	}
 	return true

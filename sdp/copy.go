@@ -13,10 +13,11 @@ import (
 	"syscall"
 )
 
-// A transport's buffers are lent only for calls that end soon. A source or sink
-// that may block for ever is waited for with nothing lent, since a loan pins
-// memory that other connections could use.
+// ReadFrom and WriteTo save a copy by lending the transport's buffers to the source or
+// the sink. A loan pins memory that other connections could use, so it is made only for
+// a call that does not block. Waiting for the source or the sink is done with nothing lent.
 
+// copyBufferSize is io.Copy's.
 const copyBufferSize = 32 << 10
 
 // ReadFrom implements [io.ReaderFrom]. Files, sockets, other Conns and readers
@@ -35,8 +36,8 @@ func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
 	if src, ok := limited.R.(*Conn); ok && src.ok() {
 		n, err = src.drain(c, relay{c.c}, limited.N)
 		limited.N -= n
-	} else if prompt := promptReader(limited.R); prompt != nil {
-		n, err = c.c.fill(limited, prompt)
+	} else if nonblocking := nonblockingReader(limited.R); nonblocking != nil {
+		n, err = c.c.fill(limited, nonblocking)
 	} else {
 		n, err = io.Copy(struct{ io.Writer }{c}, limited)
 	}
@@ -49,7 +50,7 @@ func (c *Conn) WriteTo(w io.Writer) (int64, error) {
 	if !c.ok() {
 		return 0, syscall.EINVAL
 	}
-	n, err := c.drain(w, promptWriter(w), math.MaxInt64)
+	n, err := c.drain(w, nonblockingWriter(w), math.MaxInt64)
 	return n, c.c.copyError("writeto", err)
 }
 
@@ -60,8 +61,8 @@ func (c *conn) copyError(op string, err error) error {
 	return &net.OpError{Op: op, Net: c.network, Source: c.local, Addr: c.remote, Err: err}
 }
 
-// promptReader returns a reader of r's bytes that doesn't wait for them, or nil.
-func promptReader(r io.Reader) io.Reader {
+// nonblockingReader returns a reader of r's bytes that doesn't wait for them, or nil.
+func nonblockingReader(r io.Reader) io.Reader {
 	switch r := r.(type) {
 	case *bytes.Reader, *bytes.Buffer, *strings.Reader:
 		return r
@@ -77,8 +78,8 @@ func promptReader(r io.Reader) io.Reader {
 	return nil
 }
 
-// promptWriter returns a writer to w that takes only what it can at once, or nil.
-func promptWriter(w io.Writer) io.Writer {
+// nonblockingWriter returns a writer to w that takes only what it can at once, or nil.
+func nonblockingWriter(w io.Writer) io.Writer {
 	switch w := w.(type) {
 	case *bytes.Buffer, *strings.Builder:
 		return w
@@ -131,8 +132,8 @@ func isRegular(f file) bool {
 }
 
 // fill sends all of r. It waits for one byte from r and then for room, and has
-// prompt supply the bytes that follow.
-func (c *conn) fill(r *io.LimitedReader, prompt io.Reader) (sent int64, err error) {
+// nonblocking, which reads the same source, put the bytes that follow into that room.
+func (c *conn) fill(r *io.LimitedReader, nonblocking io.Reader) (sent int64, err error) {
 	first := make([]byte, 1)
 	for err == nil {
 		if _, err = io.ReadFull(r, first); err != nil {
@@ -149,7 +150,7 @@ func (c *conn) fill(r *io.LimitedReader, prompt io.Reader) (sent int64, err erro
 		room[0] = first[0]
 		n := 0
 		if rest := room[1:][:min(int64(len(room)-1), r.N)]; len(rest) > 0 {
-			n, err = prompt.Read(rest)
+			n, err = nonblocking.Read(rest)
 			n = min(max(n, 0), len(rest))
 			r.N -= int64(n)
 		}
@@ -164,19 +165,20 @@ func (c *conn) fill(r *io.LimitedReader, prompt io.Reader) (sent int64, err erro
 	return sent, err
 }
 
-// drain copies up to limit bytes to w, through prompt while that takes them.
-func (c *Conn) drain(w, prompt io.Writer, limit int64) (written int64, err error) {
+// drain copies up to limit bytes to w, through nonblocking for as long as that takes
+// them. When it takes none, or is nil, an ordinary buffer and a blocking write are used.
+func (c *Conn) drain(w, nonblocking io.Writer, limit int64) (written int64, err error) {
 	defer runtime.KeepAlive(c)
 	var buffer []byte
 	for written < limit && err == nil {
 		n := 0
-		if prompt != nil {
+		if nonblocking != nil {
 			data, peekErr := c.c.peek()
 			if peekErr != nil {
 				return written, ignoreEOF(c.c.readError(peekErr))
 			}
 			data = data[:min(int64(len(data)), limit-written)]
-			n, err = prompt.Write(data)
+			n, err = nonblocking.Write(data)
 			n = min(max(n, 0), len(data))
 			c.c.consume(n)
 		}

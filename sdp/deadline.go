@@ -9,7 +9,7 @@ import (
 
 // A deadline reports when a time has passed. Moving it allocates nothing.
 type deadline struct {
-	// changed hears, under the lock, whether the deadline has now passed.
+	// changed is called, with the lock held, to say whether the deadline has now passed.
 	changed func(passed bool)
 
 	mu    sync.Mutex

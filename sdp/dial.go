@@ -91,14 +91,14 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 	if local != nil {
 		call.local = addrPort(local)
 	}
-	if a, err := netip.ParseAddrPort(address); err == nil && call.suits(a.Addr().Unmap()) && !a.Addr().IsUnspecified() {
+	if a, err := netip.ParseAddrPort(address); err == nil && call.matchesFamily(a.Addr().Unmap()) && !a.Addr().IsUnspecified() {
 		return call.dialAddr(ctx, netip.AddrPortFrom(a.Addr().Unmap(), a.Port()), address)
 	}
 	addrs, err := call.resolve(ctx, address)
 	if err != nil {
 		return nil, &net.OpError{Op: "dial", Net: network, Err: err}
 	}
-	return call.dialFamilies(ctx, addrs)
+	return call.dialParallel(ctx, addrs)
 }
 
 func (d *Dialer) deadline() time.Time {
@@ -112,7 +112,7 @@ func (d *Dialer) deadline() time.Time {
 	return t
 }
 
-// A dialCall is one call of Dial.
+// A dialCall is one call of Dial. resolve.go finds its addresses, and choose.go connects to each.
 type dialCall struct {
 	scope
 	plain   net.Dialer

@@ -99,12 +99,12 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 func (lc *ListenConfig) newListener(sc scope, network, host string, tcp *net.TCPListener) *listener {
 	l := &listener{
 		scope: sc, network: network, tcp: tcp, addr: tcp.Addr().(*net.TCPAddr),
-		options:  newOptions(lc.KeepAlive, lc.KeepAliveConfig),
-		arrivals: make(chan arrival), done: make(chan struct{}), timedOut: make(chan struct{}),
+		options: newOptions(lc.KeepAlive, lc.KeepAliveConfig),
+		results: make(chan acceptResult), done: make(chan struct{}), timedOut: make(chan struct{}),
 	}
 	l.bound = addrPort(l.addr)
 	if _, zone, ok := strings.Cut(host, "%"); ok {
-		// A Multipath TCP socket doesn't report its zone.
+		// Package net listens with Multipath TCP, whose sockets don't report their zone.
 		l.bound = netip.AddrPortFrom(l.bound.Addr().WithZone(zone), l.bound.Port())
 	}
 	l.limit = transport.NewConnLimit(lc.MaxConns, func() { l.tcpConns.releaseClosed(l.limit) })
@@ -153,13 +153,10 @@ func (l *listener) openDriver(driver transport.Driver, config transport.ListenCo
 	case device != "":
 		return fmt.Errorf("only TCP can be bound to interface %s; listen on its address instead", device)
 	}
-	ln, err := driver.Listen(config)
-	if errors.Is(err, syscall.EADDRINUSE) && l.Allowed&^driver.Transports() == 0 {
-		// The conflict may be with our own socket: software iWARP runs over that very
-		// TCP port. No other transport is allowed, so nothing else needs the socket.
-		_ = l.tcp.Close()
-		ln, err = driver.Listen(config)
+	if l.Allowed&^driver.Transports() == 0 {
+		config.CloseTCP = l.tcp.Close
 	}
+	ln, err := driver.Listen(config)
 	if err == nil {
 		l.listeners = append(l.listeners, ln)
 	}
@@ -175,9 +172,9 @@ func (l *listener) portTaken() bool {
 func (l *listener) start() {
 	go l.acceptLoop(l.acceptTCP)
 	for _, ln := range l.listeners {
-		go l.acceptLoop(func() arrival {
+		go l.acceptLoop(func() acceptResult {
 			s, err := ln.Accept()
-			return arrival{stream: s, err: err}
+			return acceptResult{stream: s, err: err}
 		})
 	}
 	for t := range l.Allowed.All() {

@@ -19,9 +19,9 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
-// errorLife is how long an Accept error stays on offer before we check that its
-// cause has not passed.
-const errorLife = 20 * time.Millisecond
+// errorLifetime is how long an error waits for a call of Accept. The transport is then
+// asked again, so that a program is not told of a shortage that has long passed.
+const errorLifetime = 20 * time.Millisecond
 
 // A Listener accepts connections on every transport at one address. Its methods
 // behave as those of [net.TCPListener] do.
@@ -30,7 +30,8 @@ type Listener struct {
 	cleanup runtime.Cleanup
 }
 
-// listener is apart from Listener so that its goroutines don't keep that alive.
+// A listener is the state behind a Listener. Its goroutines point only to this, so that
+// a Listener which the program has dropped can be collected, and then closed.
 type listener struct {
 	scope
 	network string
@@ -45,23 +46,23 @@ type listener struct {
 	limit    *transport.ConnLimit
 	tcpConns tcpConns
 	pairs    pairTable
-	// Each transport offers one arrival at a time, so Accept takes them in turn.
-	arrivals chan arrival
-	closed   atomic.Bool
-	done     chan struct{}
+	// Each transport offers one result at a time, so a flood on one can't starve another.
+	results chan acceptResult
+	closed  atomic.Bool
+	done    chan struct{}
 
 	deadline deadline
-	timedOut chan struct{} // closed while the deadline has passed; under its lock
+	timedOut chan struct{} // closed while the deadline has passed; guarded by the deadline's lock
 }
 
-// An arrival is a TCP connection, a stream or an error.
-type arrival struct {
+// An acceptResult is a TCP connection, a stream or an error.
+type acceptResult struct {
 	tcp    *net.TCPConn
 	stream transport.Stream
 	err    error
 }
 
-func (a arrival) reset() {
+func (a acceptResult) reset() {
 	if a.tcp != nil {
 		_ = a.tcp.SetLinger(0)
 		_ = a.tcp.Close()
@@ -98,29 +99,29 @@ func (l *Listener) Accept() (net.Conn, error) {
 // adopt makes a Conn of a stream that has arrived. If the client's address has
 // no port left to tell it apart by, it resets the stream and returns nil.
 func (l *listener) adopt(s transport.Stream) *Conn {
-	ends, ok := l.pairs.claim(addrsOf(s))
+	addrs, ok := l.pairs.claim(addrsOf(s))
 	if !ok {
 		s.Abort()
 		l.limit.Release()
 		return nil
 	}
 	l.counters.accepted[s.Transport()].Add(1)
-	return l.newConn(s, l.network, l.options, ends, l)
+	return l.newConn(s, l.network, l.options, addrs, l)
 }
 
-func (l *listener) next() arrival {
+func (l *listener) next() acceptResult {
 	for {
 		l.deadline.mu.Lock()
 		timedOut := l.timedOut
 		l.deadline.mu.Unlock()
 		switch {
 		case l.closed.Load():
-			return arrival{err: net.ErrClosed}
+			return acceptResult{err: net.ErrClosed}
 		case isDone(timedOut):
-			return arrival{err: os.ErrDeadlineExceeded}
+			return acceptResult{err: os.ErrDeadlineExceeded}
 		}
 		select {
-		case a := <-l.arrivals:
+		case a := <-l.results:
 			return a
 		case <-timedOut:
 		case <-l.done:
@@ -146,8 +147,8 @@ func (l *listener) onDeadline(passed bool) {
 	}
 }
 
-// acceptLoop offers one transport's arrivals to Accept, until that transport closes.
-func (l *listener) acceptLoop(accept func() arrival) {
+// acceptLoop offers one transport's results to Accept, until that transport closes.
+func (l *listener) acceptLoop(accept func() acceptResult) {
 	for {
 		a := accept()
 		var stale <-chan time.Time
@@ -158,10 +159,10 @@ func (l *listener) acceptLoop(accept func() arrival) {
 			a.err = descriptorError("accept4", a.err)
 			fallthrough
 		case a.err != nil:
-			stale = time.After(errorLife)
+			stale = time.After(errorLifetime)
 		}
 		select {
-		case l.arrivals <- a:
+		case l.results <- a:
 		case <-stale:
 		case <-l.done:
 			a.reset()
@@ -170,13 +171,13 @@ func (l *listener) acceptLoop(accept func() arrival) {
 	}
 }
 
-func (l *listener) acceptTCP() arrival {
+func (l *listener) acceptTCP() acceptResult {
 	for {
 		c, err := l.tcp.AcceptTCP()
 		if op := (*net.OpError)(nil); errors.As(err, &op) {
-			return arrival{err: op.Err}
+			return acceptResult{err: op.Err}
 		}
-		a := arrival{tcp: c, err: err}
+		a := acceptResult{tcp: c, err: err}
 		if err != nil {
 			return a
 		}
@@ -250,8 +251,8 @@ func (l *Listener) TransportErr(t Transport) error {
 	return l.l.missing[t]
 }
 
-// tcpConns are the TCP connections that count against a limit. They are package
-// net's, so we have to look in order to learn that one has closed.
+// tcpConns are the TCP connections that count against MaxConns. They belong to package
+// net, which does not tell us when one closes, so we check them when the limit is reached.
 type tcpConns struct {
 	mu   sync.Mutex
 	open []weak.Pointer[net.TCPConn]

@@ -6,6 +6,7 @@ import (
 	"syscall"
 )
 
+// These are the calls with which copy.go borrows the stream's buffers.
 // While a side has a loan its lock is free, so that Close and deadlines needn't
 // wait for whoever is filling or draining the buffer.
 
@@ -14,7 +15,7 @@ func (c *conn) reserve() ([]byte, error) {
 	c.out.mu.Lock()
 	defer c.out.mu.Unlock()
 	for {
-		state, err := c.out.admit()
+		state, err := c.out.check()
 		if err != nil {
 			return nil, err
 		}
@@ -55,7 +56,7 @@ func (c *conn) peek() ([]byte, error) {
 	c.in.mu.Lock()
 	defer c.in.mu.Unlock()
 	for {
-		state, err := c.in.admit()
+		state, err := c.in.check()
 		if err != nil {
 			return nil, err
 		}
@@ -83,7 +84,7 @@ func (c *conn) consume(n int) {
 
 func (s *side) endLoan() {
 	s.state.And(^lent)
-	s.nudge()
+	s.wakeLoanWaiter()
 }
 
 // A relay writes what its connection has room for at once. It leaves errors for

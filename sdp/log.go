@@ -14,7 +14,8 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 )
 
-// logBurst is how many records of a level go out in a second.
+// logBurst is how many records of a level go out in a second. A failing device
+// would otherwise log once for each of thousands of connections.
 const logBurst = 10
 
 // A logger reports fallbacks and faults as SDP_LOG asks.
@@ -23,7 +24,7 @@ type logger struct {
 	out io.Writer // nil means standard error
 
 	mu     sync.Mutex
-	quotas map[slog.Level]quota // apart, so that chatter can't crowd out a fault
+	quotas map[slog.Level]quota // one for each level, so that debug records can't use up an error's
 }
 
 type quota struct {
@@ -36,8 +37,8 @@ func (l *logger) enabled(level slog.Level) bool {
 	return env != nil && env.HasLog && level >= env.Log
 }
 
-// admit reports whether a record may go out, and how many before it did not.
-func (l *logger) admit(level slog.Level) (ok bool, suppressed int) {
+// allow reports whether a record may go out, and how many before it did not.
+func (l *logger) allow(level slog.Level) (ok bool, suppressed int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.quotas == nil {
@@ -61,7 +62,7 @@ func (l *logger) log(level slog.Level, message string, attrs ...slog.Attr) {
 	if !l.enabled(level) {
 		return
 	}
-	ok, suppressed := l.admit(level)
+	ok, suppressed := l.allow(level)
 	if !ok {
 		return
 	}

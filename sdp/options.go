@@ -122,7 +122,7 @@ func (c *Conn) SetKeepAlivePeriod(d time.Duration) error {
 }
 
 // SetKeepAliveConfig sets how the peer's host is probed. A probe goes out after
-// Idle. The connection fails when the card gives up on it, which takes about
+// Idle. The connection fails when the device gives up on it, which takes about
 // 4 s, or after Count times Interval if that is sooner.
 func (c *Conn) SetKeepAliveConfig(config net.KeepAliveConfig) error {
 	return c.set(func(o *options) { o.setKeepAlive(config) })

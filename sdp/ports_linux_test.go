@@ -161,8 +161,8 @@ func TestListenLooksForAPortThatEveryTransportHas(t *testing.T) {
 
 func TestATakenRendezvousNameLeavesTCP(t *testing.T) {
 	for name, take := range map[string]func(name string) (io.Closer, error){
-		"the listener's": func(name string) (io.Closer, error) { return net.Listen("unix", name) },
-		"its advertisement's":   func(name string) (io.Closer, error) { return net.ListenPacket("unixgram", name+"?") },
+		"the listener's":      func(name string) (io.Closer, error) { return net.Listen("unix", name) },
+		"its advertisement's": func(name string) (io.Closer, error) { return net.ListenPacket("unixgram", name+"?") },
 	} {
 		t.Run(name, func(t *testing.T) {
 			address := reservedAddr(t, netip.MustParseAddr("127.0.0.1"))

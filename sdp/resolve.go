@@ -8,15 +8,16 @@ import (
 	"time"
 )
 
-// This file goes through a name's addresses as package net does.
+// This file looks a name up and goes through its addresses, as package net does.
 
+// Both values are package net's.
 const (
 	defaultFallbackDelay = 300 * time.Millisecond
 	minAttempt           = 2 * time.Second
 )
 
-// suits reports whether a is of the network's family, and the local address's.
-func (d *dialCall) suits(a netip.Addr) bool {
+// matchesFamily reports whether a is of the network's family, and the local address's.
+func (d *dialCall) matchesFamily(a netip.Addr) bool {
 	if from := d.local.Addr(); from.IsValid() && !from.IsUnspecified() && !a.IsUnspecified() && from.Is4() != a.Is4() {
 		return false
 	}
@@ -53,7 +54,7 @@ func (d *dialCall) resolve(ctx context.Context, address string) ([]netip.AddrPor
 	}
 	var addrs []netip.AddrPort
 	for _, ip := range ips {
-		if d.suits(ip.Unmap()) {
+		if d.matchesFamily(ip.Unmap()) {
 			addrs = append(addrs, netip.AddrPortFrom(ip.Unmap(), uint16(port)))
 		}
 	}
@@ -66,15 +67,15 @@ func (d *dialCall) resolve(ctx context.Context, address string) ([]netip.AddrPor
 	return addrs, nil
 }
 
-// dialFamilies races the first address's family against the other, which starts
+// dialParallel races the first address's family against the other, which starts
 // late (RFC 6555).
-func (d *dialCall) dialFamilies(ctx context.Context, addrs []netip.AddrPort) (net.Conn, error) {
+func (d *dialCall) dialParallel(ctx context.Context, addrs []netip.AddrPort) (net.Conn, error) {
 	is4 := addrs[0].Addr().Is4()
 	first := slices.DeleteFunc(slices.Clone(addrs), func(a netip.AddrPort) bool { return a.Addr().Is4() != is4 })
 	second := slices.DeleteFunc(slices.Clone(addrs), func(a netip.AddrPort) bool { return a.Addr().Is4() == is4 })
 	delay := d.plain.FallbackDelay
 	if len(second) == 0 || delay < 0 {
-		return d.dialInTurn(ctx, addrs)
+		return d.dialSerial(ctx, addrs)
 	}
 	if delay == 0 {
 		delay = defaultFallbackDelay
@@ -84,38 +85,38 @@ func (d *dialCall) dialFamilies(ctx context.Context, addrs []netip.AddrPort) (ne
 	defer cancel()
 	firstCtx, secondWon := context.WithCancel(ctx)
 	defer secondWon()
-	firstFailed, spare := make(chan struct{}), make(chan net.Conn, 1)
+	firstFailed, secondConn := make(chan struct{}), make(chan net.Conn, 1)
 	go func() {
-		defer close(spare)
+		defer close(secondConn)
 		select {
 		case <-ctx.Done():
 			return
 		case <-firstFailed:
 		case <-time.After(delay):
 		}
-		if c, err := d.dialInTurn(ctx, second); err == nil {
-			spare <- c
+		if c, err := d.dialSerial(ctx, second); err == nil {
+			secondConn <- c
 			secondWon()
 		}
 	}()
 
-	c, err := d.dialInTurn(firstCtx, first)
+	c, err := d.dialSerial(firstCtx, first)
 	if err != nil {
 		close(firstFailed)
-		if other := <-spare; other != nil {
+		if other := <-secondConn; other != nil {
 			return other, nil
 		}
 		return nil, err
 	}
 	cancel()
-	if other := <-spare; other != nil {
+	if other := <-secondConn; other != nil {
 		_ = other.Close()
 	}
 	return c, nil
 }
 
-// dialInTurn gives each address a share of the time, and returns the first error.
-func (d *dialCall) dialInTurn(ctx context.Context, addrs []netip.AddrPort) (net.Conn, error) {
+// dialSerial gives each address a share of the time, and returns the first error.
+func (d *dialCall) dialSerial(ctx context.Context, addrs []netip.AddrPort) (net.Conn, error) {
 	var firstErr error
 	for i, a := range addrs {
 		attempt, cancel := ctx, context.CancelFunc(func() {})

@@ -11,7 +11,7 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
-// The reasons why a call may not simply go ahead.
+// These are the bits of a side's state. Each is a reason why a call can't simply go ahead.
 const (
 	closed  uint32 = 1 << iota
 	expired        // the deadline has passed
@@ -19,21 +19,21 @@ const (
 	lent           // ReadFrom or WriteTo has a loan from the stream
 )
 
-// A tally is a count that one goroutine at a time adds to, and any may load.
-type tally struct{ atomic.Uint64 }
+// A byteCounter is a count that one goroutine at a time adds to, and any may load.
+type byteCounter struct{ atomic.Uint64 }
 
 // A side is one direction of a connection.
 type side struct {
 	stream transport.Stream
 	which  transport.Side
 	state  atomic.Uint32
-	bytes  tally
+	bytes  byteCounter
 
-	// mu is held for the whole of a Read or a Write, even while it is parked.
-	// Whoever needs it in a hurry interrupts the holder first.
-	mu     sync.Mutex
-	waiter spin.Waiter
-	retry  chan struct{} // wakes a caller that waits for a loan to end
+	// mu is held for the whole of a Read or a Write, even while it is parked. So Close
+	// and CloseWrite interrupt the holder before they take it.
+	mu        sync.Mutex
+	waiter    spin.Waiter
+	loanEnded chan struct{} // wakes a caller that waits for a loan to end
 
 	deadline deadline
 	_        [64]byte // keeps the two sides off each other's cache lines
@@ -41,7 +41,7 @@ type side struct {
 
 func (s *side) init(st transport.Stream, which transport.Side, spinLimit time.Duration) {
 	s.stream, s.which = st, which
-	s.waiter, s.retry = spin.New(st, which, &s.state, spinLimit), make(chan struct{}, 1)
+	s.waiter, s.loanEnded = spin.New(st, which, &s.state, spinLimit), make(chan struct{}, 1)
 	s.deadline.changed = func(passed bool) {
 		if passed {
 			s.interrupt(expired)
@@ -51,32 +51,33 @@ func (s *side) init(st transport.Stream, which transport.Side, spinLimit time.Du
 	}
 }
 
-// interrupt sets a flag, and makes a blocked call look at it.
+// interrupt sets a bit of the state, and wakes a blocked call so that it sees the bit.
 func (s *side) interrupt(flag uint32) (was uint32) {
 	was = s.state.Or(flag)
 	if was&flag == 0 {
-		s.nudge()
+		s.wakeLoanWaiter()
 		s.stream.Wake(s.which)
 	}
 	return was
 }
 
-func (s *side) nudge() {
+func (s *side) wakeLoanWaiter() {
 	select {
-	case s.retry <- struct{}{}:
+	case s.loanEnded <- struct{}{}:
 	default:
 	}
 }
 
-// admit returns the state once the stream may be used. s.mu is held.
-func (s *side) admit() (uint32, error) {
+// check returns the state once the stream may be used, or why it may not. It waits
+// for another call's loan to end. s.mu is held. It is split in two so that it is inlined.
+func (s *side) check() (uint32, error) {
 	if s.state.Load() == 0 {
 		return 0, nil
 	}
-	return s.admitSlowly()
+	return s.checkSlow()
 }
 
-func (s *side) admitSlowly() (uint32, error) {
+func (s *side) checkSlow() (uint32, error) {
 	for {
 		switch state := s.state.Load(); {
 		case state&closed != 0:
@@ -86,6 +87,6 @@ func (s *side) admitSlowly() (uint32, error) {
 		case state&lent == 0, state&shut != 0 && s.which == transport.Out:
 			return state, nil
 		}
-		<-s.retry
+		<-s.loanEnded
 	}
 }

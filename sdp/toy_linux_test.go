@@ -46,6 +46,29 @@ func TestANewTransportIsCountedAndFallsBack(t *testing.T) {
 	assert.Equal(t, map[string]uint64{"no-listener": 1}, stats.Fallbacks)
 }
 
+// The old listener of a restarting server frees the TCP port first, so the new one can
+// find just the other transport's name taken.
+func TestAListenerNeverStartsWithoutItsTCPPort(t *testing.T) {
+	r := toyFixture()
+	r.allowed = []Transport{Transport(toy)}
+	r.server.drivers[0] = &takenOnce{Driver: r.server.drivers[0]}
+	_, err := net.Listen("tcp", r.listen(t).Addr().String())
+	require.ErrorIs(t, err, syscall.EADDRINUSE)
+}
+
+type takenOnce struct {
+	transport.Driver
+	asked bool
+}
+
+func (d *takenOnce) Listen(config transport.ListenConfig) (transport.Listener, error) {
+	if !d.asked {
+		d.asked = true
+		return nil, syscall.EADDRINUSE
+	}
+	return d.Driver.Listen(config)
+}
+
 type toyDriver struct {
 	mu        sync.Mutex
 	listeners map[uint16]*toyListener

@@ -13,6 +13,7 @@ import (
 	"net/netip"
 	"sync"
 	"sync/atomic"
+	"syscall"
 
 	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/limits"
@@ -89,7 +90,13 @@ func (d *Driver) AddUsage(u *transport.Usage) {
 // Listen implements transport.Driver.
 func (d *Driver) Listen(config transport.ListenConfig) (transport.Listener, error) {
 	config.Backlog = cmp.Or(config.Backlog, defaultBacklog)
-	return d.use().Listen(config, func(hello []byte) (cm.Conn, cm.Reason) { return answerHello(hello, config.Allowed) })
+	onHello := func(hello []byte) (cm.Conn, cm.Reason) { return answerHello(hello, config.Allowed) }
+	ln, err := d.use().Listen(config, onHello)
+	if errors.Is(err, syscall.EADDRINUSE) && config.CloseTCP != nil {
+		_ = config.CloseTCP() // software iWARP runs over that very port
+		return d.use().Listen(config, onHello)
+	}
+	return ln, err
 }
 
 func rejection(err error) *cm.RejectError {

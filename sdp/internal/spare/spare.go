@@ -10,6 +10,7 @@ package spare
 import (
 	"errors"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 )
@@ -24,7 +25,7 @@ var spare struct {
 	fd       int
 	close    func(fd int) // nil while no socket is kept
 	expiring bool         // a timer is running
-	retries  int          // calls that are being retried; nothing is kept meanwhile
+	retries  atomic.Int32 // calls that are being retried; nothing is kept meanwhile
 }
 
 // Take returns the spare socket, if there is one. It is then the caller's.
@@ -40,26 +41,30 @@ func Take() (fd int, ok bool) {
 func Keep(fd int, closeSocket func(fd int)) {
 	spare.mu.Lock()
 	defer spare.mu.Unlock()
-	if spare.close != nil || spare.retries > 0 {
+	if spare.close != nil || spare.retries.Load() > 0 {
 		closeSocket(fd)
 		return
 	}
 	spare.fd, spare.close = fd, closeSocket
 	if !spare.expiring {
 		spare.expiring = true
-		time.AfterFunc(lifetime, func() { drop(func() { spare.expiring = false }) })
+		time.AfterFunc(lifetime, expire)
 	}
 }
 
-// drop closes the spare socket, and calls also while it still holds the lock.
-func drop(also func()) {
+func expire() {
 	spare.mu.Lock()
 	defer spare.mu.Unlock()
+	spare.expiring = false
+	drop()
+}
+
+// drop closes the spare socket, if there is one. The lock is held.
+func drop() {
 	if spare.close != nil {
 		spare.close(spare.fd)
 		spare.close = nil
 	}
-	also()
 }
 
 // Retry calls try. If that runs out of descriptors, it closes the spare socket and
@@ -68,8 +73,11 @@ func Retry(try func() error) error {
 	if err := try(); !OutOfDescriptors(err) {
 		return err
 	}
-	drop(func() { spare.retries++ })
-	defer drop(func() { spare.retries-- })
+	spare.retries.Add(1)
+	defer spare.retries.Add(-1)
+	spare.mu.Lock()
+	drop()
+	spare.mu.Unlock()
 	return try()
 }
 

@@ -22,10 +22,15 @@ var ErrPeerClosed = errors.New("the peer has closed")
 
 // A Stream is a reliable byte stream on which only Wait and Close block.
 //
-// The caller makes one In call and one Out call at a time. Close and Abort run
-// alone. Wake, Tune and Stalls may run at any time, even after Close.
+// The In calls are Read, Peek and Consume, and the Out calls are Write, Reserve, Commit
+// and CloseWrite. Ready and Wait belong to the side that they are given. The caller makes
+// one In call and one Out call at a time. Close and Abort run alone. The other methods
+// may run at any time, even after Close.
 //
-// Errors last. Reading gives every byte that arrived and then io.EOF or a
+// Peek and Reserve make a loan: they hand out the transport's own buffer, which saves
+// ReadFrom and WriteTo a copy.
+//
+// Errors are permanent. Reading gives every byte that arrived and then io.EOF or a
 // failure. Writing gives ErrPeerClosed or a failure. A failure is a bare
 // syscall.Errno, such as ECONNRESET, or wraps one and names the cause.
 type Stream interface {

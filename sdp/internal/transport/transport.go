@@ -74,6 +74,9 @@ type ListenConfig struct {
 	// Limit has a place taken for each connection that Accept returns. A connection
 	// that finds no place is refused or reset. The caller of Accept releases the place.
 	Limit *ConnLimit
+	// CloseTCP frees the TCP port, for a transport that finds that it needs that very
+	// port. It is nil unless the driver's own transports are the only ones allowed.
+	CloseTCP func() error
 }
 
 // Usage is what the drivers hold for the whole process.

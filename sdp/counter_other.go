@@ -1,0 +1,5 @@
+//go:build !amd64 || race
+
+package sdp
+
+func (t *byteCounter) add(n int) { t.Add(uint64(n)) }
