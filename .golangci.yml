@@ -12,37 +12,161 @@ linters:
     - unconvert
 
   settings:
-    # Imports point down: programs, conformance, sdp, sdp/internal, bufpool, verbs.
+    # From the top of the layout to its bottom, each rule lists all that some packages may
+    # import from this module. A new package needs a rule, and a line in those of its importers.
     depguard:
       rules:
         dependencies:
           list-mode: strict
           files: ["!$test", "!**/conformance/**", "!**/bench/**"]
           allow: [$gostd, github.com/sdpnet/sdpnet, golang.org/x/sys]
-        verbs:
-          files: ["**/verbs/**", "!$test"]
+        conformance:
+          files: ["**/conformance/**", "!$test"]
           list-mode: lax
-          allow: [github.com/sdpnet/sdpnet/verbs]
-          deny:
-            - pkg: github.com/sdpnet/sdpnet
-              desc: verbs is the lowest layer
-        bufpool:
-          files: ["**/bufpool/**", "!$test"]
+          deny: &others [{pkg: github.com/sdpnet/sdpnet, desc: imports point down the table in docs/architecture.md}]
+          allow:
+            - github.com/sdpnet/sdpnet/conformance
+            - github.com/sdpnet/sdpnet/internal/testkit
+            - github.com/sdpnet/sdpnet/sdp$
+            - github.com/sdpnet/sdpnet/bufpool$
+            - github.com/sdpnet/sdpnet/verbs$
+        testkit:
+          files: ["**/internal/testkit/**", "!$test"]
           list-mode: lax
-          allow: [github.com/sdpnet/sdpnet/bufpool, github.com/sdpnet/sdpnet/verbs]
-          deny:
-            - pkg: github.com/sdpnet/sdpnet
-              desc: bufpool builds on verbs alone
-        transports:
-          files: ["**/sdp/internal/**", "!$test"]
-          deny:
-            - pkg: github.com/sdpnet/sdpnet/sdp$
-              desc: sdp imports its internal packages, never the reverse
-        library:
-          files: ["**/sdp/*.go", "**/sdp/internal/**", "!$test"]
-          deny:
-            - pkg: github.com/sdpnet/sdpnet/conformance
-              desc: only tests and programs may use the conformance suite
+          deny: *others
+          allow:
+            - github.com/sdpnet/sdpnet/internal/testkit
+            - github.com/sdpnet/sdpnet/sdp$
+        sdp-drivers:
+          files: ["**/sdp/drivers.go", "!$test"]
+          list-mode: lax
+          deny: *others
+          allow:
+            - github.com/sdpnet/sdpnet/sdp/internal/shm$
+            - github.com/sdpnet/sdpnet/sdp/internal/rdma$
+            - github.com/sdpnet/sdpnet/sdp/internal/transport$
+        sdp:
+          files: ["**/sdp/*.go", "!**/sdp/drivers.go", "!$test"]
+          list-mode: lax
+          deny: *others
+          allow:
+            - github.com/sdpnet/sdpnet/sdp/internal/transport$
+            - github.com/sdpnet/sdpnet/sdp/internal/spin$
+            - github.com/sdpnet/sdpnet/sdp/internal/peers$
+            - github.com/sdpnet/sdpnet/sdp/internal/limits$
+            - github.com/sdpnet/sdpnet/sdp/internal/spare$
+            - github.com/sdpnet/sdpnet/sdp/internal/realtime$
+            - github.com/sdpnet/sdpnet/internal/settings$
+        shm:
+          files: ["**/sdp/internal/shm/*.go", "!$test"]
+          list-mode: lax
+          deny: *others
+          allow:
+            - github.com/sdpnet/sdpnet/sdp/internal/transport$
+            - github.com/sdpnet/sdpnet/sdp/internal/spin$
+            - github.com/sdpnet/sdpnet/sdp/internal/peers$
+            - github.com/sdpnet/sdpnet/sdp/internal/backlog$
+            - github.com/sdpnet/sdpnet/sdp/internal/limits$
+            - github.com/sdpnet/sdpnet/sdp/internal/spare$
+            - github.com/sdpnet/sdpnet/sdp/internal/realtime$
+            - github.com/sdpnet/sdpnet/internal/settings$
+        rdma:
+          files: ["**/sdp/internal/rdma/*.go", "!$test"]
+          list-mode: lax
+          deny: *others
+          allow:
+            - github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire$
+            - github.com/sdpnet/sdpnet/sdp/internal/rdma/rsocket$
+            - github.com/sdpnet/sdpnet/sdp/internal/rdma/cm$
+            - github.com/sdpnet/sdpnet/sdp/internal/rdma/endpoint$
+            - github.com/sdpnet/sdpnet/sdp/internal/rdma/mem$
+            - github.com/sdpnet/sdpnet/sdp/internal/rdma/provider$
+            - github.com/sdpnet/sdpnet/sdp/internal/transport$
+            - github.com/sdpnet/sdpnet/sdp/internal/peers$
+            - github.com/sdpnet/sdpnet/sdp/internal/backlog$
+            - github.com/sdpnet/sdpnet/sdp/internal/limits$
+            - github.com/sdpnet/sdpnet/sdp/internal/spare$
+            - github.com/sdpnet/sdpnet/sdp/internal/realtime$
+            - github.com/sdpnet/sdpnet/internal/settings$
+            - github.com/sdpnet/sdpnet/bufpool$
+            - github.com/sdpnet/sdpnet/verbs$
+        rsocket:
+          files: ["**/sdp/internal/rdma/rsocket/*.go", "!$test"]
+          list-mode: lax
+          deny: *others
+          allow:
+            - github.com/sdpnet/sdpnet/sdp/internal/rdma/endpoint$
+            - github.com/sdpnet/sdpnet/sdp/internal/rdma/mem$
+            - github.com/sdpnet/sdpnet/sdp/internal/rdma/provider$
+            - github.com/sdpnet/sdpnet/sdp/internal/transport$
+            - github.com/sdpnet/sdpnet/bufpool$
+            - github.com/sdpnet/sdpnet/verbs$
+        cm:
+          files: ["**/sdp/internal/rdma/cm/*.go", "!$test"]
+          list-mode: lax
+          deny: *others
+          allow:
+            - github.com/sdpnet/sdpnet/sdp/internal/rdma/endpoint$
+            - github.com/sdpnet/sdpnet/sdp/internal/rdma/mem$
+            - github.com/sdpnet/sdpnet/sdp/internal/rdma/provider$
+            - github.com/sdpnet/sdpnet/sdp/internal/transport$
+            - github.com/sdpnet/sdpnet/sdp/internal/limits$
+            - github.com/sdpnet/sdpnet/sdp/internal/spare$
+            - github.com/sdpnet/sdpnet/sdp/internal/realtime$
+            - github.com/sdpnet/sdpnet/verbs$
+        endpoint:
+          files: ["**/sdp/internal/rdma/endpoint/*.go", "!$test"]
+          list-mode: lax
+          deny: *others
+          allow:
+            - github.com/sdpnet/sdpnet/sdp/internal/rdma/mem$
+            - github.com/sdpnet/sdpnet/sdp/internal/rdma/provider$
+            - github.com/sdpnet/sdpnet/sdp/internal/transport$
+            - github.com/sdpnet/sdpnet/sdp/internal/realtime$
+            - github.com/sdpnet/sdpnet/verbs$
+        mem:
+          files: ["**/sdp/internal/rdma/mem/*.go", "!$test"]
+          list-mode: lax
+          deny: *others
+          allow:
+            - github.com/sdpnet/sdpnet/sdp/internal/rdma/provider$
+            - github.com/sdpnet/sdpnet/sdp/internal/transport$
+            - github.com/sdpnet/sdpnet/sdp/internal/limits$
+            - github.com/sdpnet/sdpnet/sdp/internal/realtime$
+            - github.com/sdpnet/sdpnet/bufpool$
+            - github.com/sdpnet/sdpnet/verbs$
+        fake:
+          files: ["**/sdp/internal/rdma/fake/*.go", "!$test"]
+          list-mode: lax
+          deny: *others
+          allow:
+            - github.com/sdpnet/sdpnet/sdp/internal/rdma/provider$
+            - github.com/sdpnet/sdpnet/sdp/internal/realtime$
+            - github.com/sdpnet/sdpnet/verbs$
+        over-verbs:
+          files: ["**/sdp/internal/rdma/provider/*.go", "**/bufpool/*.go", "!$test"]
+          list-mode: lax
+          deny: *others
+          allow:
+            - github.com/sdpnet/sdpnet/verbs$
+        spin:
+          files: ["**/sdp/internal/spin/*.go", "!$test"]
+          list-mode: lax
+          deny: *others
+          allow:
+            - github.com/sdpnet/sdpnet/sdp/internal/limits$
+            - github.com/sdpnet/sdpnet/sdp/internal/realtime$
+        support:
+          files: ["**/sdp/internal/transport/*.go", "**/sdp/internal/peers/*.go", "**/sdp/internal/backlog/*.go", "**/sdp/internal/limits/*.go", "!$test"]
+          list-mode: lax
+          deny: *others
+          allow:
+            - github.com/sdpnet/sdpnet/sdp/internal/realtime$
+            - github.com/sdpnet/sdpnet/internal/settings$
+        leaves:
+          files: ["**/sdp/internal/rdma/sdpwire/*.go", "**/sdp/internal/spare/*.go", "**/sdp/internal/realtime/*.go", "**/internal/settings/*.go", "**/verbs/*.go", "!$test"]
+          list-mode: lax
+          deny: *others
         programs:
           files: ["!$test", "!**/cmd/**", "!**/examples/**"]
           deny:

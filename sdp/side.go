@@ -41,7 +41,7 @@ type side struct {
 
 func (s *side) init(st transport.Stream, which transport.Side, spinLimit time.Duration) {
 	s.stream, s.which = st, which
-	s.waiter, s.loanEnded = spin.New(st, which, &s.state, spinLimit), make(chan struct{}, 1)
+	s.waiter, s.loanEnded = spin.New(s, &s.state, spinLimit), make(chan struct{}, 1)
 	s.deadline.changed = func(passed bool) {
 		if passed {
 			s.interrupt(expired)
@@ -50,6 +50,10 @@ func (s *side) init(st transport.Stream, which transport.Side, spinLimit time.Du
 		}
 	}
 }
+
+// Ready and Park implement spin.Source.
+func (s *side) Ready() bool { return s.stream.Ready(s.which) }
+func (s *side) Park()       { s.stream.Wait(s.which) }
 
 // interrupt sets a bit of the state, and wakes a blocked call so that it sees the bit.
 func (s *side) interrupt(flag uint32) (was uint32) {

@@ -127,11 +127,11 @@ func TestAFailureLastsASecondForItsTransportAndHost(t *testing.T) {
 		var table Table
 		failure := errors.New("failure")
 		table.Failed(peer, failure)
-		time.Sleep(time.Second - 1)
+		time.Sleep(time.Second - time.Nanosecond)
 		assert.ErrorIs(t, table.Failure(peer, port), failure)
 		assert.NoError(t, table.Failure(Key{settings.SharedMemory, peer.Host}, port))
 		assert.NoError(t, table.Failure(Key{peer.Transport, peer.Host.Next()}, port))
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 		assert.NoError(t, table.Failure(peer, port))
 	})
 }

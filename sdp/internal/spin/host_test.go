@@ -9,7 +9,6 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/limits"
-	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 const ms = time.Millisecond
@@ -40,7 +39,7 @@ func TestContendedSpinsAreShortAndLeaveNoMark(t *testing.T) {
 	host.contended.Store(true)
 	host.nextCheck.Store(math.MaxInt64)
 	var s counted
-	w := New(&s, transport.In, new(atomic.Uint32), time.Hour)
+	w := New(&s, new(atomic.Uint32), time.Hour)
 	usual := w.policy
 	for range 100 {
 		w.Wait(0) // which would take an hour under the usual policy

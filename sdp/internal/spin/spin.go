@@ -12,7 +12,6 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
-	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 const (
@@ -50,10 +49,17 @@ const (
 	slowPoll = 500 * time.Nanosecond
 )
 
+// A Source is what a waiter waits for: one side of one connection.
+type Source interface {
+	// Ready reports whether the wait is over. It makes no system call.
+	Ready() bool
+	// Park sleeps until the source is ready or is woken.
+	Park()
+}
+
 // A Waiter waits for one side of one connection.
 type Waiter struct {
-	stream transport.Stream
-	side   transport.Side
+	source Source
 	stop   *atomic.Uint32
 	procs  int
 
@@ -70,22 +76,22 @@ type Waiter struct {
 
 // New returns a waiter that spins for at most limit, or if that is negative for
 // as long as it finds best. A change to stop ends a spin.
-func New(s transport.Stream, side transport.Side, stop *atomic.Uint32, limit time.Duration) Waiter {
+func New(source Source, stop *atomic.Uint32, limit time.Duration) Waiter {
 	procs := runtime.GOMAXPROCS(0)
 	if procs == 1 || runtime.NumCPU() == 1 {
 		limit = 0 // whoever we wait for needs this processor
 	}
-	w := Waiter{stream: s, side: side, stop: stop, procs: procs, policy: newPolicy(limit)}
+	w := Waiter{source: source, stop: stop, procs: procs, policy: newPolicy(limit)}
 	w.whileContended, w.opening = newPolicy(min(w.policy.limit, contendedLimit)), w.policy.skip
 	return w
 }
 
-// Wait returns when the side is ready, or when stop no longer equals was and the stream
+// Wait returns when the source is ready, or when stop no longer equals was and the source
 // has been woken. It may return early.
 func (w *Waiter) Wait(was uint32) {
 	p := &w.policy
 	if p.limit == 0 {
-		w.stream.Wait(w.side)
+		w.source.Park()
 		return
 	}
 	start := realtime.Now()
@@ -114,11 +120,11 @@ func (w *Waiter) Wait(was uint32) {
 				yields.try(start)
 			}
 		} else if !w.spin(p, start, was) {
-			w.stream.Wait(w.side)
+			w.source.Park()
 		}
 		return
 	}
-	if w.stream.Wait(w.side); w.stop.Load() == was {
+	if w.source.Park(); w.stop.Load() == was {
 		p.slept(realtime.Now() - start)
 	}
 }
@@ -132,7 +138,7 @@ func (w *Waiter) yieldBriefly(now time.Duration, was uint32, uncontended bool) b
 		if opening {
 			yields.try(realtime.Now())
 		}
-		if yieldGoroutine(); w.stream.Ready(w.side) || w.stop.Load() != was {
+		if yieldGoroutine(); w.source.Ready() || w.stop.Load() != was {
 			letPollerRun(now, w.waiters)
 			return true
 		}
@@ -140,14 +146,14 @@ func (w *Waiter) yieldBriefly(now time.Duration, was uint32, uncontended bool) b
 	return false
 }
 
-// pollTightly reports whether the side became ready within n polls. It makes none
+// pollTightly reports whether the source became ready within n polls. It makes none
 // if other goroutines or threads may need the processor.
 func (w *Waiter) pollTightly(n int) bool {
 	if w.othersRan || w.policy.parked >= slowPark {
 		return false
 	}
 	for range n {
-		if w.stream.Ready(w.side) {
+		if w.source.Ready() {
 			return true
 		}
 	}
@@ -164,7 +170,7 @@ func (w *Waiter) spin(p *policy, start time.Duration, was uint32) bool {
 	var spent, fastest time.Duration
 	for polls := 1; ; polls++ {
 		yieldGoroutine()
-		ready := w.stream.Ready(w.side)
+		ready := w.source.Ready()
 		now := realtime.Now()
 		took := now - start - spent
 		if w.goroutineYield, spent = now, spent+took; polls == 1 {

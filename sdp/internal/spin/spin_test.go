@@ -8,8 +8,6 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"go.uber.org/goleak"
-
-	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -110,26 +108,25 @@ func TestAFixedLimitIsKept(t *testing.T) {
 	assert.Equal(t, 20*time.Microsecond, p.limit)
 }
 
-// A counted stream is ready when it is told to be, and never really parks.
+// A counted source is ready when it is told to be, and never really parks.
 type counted struct {
-	transport.Stream
 	ready        atomic.Bool
 	polls, parks int
 }
 
-func (c *counted) Ready(transport.Side) bool {
+func (c *counted) Ready() bool {
 	c.polls++
 	return c.ready.Load()
 }
 
-func (c *counted) Wait(transport.Side) { c.parks++ }
+func (c *counted) Park() { c.parks++ }
 
 func TestNoSpinningWhenToldOrWithOneProcessor(t *testing.T) {
 	var s counted
-	told := New(&s, transport.In, new(atomic.Uint32), 0)
+	told := New(&s, new(atomic.Uint32), 0)
 	told.Wait(0)
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
-	alone := New(&s, transport.In, new(atomic.Uint32), time.Second)
+	alone := New(&s, new(atomic.Uint32), time.Second)
 	alone.Wait(0)
 	assert.Equal(t, [2]int{0, 2}, [2]int{s.polls, s.parks})
 }
@@ -137,7 +134,7 @@ func TestNoSpinningWhenToldOrWithOneProcessor(t *testing.T) {
 func TestASpinnerRunsWhoeverWantsItsProcessor(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
 	var s counted
-	w := Waiter{stream: &s, stop: new(atomic.Uint32), procs: 1 << 20, policy: newPolicy(time.Hour)}
+	w := Waiter{source: &s, stop: new(atomic.Uint32), procs: 1 << 20, policy: newPolicy(time.Hour)}
 	go s.ready.Store(true)
 	w.Wait(0)
 	assert.Zero(t, s.parks)
