@@ -135,6 +135,15 @@ linters:
             - github.com/sdpnet/sdpnet/sdp/internal/realtime$
             - github.com/sdpnet/sdpnet/bufpool$
             - github.com/sdpnet/sdpnet/verbs$
+        faketest:
+          files: ["**/sdp/internal/rdma/fake/faketest/*.go", "!$test"]
+          list-mode: lax
+          deny: *others
+          allow:
+            - github.com/sdpnet/sdpnet/internal/testkit$
+            - github.com/sdpnet/sdpnet/sdp/internal/rdma/fake$
+            - github.com/sdpnet/sdpnet/sdp/internal/rdma/provider$
+            - github.com/sdpnet/sdpnet/verbs$
         fake:
           files: ["**/sdp/internal/rdma/fake/*.go", "!$test"]
           list-mode: lax
