@@ -10,8 +10,7 @@ import (
 // tries them. This is the only file of the package that names them: the rest knows
 // a transport only through package transport.
 func systemDrivers(s *stack) []transport.Driver {
-	return []transport.Driver{
-		shm.Driver{Peers: &s.peers},
-		rdma.NewDriver(rdma.Config{Peers: &s.peers, Fault: s.log.fault}),
-	}
+	config := rdma.Config{Peers: &s.peers}
+	config.Manager.Fault = s.log.fault
+	return []transport.Driver{shm.Driver{Peers: &s.peers}, rdma.NewDriver(config)}
 }

@@ -88,9 +88,12 @@ func (f fakeSetup) node(t testing.TB, network *fake.Network, addr netip.Addr) no
 
 // useRDMA gives the node the drivers of a real process, but with RDMA on host.
 func (n node) useRDMA(host provider.Host, config cm.Config) {
+	if config.Fault == nil {
+		config.Fault = n.log.fault
+	}
 	n.drivers = []transport.Driver{
 		shm.Driver{Peers: &n.peers},
-		rdma.NewDriver(rdma.Config{Host: host, Peers: &n.peers, Fault: n.log.fault, Manager: config}),
+		rdma.NewDriver(rdma.Config{Host: host, Peers: &n.peers, Manager: config}),
 	}
 }
 

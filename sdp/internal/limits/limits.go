@@ -67,10 +67,14 @@ func Numbers(path string) []int64 { return parseNumbers(host.text(path)) }
 func Number(path string, fallback int64) int64 { return host.number(path, fallback) }
 
 // AllUsersMapped reports whether the process's user namespace maps every user ID, as the
-// initial namespace does. Both results are false if the map can't be read.
-func AllUsersMapped() (all, known bool) {
-	m := Numbers("/proc/self/uid_map")
-	return len(m) == 3 && m[2] == 1<<32-1, len(m) > 0
+// initial namespace does. The error says that the map can't be read. An empty map is no
+// error: it is that of a new namespace, which maps nobody.
+func AllUsersMapped() (bool, error) { return host.allUsersMapped() }
+
+func (root *rootFS) allUsersMapped() (bool, error) {
+	text, err := fs.ReadFile(root.files, "proc/self/uid_map")
+	m := parseNumbers(string(text))
+	return len(m) == 3 && m[2] == 1<<32-1, err
 }
 
 // EphemeralPorts returns the range from which the kernel picks source ports.

@@ -153,3 +153,18 @@ func FuzzCgroups(f *testing.F) {
 		}
 	})
 }
+
+func TestOnlyAMissingUserMapIsUnknown(t *testing.T) {
+	for text, want := range map[string]bool{
+		"         0          0 4294967295\n": true,
+		"         0       1000          1\n": false,
+		"":                                   false, // unshare -U
+	} {
+		all, err := files{"proc/self/uid_map": text}.with(nil).allUsersMapped()
+		require.NoError(t, err, "%q", text)
+		assert.Equal(t, want, all, "%q", text)
+	}
+	all, err := files{}.with(nil).allUsersMapped()
+	require.Error(t, err)
+	assert.False(t, all)
+}

@@ -31,6 +31,10 @@ func (d *Driver) Dial(ctx context.Context, config transport.DialConfig) (s trans
 	if remote.Addr().IsUnspecified() || d.config.Host.IsLoopback(remote.Addr()) {
 		return nil, cm.ErrLoopback
 	}
+	m, err := d.use()
+	if err != nil {
+		return nil, err
+	}
 	host, allHosts := peers.Key{Transport: settings.RDMA, Host: remote.Addr()}, peers.Key{Transport: settings.RDMA}
 	route, start := cm.Route{Local: config.Local, Remote: remote, Devices: config.Devices}, time.Now()
 	if route.Local.Addr().IsUnspecified() {
@@ -43,9 +47,9 @@ func (d *Driver) Dial(ctx context.Context, config transport.DialConfig) (s trans
 			}
 		}
 		route.Timeout = func() time.Duration { return table.Timeout(host) }
-		s, err = d.dialProtocols(ctx, route, config.Allowed)
+		s, err = dialProtocols(ctx, m, route, config.Allowed)
 	} else {
-		s, err = d.dialOrWait(ctx, route, config.Allowed)
+		s, err = dialOrWait(ctx, m, route, config.Allowed)
 	}
 
 	switch reject := rejection(err); {
@@ -63,7 +67,7 @@ func (d *Driver) Dial(ctx context.Context, config transport.DialConfig) (s trans
 	case errors.Is(err, cm.ErrSilent) && !errors.Is(err, context.Canceled) && config.CanFallBack():
 		from := netip.AddrPortFrom(route.Local.Addr(), 0)
 		table.Silent(host, remote.Port(), start, cm.ErrSilent, func(ctx context.Context, port uint16) error {
-			return probeHost(ctx, d.use(), cm.Route{Local: from, Remote: netip.AddrPortFrom(host.Host, port), Devices: config.Devices})
+			return probeHost(ctx, m, cm.Route{Local: from, Remote: netip.AddrPortFrom(host.Host, port), Devices: config.Devices})
 		})
 	}
 	return s, err
@@ -80,11 +84,11 @@ func rejectReason(reject *cm.RejectError) transport.Reason {
 }
 
 // dialOrWait waits for room if the backlog is full, as a TCP dial does.
-func (d *Driver) dialOrWait(ctx context.Context, route cm.Route, allowed settings.TransportSet) (s transport.Stream, err error) {
+func dialOrWait(ctx context.Context, m *cm.Manager, route cm.Route, allowed settings.TransportSet) (s transport.Stream, err error) {
 	// Both protocols share the listener's one backlog.
 	key := backlog.Key{Transport: settings.RDMA, Addr: route.Remote, From: route.Local.Addr()}
 	try := func() (done bool) {
-		s, err = d.dialProtocols(ctx, route, allowed)
+		s, err = dialProtocols(ctx, m, route, allowed)
 		// These are how the kernel gives up on the peer's link-layer address, or on its answer.
 		if errors.Is(err, syscall.ETIMEDOUT) || errors.Is(err, syscall.EHOSTUNREACH) {
 			backlog.Release(key) // or each would wait out the silence in turn
@@ -104,15 +108,15 @@ func (d *Driver) dialOrWait(ctx context.Context, route cm.Route, allowed setting
 
 // dialProtocols speaks SDP first. It tries rsockets only if SDP is not allowed, or was
 // rejected by a listener that is not one of ours.
-func (d *Driver) dialProtocols(ctx context.Context, route cm.Route, allowed settings.TransportSet) (transport.Stream, error) {
+func dialProtocols(ctx context.Context, m *cm.Manager, route cm.Route, allowed settings.TransportSet) (transport.Stream, error) {
 	if !allowed.Has(settings.RDMA) {
-		return d.use().Dial(ctx, route, newRsocket)
+		return m.Dial(ctx, route, newRsocket)
 	}
-	s, err := d.use().Dial(ctx, route, newSDP)
+	s, err := m.Dial(ctx, route, newSDP)
 	if reject := rejection(err); reject == nil || !reject.Foreign || !allowed.Has(settings.Rsocket) {
 		return s, err
 	}
-	s, second := d.use().Dial(ctx, route, newRsocket)
+	s, second := m.Dial(ctx, route, newRsocket)
 	if errors.Is(second, rsocket.ErrIWARP) {
 		return nil, err // the reject says more than that we could not try again
 	}

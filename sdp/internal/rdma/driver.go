@@ -10,8 +10,6 @@ package rdma
 import (
 	"cmp"
 	"errors"
-	"net/netip"
-	"sync"
 	"sync/atomic"
 	"syscall"
 
@@ -35,8 +33,6 @@ type Config struct {
 	// Host is the RDMA stack to use. Nil means this machine's.
 	Host  provider.Host
 	Peers *peers.Table
-	// Fault hears of connections that fail. It must not block.
-	Fault func(remote netip.AddrPort, err error)
 	// Manager's budget and workers come from the environment if they are zero, and its
 	// traffic class always does.
 	Manager cm.Config
@@ -45,8 +41,7 @@ type Config struct {
 // A Driver implements the rdma and rsocket transports, which share a listener's port.
 type Driver struct {
 	config  Config
-	once    sync.Once
-	manager atomic.Pointer[cm.Manager]
+	manager atomic.Pointer[cm.Manager] // nil until the first Dial or Listen
 }
 
 // NewDriver opens nothing. The settings that apply are those in force at the first Dial or Listen.
@@ -60,41 +55,49 @@ func (*Driver) Transports() settings.TransportSet {
 	return settings.RDMA.Only() | settings.Rsocket.Only()
 }
 
-func (d *Driver) use() *cm.Manager {
-	d.once.Do(func() { d.manager.Store(cm.New(d.config.Host, d.managerConfig())) })
-	return d.manager.Load()
+// use returns the manager, which it makes at the first call that finds valid settings.
+// Package sdp has checked them, but the environment may have changed since.
+func (d *Driver) use() (*cm.Manager, error) {
+	if d.manager.Load() == nil {
+		config, err := d.managerConfig()
+		if err != nil {
+			return nil, err
+		}
+		d.manager.CompareAndSwap(nil, cm.New(d.config.Host, config))
+	}
+	return d.manager.Load(), nil
 }
 
-func (d *Driver) managerConfig() cm.Config {
+func (d *Driver) managerConfig() (cm.Config, error) {
 	c := d.config.Manager
-	if c.Fault == nil {
-		c.Fault = d.config.Fault
-	}
-	if env, err := settings.Read(); err == nil { // Dial and Listen have reported a bad value
-		c.Workers, c.TOS, c.HasTOS = cmp.Or(c.Workers, env.Workers), env.TOS, env.HasTOS
-		// A quarter of the limit is left for the queues that devices pin, and for the program.
-		c.MaxPinned = cmp.Or(c.MaxPinned, env.MaxPinned, int64(min(limits.LockedMemory()/4*3, maxDefaultPinned)))
-	}
-	return c
+	env, err := settings.Read()
+	c.Workers, c.TOS, c.HasTOS = cmp.Or(c.Workers, env.Workers), env.TOS, env.HasTOS
+	// A quarter of the limit is left for the queues that devices pin, and for the program.
+	c.MaxPinned = cmp.Or(c.MaxPinned, env.MaxPinned, int64(min(limits.LockedMemory()/4*3, maxDefaultPinned)))
+	return c, err
 }
 
 // AddUsage implements transport.UsageReporter.
 func (d *Driver) AddUsage(u *transport.Usage) {
 	if m := d.manager.Load(); m != nil {
 		m.AddUsage(u)
-	} else {
-		u.PinnedBudget = d.managerConfig().MaxPinned
+	} else if config, err := d.managerConfig(); err == nil {
+		u.PinnedBudget = config.MaxPinned
 	}
 }
 
 // Listen implements transport.Driver.
 func (d *Driver) Listen(config transport.ListenConfig) (transport.Listener, error) {
+	m, err := d.use()
+	if err != nil {
+		return nil, err
+	}
 	config.Backlog = cmp.Or(config.Backlog, defaultBacklog)
 	onHello := func(hello []byte) (cm.Conn, cm.Reason) { return answerHello(hello, config.Allowed) }
-	ln, err := d.use().Listen(config, onHello)
+	ln, err := m.Listen(config, onHello)
 	if errors.Is(err, syscall.EADDRINUSE) && config.CloseTCP != nil {
 		_ = config.CloseTCP() // software iWARP runs over that very port
-		return d.use().Listen(config, onHello)
+		return m.Listen(config, onHello)
 	}
 	return ln, err
 }

@@ -104,8 +104,10 @@ func (c *sdpConn) Is(condition endpoint.Condition) bool {
 		return c.m.Buffered() > 0
 	case endpoint.Confirmed:
 		return c.m.Started() // the first message shows that the dialler has not fallen back to TCP
+	case endpoint.Delivered:
+		return c.m.Delivered()
 	}
-	return c.m.Delivered()
+	return false
 }
 
 func (c *sdpConn) Close(reset bool) {

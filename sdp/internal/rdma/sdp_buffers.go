@@ -1,6 +1,8 @@
 package rdma
 
 import (
+	"slices"
+
 	"github.com/sdpnet/sdpnet/bufpool"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/mem"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
@@ -41,14 +43,20 @@ type buffer struct {
 type bufferCache struct {
 	mem      *mem.Client
 	share    mem.Share
+	pools    [sdpwire.Classes]*bufpool.Pool // those used so far
 	free     [sdpwire.Classes][]*buffer
 	owned    [sdpwire.Classes]int // taken from the pools, whether free or in use
 	limit    sdpwire.Class        // lowered when a pool has no buffer, until the next tick
 	refusals uint64
 }
 
+// pool asks the memory manager only once for each class, since that takes a lock which
+// all connections share.
 func (s *bufferCache) pool(c sdpwire.Class) *bufpool.Pool {
-	return s.mem.Pool(mem.PoolSpec{Share: s.share, Size: c.BufferSize(), PerSlab: perSlab[c]})
+	if s.pools[c] == nil {
+		s.pools[c] = s.mem.Pool(mem.PoolSpec{Share: s.share, Size: c.BufferSize(), PerSlab: perSlab[c]})
+	}
+	return s.pools[c]
 }
 
 func (s *bufferCache) pop(c sdpwire.Class) *buffer {
@@ -94,7 +102,7 @@ func (s *bufferCache) needsTicks() bool {
 // maxClass returns the largest class of which depth[class] buffers fit in the
 // connection's allowance. Unless the allowance is 0, that is at least class 1, since
 // the first step costs little and gains most.
-func (s *bufferCache) maxClass(depth *[sdpwire.Classes]int) sdpwire.Class {
+func (s *bufferCache) maxClass(depth []int) sdpwire.Class {
 	c, allowance := s.limit, s.mem.Allowance()
 	if allowance == 0 {
 		return 0
@@ -105,13 +113,15 @@ func (s *bufferCache) maxClass(depth *[sdpwire.Classes]int) sdpwire.Class {
 	return c
 }
 
-// minSendDepth is how many send buffers of a class it takes to keep the device busy
-// while the program fills the next. With fewer, a smaller class is faster.
-var minSendDepth = [sdpwire.Classes]int{4, 4, 4, 4}
+// minSendDepth is how many send buffers it takes to keep the device busy while the program
+// fills the next. With fewer, a smaller class is faster. It is the same for every class.
+var minSendDepth = slices.Repeat([]int{4}, sdpwire.Classes)
 
-func (c *sdpConn) maxSendClass() sdpwire.Class { return c.out.cache.maxClass(&minSendDepth) }
+func (c *sdpConn) maxSendClass() sdpwire.Class { return c.out.cache.maxClass(minSendDepth) }
 
-func (c *sdpConn) limitRecvClass() { c.m.SetMaxRecvClass(c.in.cache.maxClass(&sdpwire.Standard.Depth)) }
+func (c *sdpConn) limitRecvClass() {
+	c.m.SetMaxRecvClass(c.in.cache.maxClass(sdpwire.Standard.Depth[:]))
+}
 
 func (c *sdpConn) takeBase() (err error) {
 	if c.base, err = c.mem.Pool(basePool).Get(); err != nil {

@@ -8,6 +8,7 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/endpoint"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/mem"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
+	"github.com/sdpnet/sdpnet/sdp/internal/spare"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
@@ -36,7 +37,7 @@ func (ln *listener) onRequest(id provider.ID, hello []byte) {
 
 // serves reports whether a request is for an address that TCP would accept on.
 func (ln *listener) serves(id provider.ID) bool {
-	bound, local, remote := ln.Addr.Addr(), id.LocalAddr().Addr().Unmap(), id.RemoteAddr().Addr().Unmap()
+	bound, local, remote := ln.Addr.Addr(), id.LocalAddr().Addr(), id.RemoteAddr().Addr()
 	switch {
 	case ln.m.host.IsLoopback(remote) || ln.m.host.IsLoopback(local) || checkDevice(id.Device(), ln.Devices) != nil:
 		return false
@@ -66,11 +67,16 @@ func (ln *listener) admit(conn Conn, ep *endpoint.Endpoint) Reason {
 func (ln *listener) reply(id provider.ID, conn Conn, ep *endpoint.Endpoint) error {
 	params, err := conn.Open(ln.ctx, ep)
 	if err == nil {
-		err = ep.ExpectPeer()
+		ep.Lock()
+		err = ep.Err()
+		ep.Unlock()
 	}
 	if err != nil {
 		_ = id.Reject(ln.rejectReason(ep, err).Bytes())
 		return err
+	}
+	if err := ep.ExpectPeer(); err != nil {
+		return err // from here on the endpoint reports its own faults, and closing the id rejects
 	}
 	if ln.m.endpoints.Throttle(ln.ctx, func() error { return id.Accept(params) }) != nil {
 		return syscall.ECONNRESET // the dialler has given up, or we are closing
@@ -83,12 +89,12 @@ func (ln *listener) rejectReason(ep *endpoint.Endpoint, err error) Reason {
 	if ln.ctx.Err() != nil {
 		return NotOffered
 	}
-	_, remote := ep.Addrs()
+	_, remote := ep.Addrs() // zero if the device did not open, which is no fault of this one connection
 	ln.m.config.Fault(remote, err)
 	switch {
 	case errors.Is(err, mem.ErrNoMemory):
 		return NoMemory
-	case errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE):
+	case spare.OutOfDescriptors(err):
 		ln.mu.Lock()
 		defer ln.mu.Unlock()
 		ln.shortage = err

@@ -22,7 +22,7 @@ type removalWatch struct {
 
 // noteDevice remembers the device of an id, if it has one.
 func (m *Manager) noteDevice(id provider.ID) {
-	d, addr := id.Device(), id.LocalAddr().Addr().Unmap()
+	d, addr := id.Device(), id.LocalAddr().Addr()
 	if d == nil {
 		return
 	}

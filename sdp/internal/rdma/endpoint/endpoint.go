@@ -83,7 +83,8 @@ type Handler interface {
 // A Condition is a fact about a handler on which the endpoint acts.
 type Condition uint8
 
-// The conditions.
+// The conditions. Readable and Writable must come first: they have the values of the two
+// sides, 0 and 1, and iota numbers the rest from their position, so from 2.
 const (
 	// Readable means that there are unread bytes, or that the peer's stream has ended.
 	Readable = Condition(transport.In)
@@ -195,7 +196,8 @@ func (e *Endpoint) Err() error { return e.err }
 // Device returns the device. It needs no lock.
 func (e *Endpoint) Device() provider.Device { return e.device.Device }
 
-// Addrs returns the addresses of the two ends. It needs no lock.
+// Addrs returns the addresses of the two ends, which are zero until Attach has opened
+// the device. It needs no lock.
 func (e *Endpoint) Addrs() (local, remote netip.AddrPort) { return e.local, e.remote }
 
 // Memory returns the connection's part in the process's memory. It needs no lock.

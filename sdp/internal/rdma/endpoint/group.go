@@ -4,7 +4,6 @@ import (
 	"context"
 	"net/netip"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/mem"
@@ -45,7 +44,6 @@ type Group struct {
 	// closingIDs is a semaphore of its own for destroying ids, so that one which the
 	// kernel is slow to destroy holds up no new connection.
 	closingIDs chan struct{}
-	onTimer    atomic.Int64 // endpoints that a worker polls on its timer
 }
 
 // NewGroup returns an empty group.

@@ -3,7 +3,6 @@ package endpoint
 import (
 	"context"
 	"fmt"
-	"net/netip"
 	"syscall"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
@@ -15,12 +14,9 @@ import (
 // not the usual 7, which Soft-RoCE would take to mean for ever.
 const Retries = 6
 
-func unmap(a netip.AddrPort) netip.AddrPort { return netip.AddrPortFrom(a.Addr().Unmap(), a.Port()) }
-
 // Attach gives the endpoint its handler, and a worker on the device to which its
 // id is bound. If it succeeds, h will be released in the end. It takes the lock.
 func (e *Endpoint) Attach(ctx context.Context, h Handler) error {
-	e.local, e.remote = unmap(e.id.LocalAddr()), unmap(e.id.RemoteAddr())
 	var d *device
 	err := e.group.Throttle(ctx, func() (err error) {
 		d, err = e.group.useDevice(e.id.Device())
@@ -31,6 +27,7 @@ func (e *Endpoint) Attach(ctx context.Context, h Handler) error {
 	}
 	e.Lock()
 	e.device, e.memory = d, e.group.Memory.NewClient(d.pd)
+	e.local, e.remote = e.id.LocalAddr(), e.id.RemoteAddr()
 	e.Unlock()
 	if err := d.assignWorker(e); err != nil {
 		return err

@@ -21,10 +21,15 @@ const (
 	maxTickInterval = 64 * time.Millisecond
 )
 
+// procsForTicks is how many processors it takes for a tick to run without preempting
+// anything. A polling caller takes one, and the device's interrupts and the rest of the
+// program need another. With no third, the interval doubles for as long as no endpoint
+// joins the timer.
+const procsForTicks = 3
+
 // A worker takes the completions of its endpoints while their programs don't. It has
 // a goroutine for the events of armed queues, and a timer for the others.
 type worker struct {
-	group   *Group
 	channel provider.Channel
 	vector  int
 
@@ -37,7 +42,7 @@ type worker struct {
 }
 
 func startWorker(d *device, channel provider.Channel, vector int) *worker {
-	w := &worker{group: d.group, channel: channel, vector: vector, endpoints: map[uint64]*Endpoint{}}
+	w := &worker{channel: channel, vector: vector, endpoints: map[uint64]*Endpoint{}}
 	w.timer = time.AfterFunc(time.Hour, w.tick)
 	w.timer.Stop()
 	go func() { d.failAll(w.run()) }()
@@ -61,7 +66,6 @@ func (w *worker) run() error {
 
 // pollOnTimer has the worker call e.onTick from now on, until that returns false.
 func (w *worker) pollOnTimer(e *Endpoint) {
-	w.group.onTimer.Add(1)
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.onTimer = append(w.onTimer, e)
@@ -79,15 +83,9 @@ func (w *worker) tick() {
 
 	kept := slices.DeleteFunc(due, func(e *Endpoint) bool { return !e.onTick() })
 
-	// Each endpoint on a timer has a caller that is polling it. Unless they leave one
-	// processor for the tick and one for everything else, a tick interrupts a caller.
-	// The interval then doubles for as long as no endpoint joins.
-	callers := w.group.onTimer.Add(int64(len(kept) - len(due)))
-	crowded := int(callers)+2 > runtime.GOMAXPROCS(0)
-
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if crowded && len(w.onTimer) == 0 {
+	if len(w.onTimer) == 0 && runtime.GOMAXPROCS(0) < procsForTicks {
 		w.interval = min(2*max(w.interval, minTickInterval), maxTickInterval)
 	} else {
 		w.interval = minTickInterval

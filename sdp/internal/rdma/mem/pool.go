@@ -22,6 +22,7 @@ type poolKey struct {
 }
 
 // Pool returns a pool in the client's protection domain. The peer has no access to it.
+// The pool stays open for as long as the client's connection lasts.
 func (c *Client) Pool(spec PoolSpec) *bufpool.Pool {
 	c.mu.Lock()
 	defer c.mu.Unlock()

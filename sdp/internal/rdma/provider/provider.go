@@ -57,6 +57,7 @@ type ID interface {
 	// Device is nil until the id is bound to one. Ids on one device give equal
 	// values; a device that was removed and came back gives a new one.
 	Device() Device
+	// LocalAddr and RemoteAddr are never IPv4-mapped.
 	LocalAddr() netip.AddrPort
 	RemoteAddr() netip.AddrPort
 

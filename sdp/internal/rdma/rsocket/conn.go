@@ -107,21 +107,23 @@ func (c *Conn) Advance() error {
 func (c *Conn) Is(condition endpoint.Condition) bool {
 	switch condition {
 	case endpoint.Readable:
-		return c.unread() > 0 || c.peerEnded
+		return c.Unread() > 0 || c.peerEnded
 	case endpoint.Writable:
 		return c.peerClosed || len(c.space()) > 0
 	case endpoint.Unsent:
 		return c.out.buffered > 0 && !c.peerClosed
 	case endpoint.Confirmed:
 		return c.started
+	case endpoint.Delivered:
+		return c.peerClosed || c.out.announced == closed && c.out.inFlight() == 0
 	}
-	return c.peerClosed || c.out.announced == closed && c.out.inFlight() == 0
+	return false
 }
 
 func (c *Conn) Release() (unread int) {
 	c.spill()
 	c.mem.close()
-	return c.unread()
+	return c.Unread()
 }
 
 func (c *Conn) CloseWrite() error {

@@ -97,7 +97,7 @@ func (l *ledger) receiveGrant(limit uint16, written uint32, table []byte) error 
 	return nil
 }
 
-func (l *ledger) unread() int { return int(l.received - l.read) }
+func (l *ledger) Unread() int { return int(l.received - l.read) }
 
 func (l *ledger) halfFree() bool { return l.advertised-l.read <= halfSize }
 

@@ -39,23 +39,21 @@ func (c *Conn) repost() error {
 func (c *Conn) spill() {
 	switch {
 	case c.in.spilled:
-	case c.unread() > 0 && c.out.state != closed:
+	case c.Unread() > 0 && c.out.state != closed:
 		first := c.Next()
-		c.in.ring = slices.Concat(first, c.in.ring[:c.unread()-len(first)])
+		c.in.ring = slices.Concat(first, c.in.ring[:c.Unread()-len(first)])
 	default:
 		c.in.ring = nil
 	}
 	c.in.spilled = true
 }
 
-func (c *Conn) Unread() int { return c.unread() }
-
 func (c *Conn) Next() []byte {
 	if c.in.spilled {
-		return c.in.ring[len(c.in.ring)-c.unread():]
+		return c.in.ring[len(c.in.ring)-c.Unread():]
 	}
 	rest := c.in.ring[c.read%ringSize:]
-	return rest[:min(len(rest), c.unread())]
+	return rest[:min(len(rest), c.Unread())]
 }
 
 func (c *Conn) Lend() (data []byte, registered bool) {

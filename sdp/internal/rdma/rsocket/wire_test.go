@@ -134,7 +134,7 @@ func FuzzMessages(f *testing.F) {
 			require.LessOrEqual(t, l.advertised, l.read+ringSize)
 			require.LessOrEqual(t, l.credits(), int(librdmacmHello.credits))
 
-			l.read += uint64(min(l.unread(), int(binary.BigEndian.Uint16(steps[stepLen-4:]))))
+			l.read += uint64(min(l.Unread(), int(binary.BigEndian.Uint16(steps[stepLen-4:]))))
 			if l.grantDue() {
 				if l.grant(); l.halfFree() {
 					l.advertise()
