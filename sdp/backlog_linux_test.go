@@ -17,6 +17,7 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/backlog"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake/faketest"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 )
 
@@ -97,7 +98,7 @@ func TestDialsThatWaitForRoomShareTheirTries(t *testing.T) {
 		t.Run(want.String(), func(t *testing.T) {
 			fx := fakeSetup{device: ordinary}.fixture(t, want)
 			counter := &idCounter{Host: fx.client.fake}
-			fx.client.useRDMA(counter, cm.Config{MaxPinned: 1 << 30, Account: unconfined{}})
+			fx.client.useRDMA(counter, cm.Config{MaxPinned: 1 << 30, Account: &faketest.Account{}})
 			ln := fx.fullListener(t)
 			before, start := counter.add(0), time.Now()
 			acceptAll := fx.startDials(t, ln, dials)

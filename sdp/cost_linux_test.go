@@ -3,7 +3,6 @@ package sdp
 import (
 	"io"
 	"net"
-	"net/netip"
 	"reflect"
 	"slices"
 	"strings"
@@ -18,7 +17,7 @@ import (
 	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
-	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake/faketest"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
@@ -182,31 +181,27 @@ func TestConnectionsShareNoLockOnTheDataPath(t *testing.T) {
 // bareVerbs returns a function that makes the calls into a fake device that one
 // message of a round trip takes, with no transport above them.
 func bareVerbs(b *testing.B, fx *fixture) func() {
-	p := newScripted(b, fx)
-	ln := must[provider.ID](b)(p.manager.NewID())
-	address := netip.AddrPortFrom(scriptedAddr, 9)
-	require.NoError(b, ln.Bind(address, false))
-	require.NoError(b, ln.Listen(1))
-	request := p.dial(address, nil)
+	p := faketest.NewPeer(b, fx.network, fake.Options{})
+	request := p.Dial(p.Listen(9), nil)
 	from, to := *p, p
-	to.makeQP(request.ID)
+	to.MakeQP(request.ID)
 	require.NoError(b, request.ID.Accept(verbs.ConnParams{}))
-	p.next()
-	p.next()
+	p.Next()
+	p.Next()
 
 	send := []verbs.SendRequest{{Data: make([]byte, 96), Inline: true}}
-	receives := slices.Repeat([]verbs.RecvRequest{to.receive}, 4)
+	receives := slices.Repeat([]verbs.RecvRequest{to.Receive}, 4)
 	done, n := make([]verbs.Completion, 16), 0
 	return func() {
 		n++
 		send[0].Signal = n%6 == 0
-		err := from.qp.PostSend(send)
+		err := from.QP.PostSend(send)
 		if send[0].Signal {
-			_, _ = from.cq.Poll(done) // in a round trip, the poll for the reply takes this
+			_, _ = from.CQ.Poll(done) // in a round trip, the poll for the reply takes this
 		}
-		got, _ := to.cq.Poll(done)
+		got, _ := to.CQ.Poll(done)
 		if n%len(receives) == 0 && err == nil {
-			err = to.qp.PostRecv(receives)
+			err = to.QP.PostRecv(receives)
 		}
 		if err != nil || got != 1 {
 			b.Fatal(got, err)

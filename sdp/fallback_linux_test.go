@@ -20,6 +20,9 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/peers"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake/faketest"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
@@ -306,4 +309,32 @@ func TestFallbackReasons(t *testing.T) {
 
 func (fx *fixture) rdmaAlone() *Dialer {
 	return &Dialer{Transports: []Transport{RDMA}, Timeout: testkit.Timeout, stack: fx.client.stack}
+}
+
+func TestAListenerThatWeCannotUnderstandMeansTCP(t *testing.T) {
+	future := sdpwire.Hello{Header: sdpwire.Header{Kind: sdpwire.KindHelloAck, Bufs: faketest.PeerReceives, Window: 1 << 20}, Newest: 2, Oldest: 2}
+	for name, answer := range map[string]func(id provider.ID) error{
+		"too new":        func(id provider.ID) error { return id.Reject(cm.BadVersion.Bytes()) },
+		"unknown reason": func(id provider.ID) error { return id.Reject(cm.Reason(200).Bytes()) },
+		"wrong version":  func(id provider.ID) error { return id.Accept(verbs.ConnParams{PrivateData: future.Bytes()}) },
+		"rubbish":        func(id provider.ID) error { return id.Accept(verbs.ConnParams{PrivateData: testkit.Pattern(1, 100)}) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			fx := fakeSetup{device: ordinary}.twoHosts(t)
+			p := faketest.NewPeer(t, fx.network, fake.Options{})
+			ln, err := net.Listen("tcp", p.Addr.String()+":0")
+			require.NoError(t, err)
+			defer ln.Close()
+			p.Listen(uint16(portOf(ln.Addr())))
+			answered := make(chan error, 1)
+			go func() {
+				request := p.Next()
+				p.MakeQP(request.ID)
+				answered <- answer(request.ID)
+			}()
+			fx.connect(t, ln, TCP)
+			require.NoError(t, <-answered)
+			assert.NotContains(t, fx.client.stats().Fallbacks, "no-answer")
+		})
+	}
 }

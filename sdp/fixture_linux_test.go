@@ -17,7 +17,7 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
-	"github.com/sdpnet/sdpnet/sdp/internal/rdma/mem"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake/faketest"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 	"github.com/sdpnet/sdpnet/sdp/internal/shm"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
@@ -29,6 +29,14 @@ var (
 	serverAddr = netip.MustParseAddr("127.77.0.1")
 	clientAddr = netip.MustParseAddr("127.77.0.2")
 )
+
+func must[T any](t testing.TB) func(T, error) T {
+	return func(v T, err error) T {
+		t.Helper()
+		require.NoError(t, err)
+		return v
+	}
+}
 
 // A node is one process.
 type node struct {
@@ -52,11 +60,6 @@ type fakeSetup struct {
 	configure func(*cm.Config)
 }
 
-// unconfined keeps a memory limit on the tests from changing what fake nodes do.
-type unconfined struct{ mem.Account }
-
-func (unconfined) Confined() bool { return false }
-
 var ordinary = fake.Options{Inline: 236}
 
 func (f fakeSetup) node(t testing.TB, network *fake.Network, addr netip.Addr) node {
@@ -65,7 +68,7 @@ func (f fakeSetup) node(t testing.TB, network *fake.Network, addr netip.Addr) no
 		// The peer hears of an early close only when the id goes, and must not time out first.
 		n.fake.SetTiming(fake.Timing{Send: testkit.Timeout})
 	}
-	config := cm.Config{MaxPinned: 1 << 30, Account: unconfined{}}
+	config := cm.Config{MaxPinned: 1 << 30, Account: &faketest.Account{}}
 	if f.budget > 0 {
 		config.MaxPinned = f.budget
 	}

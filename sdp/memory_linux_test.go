@@ -3,6 +3,7 @@ package sdp
 import (
 	"io"
 	"net"
+	"os"
 	"sync"
 	"syscall"
 	"testing"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake/faketest"
 )
 
 // baseSlab is the memory of up to eight idle connections.
@@ -23,30 +25,6 @@ func tickEvery(d time.Duration) func(*cm.Config) {
 }
 
 func (n node) pinned() int64 { return n.fake.Live().Pinned }
-
-func TestPinnedMemoryFollowsTraffic(t *testing.T) {
-	fx := fakeSetup{device: ordinary, budget: 6 << 20, configure: tickEvery(100 * time.Millisecond)}.fixture(t, RDMA)
-	c, s := fx.pair(t)
-	for range 100 {
-		transfer(t, c, s, 64)
-		transfer(t, s, c, 400)
-	}
-	require.EqualValues(t, baseSlab, fx.server.pinned(), "small messages need no growth")
-
-	for range 2 {
-		testkit.Eventually(t, "a window of 1 MiB", func() bool {
-			transfer(t, c, s, 4<<20)
-			return fx.server.pinned() >= baseSlab+18*64<<10
-		})
-		testkit.Eventually(t, "memory to come back", func() bool {
-			transfer(t, c, s, 1) // a trickle must not keep it
-			return fx.server.pinned() == baseSlab && fx.client.pinned() == baseSlab
-		})
-	}
-	transfer(t, c, s, 4<<20)
-	testkit.Eventually(t, "an idle connection to shrink", func() bool { return fx.server.pinned()+fx.client.pinned() == 2*baseSlab })
-	assert.EqualValues(t, baseSlab, fx.server.stats().PinnedBytes)
-}
 
 // fill writes until the peer has taken want bytes and takes no more.
 func fill(t *testing.T, c net.Conn, data []byte, want int) {
@@ -145,26 +123,27 @@ func TestASlowReaderDoesNotHoldUpTheOtherDirection(t *testing.T) {
 	})
 }
 
-func TestOnlyOneDialWaitsForAStoppedPeersMemory(t *testing.T) {
-	f := fakeSetup{device: ordinary, budget: 1 << 20, configure: tickEvery(time.Hour)}
-	fx := f.fixture(t, RDMA)
-	c, s := fx.pair(t)
-	transfer(t, s, c, 4<<20)
-	fx.server.fake.Stop()
-	defer fx.server.fake.Continue()
-
-	third := *fx
-	third.server, third.host = fakeSetup{device: ordinary}.node(t, fx.network, scriptedAddr), scriptedAddr.String()
-	ln, d := third.listen(t), fx.dialer()
-	for {
-		c, err := d.Dial("tcp", ln.Addr().String())
-		if err != nil {
-			require.ErrorIs(t, err, syscall.ENOMEM)
-			break
-		}
-		own(t, c, err, RDMA)
+func TestRsocketKeepsWithinTheAccount(t *testing.T) {
+	t.Parallel()
+	each := int64(192<<10 + os.Getpagesize())
+	a := faketest.ConfinedAccount(t, 2*3*each)
+	fx := fakeSetup{device: ordinary}.fixture(t, Rsocket)
+	fx.server.useRDMA(fx.server.fake, cm.Config{MaxPinned: 1 << 30, MemoryTick: 20 * time.Millisecond, Account: a})
+	ln := fx.allowing(Rsocket, TCP).listen(t)
+	var last net.Conn
+	for range 3 {
+		last, _ = fx.connect(t, ln, Rsocket)
 	}
-	d.Timeout = time.Second // less than a recall may take
-	_, err := d.Dial("tcp", ln.Addr().String())
+	assert.Equal(t, 3*each, a.Taken())
+	fx.allowing(Rsocket, TCP).connect(t, ln, TCP)
+	assert.Equal(t, map[string]uint64{"no-memory": 1}, fx.client.stats().Fallbacks)
+
+	outward := Dialer{Transports: fx.allowed, stack: fx.server.stack}
+	_, err := outward.Dial("tcp", ln.Addr().String())
 	require.ErrorIs(t, err, syscall.ENOMEM)
+	require.ErrorContains(t, err, "memory limit")
+
+	require.NoError(t, last.Close())
+	testkit.Eventually(t, "the charge to come back", func() bool { return a.Taken() == 2*each })
+	fx.connect(t, ln, Rsocket)
 }

@@ -1,0 +1,134 @@
+package rdma_test
+
+import (
+	"io"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/internal/settings"
+	"github.com/sdpnet/sdpnet/internal/testkit"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake/faketest"
+)
+
+// ownWindow is what an rdma connection takes unread without the account's help.
+const ownWindow = 8 << 10
+
+// confinedFixture has a confined server, whose account must be empty in the end.
+func confinedFixture(t *testing.T, want settings.Transport, limit int64) (*fixture, *faketest.Account) {
+	a := faketest.ConfinedAccount(t, limit)
+	fx := fakeSetup{device: ordinary}.fixture(t, want)
+	confine := func(c *cm.Config) { c.MemoryTick, c.Account = 20*time.Millisecond, a }
+	fx.server = fakeSetup{device: ordinary, configure: confine}.node(t, fx.network, clientAddr.Next())
+	return fx, a
+}
+
+func TestStalledReadersKeepWithinTheAccount(t *testing.T) {
+	const conns, limit = 100, 2 << 20
+	fx, a := confinedFixture(t, RDMA, limit)
+	ln, data := fx.listen(t), testkit.Pattern(3, 300<<10)
+	var clients, servers []*conn
+	var writers sync.WaitGroup
+	for range conns {
+		c, s := fx.connect(t, ln, RDMA)
+		clients, servers = append(clients, c), append(servers, s)
+		writers.Go(func() {
+			_, err := c.Write(data)
+			assert.NoError(t, err)
+		})
+	}
+	written := func() (n int64) {
+		for _, c := range clients {
+			n += c.written.Load()
+		}
+		return n
+	}
+	testkit.Eventually(t, "the writers to stall", func() bool { return written() > conns*ownWindow+limit/2-ownWindow })
+	time.Sleep(50 * time.Millisecond)
+	assert.LessOrEqual(t, written(), conns*ownWindow+a.Taken())
+	assert.LessOrEqual(t, a.Taken(), int64(limit/2))
+
+	c, s := fx.connect(t, ln, RDMA)
+	transfer(t, c, s, 1<<20)
+	transfer(t, s, c, 1<<20)
+
+	got := make([]byte, len(data))
+	for _, s := range servers {
+		must[int](t)(io.ReadFull(s, got))
+		require.Equal(t, data, got)
+	}
+	writers.Wait()
+}
+
+func TestUnreadBytesAreChargedOnlyUntilTheyAreRead(t *testing.T) {
+	fx, a := confinedFixture(t, RDMA, 0)
+	c, s := fx.pair(t)
+	data := testkit.Pattern(4, 300<<10)
+	fill(t, c, data, ownWindow)
+
+	a.SetLimit(6 << 20)
+	fill(t, c, data[ownWindow:], 256<<10-ownWindow)
+	assert.EqualValues(t, 256<<10-ownWindow, a.Taken())
+
+	// They still count when the connection is down.
+	c.close()
+	fx.server.awaitNoQPs(t)
+	assert.EqualValues(t, 256<<10-ownWindow, a.Taken())
+	assert.Equal(t, data[:256<<10], must[[]byte](t)(io.ReadAll(s)))
+	assert.Zero(t, a.Taken())
+}
+
+func TestAWindowThatThePeerCanNoLongerUseIsNotCharged(t *testing.T) {
+	fx, a := confinedFixture(t, RDMA, 2<<20)
+	c, s := fx.pair(t)
+	transfer(t, c, s, 1<<20)
+	require.NoError(t, c.stream.CloseWrite())
+	testkit.Eventually(t, "the charge to come back", func() bool { return a.Taken() == 0 })
+	transfer(t, s, c, 1000)
+}
+
+func TestIdleConnectionsLeaveRoomForUnreadBytes(t *testing.T) {
+	const limit = 2 << 20
+	fx, a := confinedFixture(t, RDMA, limit)
+	ln := fx.listen(t)
+	for range 20 {
+		c, s := fx.connect(t, ln, RDMA)
+		transfer(t, c, s, 300<<10)
+		assert.LessOrEqual(t, fx.server.pinned(), int64(3*baseSlab+limit/2))
+	}
+	testkit.Eventually(t, "buffers to come back", func() bool { return fx.server.pinned() == 3*baseSlab })
+	assert.Positive(t, a.Taken(), "busy connections got no larger window")
+	assert.LessOrEqual(t, a.Taken(), int64(limit/4))
+	c, _ := fx.connect(t, ln, RDMA)
+	fill(t, c, testkit.Pattern(5, 300<<10), 256<<10)
+}
+
+func TestAnEmptyAccountOnlySlowsAConnection(t *testing.T) {
+	fx, _ := confinedFixture(t, RDMA, 0)
+	c, s := fx.pair(t)
+	transfer(t, c, s, 1<<20)
+	transfer(t, s, c, 1<<20)
+	assert.EqualValues(t, baseSlab, fx.server.pinned())
+}
+
+func TestAConnectionThatIsNeverAcceptedReturnsItsCharge(t *testing.T) {
+	t.Parallel()
+	for protocol, want := range map[string]settings.Transport{"rdma": RDMA, "rsocket": Rsocket} {
+		t.Run(protocol, func(t *testing.T) {
+			fx, a := confinedFixture(t, want, 6<<20)
+			ln := fx.listen(t)
+			for range 3 {
+				s, err := fx.dial(ln)
+				c := own(t, s, err, want)
+				must[int](t)(c.Write(make([]byte, 60<<10)))
+				c.close()
+			}
+			fx.server.awaitNoQPs(t)
+			assert.Positive(t, a.Taken())
+		})
+	}
+}
