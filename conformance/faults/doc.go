@@ -5,8 +5,8 @@
 // released peer.
 //
 // They always run on shared memory, on TCP where that shows the right behaviour,
-// and on RDMA when SDP_TEST_ADDR is set.
-// From the module's root, -v shows what they measure:
+// and on RDMA when SDP_TEST_ADDR is set. From the module's root, -v shows what
+// they measure:
 //
 //	go test -v ./conformance/faults
 //	go test -v -exec "$PWD/conformance/guest/run" ./conformance/faults

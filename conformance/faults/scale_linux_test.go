@@ -116,7 +116,8 @@ func TestThousandsOfConnections(t *testing.T) {
 			}
 			return resident
 		}
-		few, many := growTo(total/10), growTo(total)
+		// Resident memory varies by a megabyte or two, which would swamp fewer than 200 connections.
+		few, many := growTo(max(total/10, 200)), growTo(total)
 		for i, end := range ends {
 			require.LessOrEqual(t, many[i], few[i]*5/4+4<<10, "bytes for each connection at the %s", end.name)
 		}
