@@ -93,12 +93,12 @@ func (f fakeSetup) node(t *testing.T, network *fake.Network, addr netip.Addr) (n
 	t.Cleanup(func() {
 		testkit.Eventually(t, "the budget to be unused", func() bool { return n.usage().PinnedBytes == 0 })
 	})
-	config := cm.Config{MaxPinned: cmp.Or(f.budget, 1<<30), Account: &faketest.Account{}}
+	n = node{fake: faketest.AddHost(t, network, f.device, addr), addr: addr, faults: make(chan error, 4)}
+	config := cm.Config{Fault: n.onFault, MaxPinned: cmp.Or(f.budget, 1<<30), Account: &faketest.Account{}}
 	if f.configure != nil {
 		f.configure(&config)
 	}
-	n = node{fake: faketest.AddHost(t, network, f.device, addr), addr: addr, faults: make(chan error, 4)}
-	n.Driver = rdma.NewDriver(rdma.Config{Host: n.fake, Peers: &peers.Table{}, Fault: n.onFault, Manager: config})
+	n.Driver = rdma.NewDriver(rdma.Config{Host: n.fake, Peers: &peers.Table{}, Manager: config})
 	t.Cleanup(func() { n.fake.FailOpen(verbs.ErrNoDevice) }) // so that probes of a silent host leave the device alone
 	return n
 }

@@ -156,5 +156,9 @@ func TestARunningEndpointIsAlwaysArmedOrOnTheTimer(t *testing.T) {
 			e.h.unread = 0
 		})
 	}
-	e.eventually("the timer to stop", func() bool { return e.polling.armed && !e.polling.onTimer && e.group.onTimer.Load() == 0 })
+	e.eventually("the timer to stop", func() bool {
+		e.worker.mu.Lock()
+		defer e.worker.mu.Unlock()
+		return e.polling.armed && !e.polling.onTimer && e.worker.interval == 0
+	})
 }
