@@ -1,6 +1,7 @@
 package bufpool
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -165,9 +166,7 @@ func (p *Pool) free(s *slab) {
 	err := s.region.Close()
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.freeErr == nil {
-		p.freeErr = err
-	}
+	p.freeErr = cmp.Or(p.freeErr, err)
 }
 
 // Close frees the empty slabs and makes Get fail. It returns an error if any slab

@@ -25,7 +25,7 @@ const sweepInterval = time.Second
 //
 // Only ids are told of a removal, so a timer checks sysfs for each open device that
 // has no user. A timer, unlike a goroutine, leaves nothing running in between.
-var contexts struct {
+var contexts = struct {
 	// closing is held for reading by every call in which librdmacm may close a
 	// context. Otherwise sweep could replace descriptors whose numbers had just been
 	// reused. The lock order is ID.mu, Manager.mu, closing, mu.
@@ -35,7 +35,7 @@ var contexts struct {
 	devices map[handle]*Device
 	timer   *time.Timer
 	pending bool // the timer is set
-}
+}{devices: map[handle]*Device{}}
 
 // acquireDevice returns the Device for a librdmacm context, and counts one more user.
 func acquireDevice(context handle) *Device {
@@ -49,9 +49,6 @@ func acquireDevice(context handle) *Device {
 			if old.users == 0 && old.info.cmdFD == d.info.cmdFD {
 				delete(contexts.devices, key)
 			}
-		}
-		if contexts.devices == nil {
-			contexts.devices = make(map[handle]*Device)
 		}
 		contexts.devices[context] = d
 	}
@@ -125,10 +122,7 @@ func (d *Device) gone() bool {
 		_, err = os.Stat(filepath.Dir(d.info.sysPath))
 		return err == nil
 	}
-	if err != nil {
-		return false
-	}
-	return d.sysEntry != nil && !os.SameFile(entry, d.sysEntry)
+	return err == nil && d.sysEntry != nil && !os.SameFile(entry, d.sysEntry)
 }
 
 // sweep closes the removed devices that have no user.

@@ -123,10 +123,7 @@ func (cq *CQ) Arm() error {
 	if cq.handle == 0 {
 		return os.ErrClosed
 	}
-	if errno := sysArm(cq.handle); errno != 0 {
-		return opError("arm completion queue", errno)
-	}
-	return nil
+	return opError("arm completion queue", sysArm(cq.handle))
 }
 
 // Close gives EBUSY, and does nothing, while a queue pair reports to the queue.

@@ -14,24 +14,21 @@ package verbs
 */
 import "C"
 
-import (
-	"syscall"
-	"unsafe"
-)
+import "unsafe"
 
 // C reads the callers' slices in place, through structs in which Data is an
 // integer. That needs no pinning: the slice argument keeps every Data alive, the
 // heap does not move, a stack cannot move during a call that never calls back,
 // and C keeps nothing but the addresses of registered memory.
 
-func sysPostSend(qp handle, requests []SendRequest) syscall.Errno {
+func sysPostSend(qp handle, requests []SendRequest) error {
 	first := (*C.struct_go_send)(unsafe.Pointer(unsafe.SliceData(requests)))
-	return syscall.Errno(C.post_send(C.uintptr_t(qp), first, C.size_t(len(requests))))
+	return check(C.post_send(C.uintptr_t(qp), first, C.size_t(len(requests))))
 }
 
-func sysPostRecv(qp handle, requests []RecvRequest) syscall.Errno {
+func sysPostRecv(qp handle, requests []RecvRequest) error {
 	first := (*C.struct_go_recv)(unsafe.Pointer(unsafe.SliceData(requests)))
-	return syscall.Errno(C.post_recv(C.uintptr_t(qp), first, C.size_t(len(requests))))
+	return check(C.post_recv(C.uintptr_t(qp), first, C.size_t(len(requests))))
 }
 
 func sysPoll(cq handle, into []Completion) int {
@@ -39,6 +36,4 @@ func sysPoll(cq handle, into []Completion) int {
 	return int(C.poll_cq(C.uintptr_t(cq), first, C.long(len(into))))
 }
 
-func sysArm(cq handle) syscall.Errno {
-	return syscall.Errno(C.arm_cq(C.uintptr_t(cq)))
-}
+func sysArm(cq handle) error { return check(C.arm_cq(C.uintptr_t(cq))) }

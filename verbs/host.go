@@ -213,11 +213,16 @@ func blameDescriptors(err error) error {
 }
 
 // opError adds the operation, and any advice, to the error of a library call. It
-// returns nil if err is nil.
+// returns nil if err is nil, and is small enough for the data path to inline that test.
 func opError(op string, err error) error {
-	switch {
-	case err == nil:
+	if err == nil {
 		return nil
+	}
+	return withAdvice(op, err)
+}
+
+func withAdvice(op string, err error) error {
+	switch {
 	case isOutOfDescriptors(err):
 		err = descriptorError(err)
 	case errors.Is(err, syscall.EACCES):

@@ -1,6 +1,7 @@
 package verbs
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -56,12 +57,7 @@ func (id *ID) LocalAddr() netip.AddrPort { return id.cachedInfo().local }
 // RemoteAddr is the zero value until the id has a peer.
 func (id *ID) RemoteAddr() netip.AddrPort { return id.cachedInfo().remote }
 
-func (id *ID) cachedInfo() idInfo {
-	if info := id.info.Load(); info != nil {
-		return *info
-	}
-	return idInfo{}
-}
+func (id *ID) cachedInfo() idInfo { return *cmp.Or(id.info.Load(), &idInfo{}) }
 
 // call runs f unless the id is closed.
 func (id *ID) call(op string, f func() error) error {

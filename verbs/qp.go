@@ -62,10 +62,7 @@ func (qp *QP) PostSend(requests []SendRequest) error {
 	if qp.handle == 0 {
 		return os.ErrClosed
 	}
-	if errno := sysPostSend(qp.handle, requests); errno != 0 {
-		return opError("post send", errno)
-	}
-	return nil
+	return opError("post send", sysPostSend(qp.handle, requests))
 }
 
 // PostRecv posts receives as PostSend does sends. A buffer's bytes may be read
@@ -74,10 +71,7 @@ func (qp *QP) PostRecv(requests []RecvRequest) error {
 	if qp.handle == 0 {
 		return os.ErrClosed
 	}
-	if errno := sysPostRecv(qp.handle, requests); errno != 0 {
-		return opError("post receive", errno)
-	}
-	return nil
+	return opError("post receive", sysPostRecv(qp.handle, requests))
 }
 
 // Close destroys the queue pair, after which the device no longer touches its

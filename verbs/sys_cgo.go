@@ -57,7 +57,7 @@ func sysLoad() error {
 // are valid until free is called.
 func sysDevices() (devices map[string]handle, free func(), err error) {
 	var n C.int
-	list, errno := C.get_devices(&n)
+	list, errno := C.ibv_get_device_list(&n)
 	if _, err := made(address(list), errno); err != nil {
 		return nil, nil, err
 	}
@@ -65,15 +65,15 @@ func sysDevices() (devices map[string]handle, free func(), err error) {
 	for _, device := range unsafe.Slice(list, n) {
 		devices[C.GoString(&C.as_device(device).name[0])] = handle(device)
 	}
-	return devices, func() { C.free_devices(list) }, nil
+	return devices, func() { C.ibv_free_device_list(list) }, nil
 }
 
 func sysOpenDevice(device handle) (handle, error) {
-	context, errno := C.open_device(C.obj(device))
+	context, errno := C.ibv_open_device(C.obj(device))
 	return made(context, errno)
 }
 
-func sysCloseDevice(context handle) error { return check(C.close_device(C.obj(context))) }
+func sysCloseDevice(context handle) error { return check(C.ibv_close_device(C.obj(context))) }
 
 func sysContext(context handle) contextInfo {
 	c := C.as_context(C.obj(context))
@@ -89,7 +89,7 @@ func sysContext(context handle) contextInfo {
 
 func sysQueryDevice(context handle) (deviceAttr, error) {
 	var a C.struct_sdp_ibv_device_attr
-	err := check(C.query_device(C.obj(context), &a))
+	err := check(C.ibv_query_device(C.obj(context), &a))
 	return deviceAttr{
 		vendor: uint32(a.vendor_id),
 		reads:  readDepths{int(a.max_qp_init_rd_atom), int(a.max_qp_rd_atom)},
@@ -103,7 +103,7 @@ func sysQueryDevice(context handle) (deviceAttr, error) {
 
 func sysPortMTU(context handle, port int) (int, error) {
 	var a C.struct_sdp_ibv_port_attr
-	err := check(C.query_port(C.obj(context), C.uint8_t(port), &a))
+	err := check(C.ibv_query_port(C.obj(context), C.uint8_t(port), &a))
 	if err != nil || a.active_mtu < C.SDP_IBV_MTU_256 {
 		return 0, err
 	}
@@ -111,11 +111,11 @@ func sysPortMTU(context handle, port int) (int, error) {
 }
 
 func sysAllocPD(context handle) (handle, error) {
-	pd, errno := C.alloc_pd(C.obj(context))
+	pd, errno := C.ibv_alloc_pd(C.obj(context))
 	return made(pd, errno)
 }
 
-func sysDeallocPD(pd handle) error { return check(C.dealloc_pd(C.obj(pd))) }
+func sysDeallocPD(pd handle) error { return check(C.ibv_dealloc_pd(C.obj(pd))) }
 
 func sysRegister(pd handle, mr *MR, access Access) (handle, error) {
 	flags := C.int(C.SDP_IBV_ACCESS_LOCAL_WRITE)
@@ -123,24 +123,26 @@ func sysRegister(pd handle, mr *MR, access Access) (handle, error) {
 		flags |= C.SDP_IBV_ACCESS_REMOTE_WRITE
 	}
 	addr := address(&mr.mem[0])
-	region, errno := C.reg_mr(C.obj(pd), addr, C.size_t(len(mr.mem)), flags)
+	region, errno := C.ibv_reg_mr(C.obj(pd), addr, C.size_t(len(mr.mem)), flags)
 	if region != nil {
 		mr.addr, mr.lkey, mr.rkey = uint64(addr), uint32(region.lkey), uint32(region.rkey)
 	}
 	return made(address(region), errno)
 }
 
-func sysDeregister(mr handle) error { return check(C.dereg_mr(C.obj(mr))) }
+func sysDeregister(mr handle) error { return check(C.ibv_dereg_mr(C.obj(mr))) }
 
 func sysCreateChannel(context handle) (channel handle, fd int, err error) {
-	c, errno := C.create_channel(C.obj(context))
+	c, errno := C.ibv_create_comp_channel(C.obj(context))
 	if channel, err = made(address(c), errno); err != nil {
 		return 0, 0, err
 	}
 	return channel, int(c.fd), nil
 }
 
-func sysDestroyChannel(channel handle) error { return check(C.destroy_channel(C.obj(channel))) }
+func sysDestroyChannel(channel handle) error {
+	return check(C.ibv_destroy_comp_channel(C.obj(channel)))
+}
 
 func sysCQEvents(channel handle, tags []uint64) (int, error) {
 	n := C.get_cq_events(C.obj(channel), (*C.uint64_t)(&tags[0]), C.long(len(tags)))
@@ -158,11 +160,11 @@ func sysAsyncEvent(context handle) (AsyncEvent, error) {
 }
 
 func sysCreateCQ(context, channel handle, size, vector int, tag uint64) (handle, error) {
-	cq, errno := C.create_cq(C.obj(context), C.int(size), C.uintptr_t(tag), C.obj(channel), C.int(vector))
+	cq, errno := C.ibv_create_cq(C.obj(context), C.int(size), C.uintptr_t(tag), C.obj(channel), C.int(vector))
 	return made(cq, errno)
 }
 
-func sysDestroyCQ(cq handle) error { return check(C.destroy_cq(C.obj(cq))) }
+func sysDestroyCQ(cq handle) error { return check(C.ibv_destroy_cq(C.obj(cq))) }
 
 // sysCreateQP also returns the inline size granted. The id may be 0.
 func sysCreateQP(id, pd, cq handle, tag uint64, config QPConfig, inline int) (handle, int, error) {
@@ -180,26 +182,26 @@ func sysCreateQP(id, pd, cq handle, tag uint64, config QPConfig, inline int) (ha
 // sysClearQP keeps the id's events from acting on its queue pair.
 func sysClearQP(id handle) { C.as_id(C.obj(id)).qp = 0 }
 
-func sysDestroyQP(qp handle) error { return check(C.destroy_qp(C.obj(qp))) }
+func sysDestroyQP(qp handle) error { return check(C.ibv_destroy_qp(C.obj(qp))) }
 
 func sysCreateManager() (manager handle, fd int, err error) {
-	c, errno := C.create_manager()
+	c, errno := C.rdma_create_event_channel()
 	if manager, err = made(address(c), errno); err != nil {
 		return 0, 0, err
 	}
 	return manager, int(c.fd), nil
 }
 
-func sysDestroyManager(manager handle) { C.destroy_manager(C.obj(manager)) }
+func sysDestroyManager(manager handle) { C.rdma_destroy_event_channel(C.obj(manager)) }
 
 func sysCMEvent(manager handle) (cmEvent, error) {
-	e, errno := C.get_cm_event(C.obj(manager))
-	event, err := made(address(e), errno)
-	if err != nil {
-		return cmEvent{}, err
+	var e *C.struct_sdp_rdma_cm_event
+	code, errno := C.rdma_get_cm_event(C.obj(manager), &e)
+	if code != 0 {
+		return cmEvent{}, check(code)
 	}
 	copied := cmEvent{
-		event: event, id: handle(e.id), listener: handle(e.listen_id),
+		event: handle(address(e)), id: handle(e.id), listener: handle(e.listen_id),
 		kind: EventType(e.event), status: int(e.status),
 		reads: readDepths{int(e.conn.initiator_depth), int(e.conn.responder_resources)},
 	}
@@ -213,15 +215,15 @@ func sysCMEvent(manager handle) (cmEvent, error) {
 	return copied, nil
 }
 
-func sysAckCMEvent(event handle) { C.ack_cm_event(C.obj(event)) }
+func sysAckCMEvent(event handle) { C.rdma_ack_cm_event(C.obj(event)) }
 
 func sysCreateID(manager handle) (handle, error) {
 	var id C.obj
-	err := check(C.create_id(C.obj(manager), &id))
+	err := check(C.rdma_create_id(C.obj(manager), &id, nil, C.SDP_RDMA_PS_TCP))
 	return handle(id), err
 }
 
-func sysDestroyID(id handle) error { return check(C.destroy_id(C.obj(id))) }
+func sysDestroyID(id handle) error { return check(C.rdma_destroy_id(C.obj(id))) }
 
 func sysID(id handle) idInfo {
 	c := C.as_id(C.obj(id))
@@ -233,11 +235,11 @@ func sysID(id handle) idInfo {
 }
 
 func sysSetTOS(id handle, tos uint8) error {
-	return check(C.set_option(C.obj(id), C.SDP_RDMA_OPTION_ID_TOS, unsafe.Pointer(&tos), 1))
+	return check(C.rdma_set_option(C.obj(id), C.SDP_RDMA_OPTION_ID, C.SDP_RDMA_OPTION_ID_TOS, unsafe.Pointer(&tos), 1))
 }
 
 func sysSetAckTimeout(id handle, exponent uint8) error {
-	return check(C.set_option(C.obj(id), C.SDP_RDMA_OPTION_ID_ACK_TIMEOUT, unsafe.Pointer(&exponent), 1))
+	return check(C.rdma_set_option(C.obj(id), C.SDP_RDMA_OPTION_ID, C.SDP_RDMA_OPTION_ID_ACK_TIMEOUT, unsafe.Pointer(&exponent), 1))
 }
 
 func sysBind(id handle, addr netip.AddrPort, v6only bool) error {
@@ -250,13 +252,13 @@ func sysBind(id handle, addr netip.AddrPort, v6only bool) error {
 	if v6only || addr.Addr().Unmap().Is4() {
 		only = 1
 	}
-	if err := check(C.set_option(C.obj(id), C.SDP_RDMA_OPTION_ID_AFONLY, unsafe.Pointer(&only), C.sizeof_int)); err != nil {
+	if err := check(C.rdma_set_option(C.obj(id), C.SDP_RDMA_OPTION_ID, C.SDP_RDMA_OPTION_ID_AFONLY, unsafe.Pointer(&only), C.sizeof_int)); err != nil {
 		return err
 	}
-	return check(C.bind_addr(C.obj(id), bytesOf(raw)))
+	return check(C.rdma_bind_addr(C.obj(id), bytesOf(raw)))
 }
 
-func sysListen(id handle, backlog int) error { return check(C.listen_on(C.obj(id), C.int(backlog))) }
+func sysListen(id handle, backlog int) error { return check(C.rdma_listen(C.obj(id), C.int(backlog))) }
 
 func sysResolveAddr(id handle, src, dst netip.AddrPort, ms int) error {
 	from, err := encodeSockaddr(src)
@@ -267,10 +269,12 @@ func sysResolveAddr(id handle, src, dst netip.AddrPort, ms int) error {
 	if err != nil {
 		return err
 	}
-	return check(C.resolve_addr(C.obj(id), bytesOf(from), bytesOf(to), C.int(ms)))
+	return check(C.rdma_resolve_addr(C.obj(id), bytesOf(from), bytesOf(to), C.int(ms)))
 }
 
-func sysResolveRoute(id handle, ms int) error { return check(C.resolve_route(C.obj(id), C.int(ms))) }
+func sysResolveRoute(id handle, ms int) error {
+	return check(C.rdma_resolve_route(C.obj(id), C.int(ms)))
+}
 
 func sysHandshake(id handle, accept bool, params ConnParams, reads readDepths) error {
 	// Copy the bytes, because cgo refuses memory whose allocation also holds Go pointers.
@@ -287,9 +291,9 @@ func sysHandshake(id handle, accept bool, params ConnParams, reads readDepths) e
 
 func sysReject(id handle, privateData []byte) error {
 	data := append([]byte(nil), privateData...)
-	return check(C.reject(C.obj(id), bytesOf(data), C.uint8_t(len(data))))
+	return check(C.rdma_reject(C.obj(id), bytesOf(data), C.uint8_t(len(data))))
 }
 
-func sysNotify(id handle) error { return check(C.notify(C.obj(id))) }
+func sysNotify(id handle) error { return check(C.rdma_notify(C.obj(id), C.SDP_IBV_EVENT_COMM_EST)) }
 
-func sysDisconnect(id handle) error { return check(C.disconnect(C.obj(id))) }
+func sysDisconnect(id handle) error { return check(C.rdma_disconnect(C.obj(id))) }

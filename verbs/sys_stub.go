@@ -5,7 +5,6 @@ package verbs
 import (
 	"net/netip"
 	"os"
-	"syscall"
 )
 
 const built = false
@@ -28,10 +27,10 @@ func sysAsyncEvent(handle) (AsyncEvent, error)        { return AsyncEvent{}, Err
 func sysDestroyCQ(handle) error                       { return ErrNotBuilt }
 func sysClearQP(handle)                               {}
 func sysDestroyQP(handle) error                       { return ErrNotBuilt }
-func sysPostSend(handle, []SendRequest) syscall.Errno { return syscall.ENOSYS }
-func sysPostRecv(handle, []RecvRequest) syscall.Errno { return syscall.ENOSYS }
+func sysPostSend(handle, []SendRequest) error         { return ErrNotBuilt }
+func sysPostRecv(handle, []RecvRequest) error         { return ErrNotBuilt }
 func sysPoll(handle, []Completion) int                { return -1 }
-func sysArm(handle) syscall.Errno                     { return syscall.ENOSYS }
+func sysArm(handle) error                             { return ErrNotBuilt }
 
 func sysCreateCQ(_, _ handle, _, _ int, _ uint64) (handle, error) { return 0, ErrNotBuilt }
 

@@ -47,16 +47,6 @@ var (
 // up, the next in the queue tries at once. Wait must be called outside any synctest
 // bubble.
 func Wait(ctx context.Context, key Key, first, longest time.Duration, try func() (done bool)) error {
-	for {
-		if again, err := waitInQueue(ctx, key, first, longest, try); !again {
-			return err
-		}
-	}
-}
-
-// waitInQueue waits in one queue. If that is released and the backlog turns out to be
-// full still, it reports that the dial must join another.
-func waitInQueue(ctx context.Context, key Key, first, longest time.Duration, try func() bool) (again bool, _ error) {
 	turn := make(chan struct{})
 	q, place, alone := join(key, turn)
 	defer q.leave(key, place)
@@ -67,7 +57,7 @@ func waitInQueue(ctx context.Context, key Key, first, longest time.Duration, try
 		case <-ctx.Done():
 		}
 		if err := ctx.Err(); err != nil || try() {
-			return false, err
+			return err
 		}
 	}
 	for pause := first; q.released.Err() == nil; pause = min(2*pause, longest) {
@@ -75,10 +65,11 @@ func waitInQueue(ctx context.Context, key Key, first, longest time.Duration, try
 		sleep(ctx, first, nil)
 		sleep(ctx, pause-first, q.retrySoon)
 		if err := ctx.Err(); err != nil || try() {
-			return false, err
+			return err
 		}
 	}
-	return true, nil
+	// The queue was released, but the backlog is full still, so the dial joins another.
+	return Wait(ctx, key, first, longest, try)
 }
 
 // Release has all the dials behind the head of key's queue try at once. It is for a

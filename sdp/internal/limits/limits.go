@@ -77,14 +77,6 @@ func (root *rootFS) allUsersMapped() (bool, error) {
 	return len(m) == 3 && m[2] == 1<<32-1, err
 }
 
-// EphemeralPorts returns the range from which the kernel picks source ports.
-func EphemeralPorts() (low, high uint16) {
-	if r := Numbers("/proc/sys/net/ipv4/ip_local_port_range"); len(r) == 2 {
-		return uint16(r[0]), uint16(r[1])
-	}
-	return 32768, 60999 // Linux's default
-}
-
 // Limits can change while a process runs, and it can be moved to another cgroup.
 // So they are read again when they are next wanted, and never from a timer.
 const (

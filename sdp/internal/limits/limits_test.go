@@ -130,16 +130,16 @@ func TestTheAccountKeepsToItsLimit(t *testing.T) {
 	defer func(was *rootFS) { host = was; allowed.expires.Store(0) }(host)
 	host = version1.with(files{"cg/memory/pod/memory.limit_in_bytes": inMiB(4096)})
 	allowed.expires.Store(0)
-	require.True(t, TakeMemory(minLimit-1))
-	require.False(t, TakeMemory(2))
-	require.True(t, TakeMemory(1))
+	require.True(t, Memory.Take(minLimit-1))
+	require.False(t, Memory.Take(2))
+	require.True(t, Memory.Take(1))
 
 	host = &rootFS{files: fstest.MapFS{}} // as if descriptors had run out
 	allowed.expires.Store(0)
-	require.False(t, TakeMemory(1))
-	require.True(t, MemoryConfined())
-	ReturnMemory(minLimit)
-	require.Zero(t, MemoryTaken())
+	require.False(t, Memory.Take(1))
+	require.True(t, Memory.Confined())
+	Memory.Return(minLimit)
+	require.Zero(t, Memory.Taken())
 }
 
 func FuzzCgroups(f *testing.F) {

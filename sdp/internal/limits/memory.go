@@ -1,6 +1,7 @@
 package limits
 
 import (
+	"cmp"
 	"math"
 	"sync/atomic"
 )
@@ -33,38 +34,41 @@ type memory struct {
 	confined bool
 }
 
-var (
-	taken   atomic.Int64
-	allowed = cached[memory]{read: func(root *rootFS) (memory, bool) {
-		m := root.memory(taken.Load())
-		return m, m.confined
-	}}
-)
+// An Account counts the bytes of buffers that have been taken.
+type Account struct{ taken atomic.Int64 }
 
-// TakeMemory charges n bytes of buffers to the process's account, if they fit.
-func TakeMemory(n int64) bool {
-	for limit := MemoryLimit(); ; {
-		was := taken.Load()
+// Memory is the account that all of the process's transports share.
+var Memory = &Account{}
+
+var allowed = cached[memory]{read: func(root *rootFS) (memory, bool) {
+	m := root.memory(Memory.Taken())
+	return m, m.confined
+}}
+
+// Take charges n bytes of buffers to the account, if they fit.
+func (a *Account) Take(n int64) bool {
+	for limit := a.Limit(); ; {
+		was := a.taken.Load()
 		if was+n > limit {
 			return false
 		}
-		if taken.CompareAndSwap(was, was+n) {
+		if a.taken.CompareAndSwap(was, was+n) {
 			return true
 		}
 	}
 }
 
-// ReturnMemory gives back bytes that [TakeMemory] granted.
-func ReturnMemory(n int64) { taken.Add(-n) }
+// Return gives back bytes that Take granted.
+func (a *Account) Return(n int64) { a.taken.Add(-n) }
 
-// MemoryTaken returns how much of the account is in use.
-func MemoryTaken() int64 { return taken.Load() }
+// Taken returns how much of the account is in use.
+func (a *Account) Taken() int64 { return a.taken.Load() }
 
-// MemoryLimit returns how much the account may hold at present.
-func MemoryLimit() int64 { return allowed.get().limit }
+// Limit returns how much the account may hold at present.
+func (*Account) Limit() int64 { return allowed.get().limit }
 
-// MemoryConfined reports whether a cgroup's limit or strict overcommit is in force.
-func MemoryConfined() bool { return allowed.get().confined }
+// Confined reports whether a cgroup's limit or strict overcommit is in force.
+func (*Account) Confined() bool { return allowed.get().confined }
 
 // StrictOvercommit reports whether the kernel refuses memory that it can't back.
 func StrictOvercommit() bool { return host.strictOvercommit() }
@@ -105,17 +109,12 @@ func (root *rootFS) memory(held int64) memory {
 }
 
 func (root *rootFS) memoryLimit(dir string, v2 bool) int64 {
-	files := []string{"/memory.limit_in_bytes"}
+	// A file that is missing, or that holds no positive number, sets no limit.
+	limit := func(file string) int64 { return cmp.Or(max(root.number(dir+file, 0), 0), math.MaxInt64) }
 	if v2 {
-		files = []string{"/memory.max", "/memory.high"}
+		return min(limit("/memory.max"), limit("/memory.high"))
 	}
-	limit := int64(math.MaxInt64)
-	for _, file := range files {
-		if n := root.number(dir+file, 0); n > 0 {
-			limit = min(limit, n)
-		}
-	}
-	return limit
+	return limit("/memory.limit_in_bytes")
 }
 
 // memoryUsed leaves out the page cache, which the kernel drops before it kills.

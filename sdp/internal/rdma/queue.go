@@ -61,13 +61,8 @@ func (b *chunkQueue) write(p []byte) {
 	}
 }
 
-// peek returns the first bytes, which stay put until they are skipped.
-func (b *chunkQueue) peek() []byte {
-	if b.head == nil {
-		return nil
-	}
-	return b.head.data[b.head.start:b.head.end]
-}
+// peek returns the first bytes of a queue that is not empty. They stay put until they are skipped.
+func (b *chunkQueue) peek() []byte { return b.head.data[b.head.start:b.head.end] }
 
 // skip drops n bytes, at most those that peek gave.
 func (b *chunkQueue) skip(n int) {

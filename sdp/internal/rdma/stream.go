@@ -16,8 +16,6 @@ import (
 // All methods but Open are called with the endpoint's lock held, and none of those blocks.
 type protocol interface {
 	endpoint.Handler
-	receiver
-	sender
 
 	// Open gets memory, makes the queue pair, posts receives and returns our side of
 	// the handshake. Nothing else uses the protocol meanwhile. Release is called in the
@@ -27,10 +25,9 @@ type protocol interface {
 	Close(reset bool)
 	// MemoryStalls counts the times that the protocol wanted more memory and got none.
 	MemoryStalls() uint64
-}
 
-// A receiver is the half of a protocol that holds unread bytes.
-type receiver interface {
+	// The receiving half holds unread bytes.
+
 	Unread() int
 	// Next returns the oldest unread bytes that lie together.
 	Next() []byte
@@ -42,11 +39,10 @@ type receiver interface {
 	// Idle may post receives, because the reader has nothing better to do.
 	Idle() error
 	SetReadBuffer(n int)
-}
 
-// A sender is the half of a protocol that holds accepted bytes. Write and Reserve
-// are called only while the endpoint is up.
-type sender interface {
+	// The sending half holds accepted bytes. Write and Reserve are called only while the
+	// endpoint is up.
+
 	// Write accepts what it can of p, and posts each message that is ready. With retry,
 	// p is the rest of a write that has stalled, and the endpoint has just been polled.
 	Write(p []byte, retry bool) (int, error)

@@ -158,14 +158,3 @@ func TestChosenSourcePort(t *testing.T) {
 	_, err = dialFrom(t.Context(), local, addr)
 	require.ErrorIs(t, err, unix.EADDRINUSE, "the first connection has it")
 }
-
-func TestSourcePortsAvoidTheEphemeralRange(t *testing.T) {
-	p := portPicker{gapStart: 32768, gapSize: 61000 - 32768}
-	seen := map[uint16]bool{}
-	for range 1 << 16 {
-		port := p.pick()
-		require.True(t, port >= 1024 && port < 32768 || port >= 61000, port)
-		seen[port] = true
-	}
-	require.Len(t, seen, 32768-1024+65536-61000)
-}

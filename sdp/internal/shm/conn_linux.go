@@ -142,13 +142,8 @@ func (c *conn) finish(how uint32) {
 	c.own.state.Or(stateClosed | how)
 	c.dropSysmonTimer()
 	closeSafely(c.fd, c.sleep.file) // This wakes the peer.
-	c.refs.Store(1)
-	if c.in.lent > 0 {
-		c.refs.Add(1)
-	}
-	if c.out.lent > 0 {
-		c.refs.Add(1)
-	}
+	loans := min(c.in.lent, 1) + min(c.out.lent, 1)
+	c.refs.Store(int32(loans) + 1) // The last is this call's own.
 	c.release()
 }
 

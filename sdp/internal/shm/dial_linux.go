@@ -117,9 +117,8 @@ func connectError(errno unix.Errno) error {
 		return nil
 	case unix.ECONNREFUSED:
 		return errNoListener
-	default:
-		return os.NewSyscallError("connect", errno)
 	}
+	return os.NewSyscallError("connect", errno)
 }
 
 // connectSocket connects to the listener, checks that its user has the right to the address,

@@ -37,13 +37,8 @@ const (
 	memorySize    = acceptorLarge + largeSize
 )
 
-// fileSize returns the size of the memfd.
-func (v version) fileSize() int64 {
-	if v == version1 {
-		return memorySize
-	}
-	return memorySize + 2*overflowSize
-}
+// fileSize returns the size of the memfd, which ends with the overflow of each direction.
+func (v version) fileSize() int64 { return memorySize + 2*int64(v.capacity()-largeSize) }
 
 // capacity returns the most bytes that can be unread in a large ring.
 func (v version) capacity() uint32 {

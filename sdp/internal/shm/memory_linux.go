@@ -75,8 +75,8 @@ func (m memory) locked() bool {
 }
 
 func (m memory) unmap() {
-	_ = unix.MunmapPtr(unsafe.Pointer(&m[0]), memorySize)
-	uncountMapping(memorySize)
+	_ = unix.MunmapPtr(unsafe.Pointer(&m[0]), uintptr(len(m)))
+	uncountMapping(len(m))
 }
 
 // An overflow is the blocks of one direction that lie beyond the mapping.
@@ -107,8 +107,7 @@ func (o *overflow) mapIn() error {
 // unmap also frees the page tables, which would outlast the pages.
 func (o *overflow) unmap() {
 	if o.view != nil {
-		_ = unix.MunmapPtr(unsafe.Pointer(&o.view[0]), uintptr(len(o.view)))
-		uncountMapping(len(o.view))
+		memory(o.view).unmap()
 		o.view = nil
 	}
 }
@@ -136,10 +135,7 @@ func punch(b []byte) error {
 	if from >= to {
 		return nil
 	}
-	if _, _, errno := unix.Syscall(unix.SYS_MADVISE, from, to-from, unix.MADV_REMOVE); errno != 0 {
-		return os.NewSyscallError("madvise", errno)
-	}
-	return nil
+	return os.NewSyscallError("madvise", unix.Madvise(b[from-start:to-start], unix.MADV_REMOVE))
 }
 
 // madvise is for advice that takes as long as a few page faults. Like them it keeps its

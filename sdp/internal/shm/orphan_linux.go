@@ -64,7 +64,7 @@ func (c *conn) freeIfRead() bool {
 			return false
 		}
 	}
-	limits.ReturnMemory(w.held)
+	limits.Memory.Return(w.held)
 	w.held = 0
 	w.overflow.unmap()
 	c.mem.unmap()

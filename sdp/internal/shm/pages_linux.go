@@ -39,11 +39,11 @@ func (p *pages) populatedBytes(i uint8) uint32 {
 // hasMemoryFor reports whether the account has n more bytes for a writer that already holds
 // held bytes.
 func hasMemoryFor(held, n int64) bool {
-	limit := limits.MemoryLimit()
+	limit := limits.Memory.Limit()
 	if held >= assumedBuffer {
 		limit -= limit / 4
 	}
-	return limits.MemoryTaken()+n <= limit
+	return limits.Memory.Taken()+n <= limit
 }
 
 // populateBlock tries to give memory to the first end bytes of block i. It returns how many of
@@ -57,14 +57,14 @@ func (c *conn) populateBlock(i uint8, end uint32) uint32 {
 		want = (end + pageSize - 1) &^ (pageSize - 1)
 	}
 	n := int64(want - had)
-	if !hasMemoryFor(w.held, n) || !limits.TakeMemory(n) {
+	if !hasMemoryFor(w.held, n) || !limits.Memory.Take(n) {
 		if w.refuse(&w.refused) {
 			sweeper.scheduleSoon()
 		}
 		return had
 	}
 	if i >= baseBlocks && (w.overflow.view == nil && mappingsShort() || w.overflow.mapIn() != nil) || populate(w.block(i)[had:want]) != nil {
-		limits.ReturnMemory(n)
+		limits.Memory.Return(n)
 		w.refuse(&w.refused)
 		return had
 	}
@@ -107,7 +107,7 @@ func (w *writer) freeBlocks(set blockSet) {
 	for rest := set; !rest.empty(); rest.remove(rest.lowest()) {
 		i := rest.lowest()
 		w.held -= int64(w.populatedBytes(i))
-		limits.ReturnMemory(int64(w.populatedBytes(i)))
+		limits.Memory.Return(int64(w.populatedBytes(i)))
 		if w.populated.remove(i); i == 0 {
 			w.firstPopulated = 0
 		}

@@ -2,11 +2,9 @@ package shm
 
 import (
 	"fmt"
-	"math/rand/v2"
 	"net/netip"
 	"os"
 	"sync"
-	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -22,31 +20,16 @@ const (
 	minPorts = 16 << 10
 )
 
-// A portPicker takes source ports in turn from outside the kernel's ephemeral
-// range, so that they differ from those of the same listener's TCP clients.
-type portPicker struct {
-	gapStart, gapSize uint32 // the ephemeral range, which is skipped
-	next              atomic.Uint32
-}
-
-var sourcePorts = sync.OnceValue(func() *portPicker {
+// sourcePorts has the unprivileged ports outside the kernel's ephemeral range.
+var sourcePorts = sync.OnceValue(func() *limits.PortPicker {
 	first, last := limits.EphemeralPorts()
-	low, high := max(int(first), firstUnprivilegedPort), int(last)
-	p := &portPicker{}
-	if size := high - low + 1; size > 0 && 1<<16-firstUnprivilegedPort-size >= minPorts {
-		p.gapStart, p.gapSize = uint32(low), uint32(size)
+	low := max(int(first), firstUnprivilegedPort)
+	size := int(last) - low + 1
+	if size < 0 || 1<<16-firstUnprivilegedPort-size < minPorts {
+		size = 0
 	}
-	p.next.Store(rand.Uint32())
-	return p
+	return limits.NewPortPicker(firstUnprivilegedPort, low, size)
 })
-
-func (p *portPicker) pick() uint16 {
-	port := firstUnprivilegedPort + p.next.Add(1)%(1<<16-firstUnprivilegedPort-p.gapSize)
-	if port >= p.gapStart {
-		port += p.gapSize
-	}
-	return uint16(port)
-}
 
 // reservePair binds fd to the name of h's addresses, choosing a source port if
 // there is none.
@@ -60,7 +43,7 @@ func reservePair(fd int, h *hello) error {
 	}
 	for attempt := 1; ; attempt++ {
 		if !chosen {
-			h.src = netip.AddrPortFrom(h.src.Addr(), sourcePorts().pick())
+			h.src = netip.AddrPortFrom(h.src.Addr(), sourcePorts().Pick())
 		}
 		errno := bind(fd, h.appendDialName(name[:0]))
 		if errno == 0 {
@@ -69,7 +52,7 @@ func reservePair(fd int, h *hello) error {
 		if errno != unix.EADDRINUSE || chosen || attempt == portAttempts {
 			return fmt.Errorf("reserving a source port: %w", os.NewSyscallError("bind", errno))
 		}
-		sourcePorts().next.Add(rand.Uint32()) // Another process is probably using the next ports too, so jump away.
+		sourcePorts().Skip()
 	}
 }
 

@@ -36,7 +36,7 @@ func emptyAccount(t *testing.T) {
 		c.sweep.orphaned -= orphanTimeout
 		require.True(t, c.freeIfRead())
 	}
-	require.Zero(t, limits.MemoryTaken())
+	require.Zero(t, limits.Memory.Taken())
 }
 
 func orphanCount() int {
@@ -50,9 +50,9 @@ func orphanCount() int {
 // leaveMemory takes all of the account but n bytes, until undo or the test's end.
 func leaveMemory(t *testing.T, n int64) (undo func()) {
 	t.Helper()
-	taken := limits.MemoryLimit() - limits.MemoryTaken() - n
-	require.True(t, limits.TakeMemory(taken))
-	undo = func() { limits.ReturnMemory(taken); taken = 0 }
+	taken := limits.Memory.Limit() - limits.Memory.Taken() - n
+	require.True(t, limits.Memory.Take(taken))
+	undo = func() { limits.Memory.Return(taken); taken = 0 }
 	t.Cleanup(undo)
 	return undo
 }
@@ -72,18 +72,18 @@ func TestMemoryFollowsTraffic(t *testing.T) {
 				}
 				send(t, from, data)
 				idle(a, b)
-				require.EqualValues(t, len(data), limits.MemoryTaken(), "unread bytes keep their memory")
+				require.EqualValues(t, len(data), limits.Memory.Taken(), "unread bytes keep their memory")
 				half := len(data) / 2
 				expect(t, to, data[:half])
 				idle(a, b)
-				require.EqualValues(t, half, limits.MemoryTaken())
+				require.EqualValues(t, half, limits.Memory.Taken())
 				expect(t, to, data[half:])
 			}
 			idle(a, b)
 			require.Equal(t, pageSize, resident(t, a))
 			require.False(t, a.Ready(transport.In) || b.Ready(transport.In)) // which touches one page each
 			require.LessOrEqual(t, resident(t, a), 3*pageSize)
-			require.Zero(t, limits.MemoryTaken())
+			require.Zero(t, limits.Memory.Taken())
 			require.Equal(t, before, mapped.Load())
 			require.False(t, a.watched.Load() || b.watched.Load())
 		}
@@ -115,7 +115,7 @@ func TestASteadyStreamKeepsToTheBaseBlocks(t *testing.T) {
 		require.NoError(t, err)
 		sweeper.sweep([]*conn{a}, true)
 	}
-	require.LessOrEqual(t, limits.MemoryTaken(), int64(largeSize))
+	require.LessOrEqual(t, limits.Memory.Taken(), int64(largeSize))
 }
 
 func TestLentMemoryIsNotFreed(t *testing.T) {
@@ -220,7 +220,7 @@ func TestOrphansStayOnTheAccountUntilRead(t *testing.T) {
 			a.sweep.orphaned -= orphanTimeout
 			sweeper.running.Unlock()
 			idle()
-			require.Zero(t, limits.MemoryTaken())
+			require.Zero(t, limits.Memory.Taken())
 			expect(t, b, data)
 			idle(b)
 			require.Equal(t, pageSize, resident(t, b), "the reader frees what the writer left")
@@ -233,10 +233,10 @@ func TestOrphansStayOnTheAccountUntilRead(t *testing.T) {
 		a.Close()
 		idle()
 		require.Equal(t, fds-1, descriptors(t), name)
-		require.EqualValues(t, len(data), limits.MemoryTaken(), name)
+		require.EqualValues(t, len(data), limits.Memory.Taken(), name)
 		end(a, b)
 		idle()
-		require.Zero(t, limits.MemoryTaken(), name)
+		require.Zero(t, limits.Memory.Taken(), name)
 		require.Zero(t, orphanCount(), name)
 	}
 }

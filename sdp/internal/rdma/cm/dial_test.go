@@ -224,10 +224,10 @@ func TestAGivenSourcePortIsUsedOrTheDialFails(t *testing.T) {
 func TestTheKernelChoosesASourcePortWhenOursRunOut(t *testing.T) {
 	const ours = 65535
 	fx := newFixture(t, fake.Options{})
-	ln, ports := fx.listen(transport.ListenConfig{}), &fx.client.ports
-	ports.once.Do(func() { ports.first, ports.count = ours, 1 })
+	ln := fx.listen(transport.ListenConfig{})
+	fx.client.ports = limits.NewPortPicker(ours, 0, 0)
 	assert.EqualValues(t, ours, fx.sourcePort(ln, Route{}))
 	assert.NotContains(t, []uint16{0, ours}, fx.sourcePort(ln, Route{}), "our only port is taken")
-	ports.count = 0
+	fx.client.ports = limits.NewPortPicker(ours+1, 0, 0)
 	assert.NotContains(t, []uint16{0, ours}, fx.sourcePort(ln, Route{}), "we have no ports")
 }

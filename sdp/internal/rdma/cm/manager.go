@@ -18,6 +18,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/sdpnet/sdpnet/sdp/internal/limits"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/endpoint"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/mem"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
@@ -63,16 +64,16 @@ type Manager struct {
 	host      provider.Host
 	config    Config
 	endpoints *endpoint.Group
-	ports     sourcePorts
+	ports     *limits.PortPicker
 }
 
 // New returns a manager on host. It opens nothing.
 func New(host provider.Host, config Config) *Manager {
 	m := &Manager{
-		host: host, config: config, handlers: map[provider.ID]func(provider.Event){},
+		host: host, config: config, ports: sourcePorts(), handlers: map[provider.ID]func(provider.Event){},
 		listeners: map[provider.ID]string{}, watches: map[string]*removalWatch{},
 	}
-	account := cmp.Or[mem.Account](config.Account, mem.ProcessAccount{})
+	account := cmp.Or[mem.Account](config.Account, limits.Memory)
 	m.endpoints = endpoint.NewGroup(endpoint.Config{
 		Memory:           mem.NewManager(config.MaxPinned, cmp.Or(config.MemoryTick, 2*time.Second), account),
 		HandshakeTimeout: cmp.Or(config.HandshakeTimeout, 10*time.Second),

@@ -2,11 +2,7 @@ package cm
 
 import (
 	"errors"
-	"math"
-	"math/rand/v2"
 	"net/netip"
-	"sync"
-	"sync/atomic"
 	"syscall"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/limits"
@@ -15,30 +11,13 @@ import (
 // portAttempts is how many source ports a dial tries before the kernel chooses.
 const portAttempts = 4
 
-// sourcePorts hands out the ports above the ephemeral range, in turn. RDMA's ports
+// sourcePorts returns a picker of the ports above the ephemeral range. RDMA's ports
 // are a space apart from TCP's, but the kernel draws both from that range. Left to
 // it, an RDMA client and a TCP client of one listener could have the same address.
-type sourcePorts struct {
-	once         sync.Once
-	first, count uint32
-	next         atomic.Uint32
+func sourcePorts() *limits.PortPicker {
+	_, high := limits.EphemeralPorts()
+	return limits.NewPortPicker(int(high)+1, 0, 0)
 }
-
-// pick returns 0 if there is no such port.
-func (p *sourcePorts) pick() uint16 {
-	p.once.Do(func() {
-		_, high := limits.EphemeralPorts()
-		p.first, p.count = uint32(high)+1, uint32(math.MaxUint16-high)
-		p.skip()
-	})
-	if p.count == 0 {
-		return 0
-	}
-	return uint16(p.first + p.next.Add(1)%p.count)
-}
-
-// skip moves on at random, out of the run of ports that another process has taken.
-func (p *sourcePorts) skip() { p.next.Add(rand.Uint32()) }
 
 // resolveAddr starts to find the route's device, and binds the id to its source.
 func (d *dialer) resolveAddr() error {
@@ -52,7 +31,7 @@ func (d *dialer) resolveAddr() error {
 		}
 	}
 	for attempt := 0; choose && attempt < portAttempts; attempt++ {
-		port := d.m.ports.pick()
+		port := d.m.ports.Pick()
 		if port == 0 {
 			break
 		}
@@ -61,7 +40,7 @@ func (d *dialer) resolveAddr() error {
 		if !errors.Is(err, syscall.EADDRINUSE) && !errors.Is(err, syscall.EADDRNOTAVAIL) {
 			return err
 		}
-		d.m.ports.skip()
+		d.m.ports.Skip()
 	}
 	if d.Local.Port() != 0 {
 		d.Local = netip.AddrPortFrom(from, d.Local.Port())

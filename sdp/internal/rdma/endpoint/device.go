@@ -20,7 +20,6 @@ const maxDefaultWorkers = 8
 type device struct {
 	provider.Device
 	group   *Group
-	name    string
 	pd      provider.PD
 	watcher provider.Watcher
 
@@ -44,7 +43,7 @@ func openDevice(g *Group, dev provider.Device) (*device, error) {
 		_ = pd.Close()
 		return nil, err
 	}
-	d := &device{Device: dev, group: g, name: dev.Name(), pd: pd, watcher: watcher}
+	d := &device{Device: dev, group: g, pd: pd, watcher: watcher}
 	go func() { d.failAll(d.watch()) }()
 	return d, nil
 }
@@ -111,7 +110,7 @@ func (d *device) failAll(cause error) {
 		return
 	}
 	d.mu.Lock()
-	d.gone = removedError(d.name)
+	d.gone = removedError(d.Name())
 	d.mu.Unlock()
 	for _, w := range d.allWorkers() {
 		for _, e := range w.all() {

@@ -72,7 +72,7 @@ func (g *Group) Loads() map[string][]int {
 	loads := map[string][]int{}
 	for _, d := range g.devices {
 		for _, w := range d.allWorkers() {
-			loads[d.name] = append(loads[d.name], w.load())
+			loads[d.Name()] = append(loads[d.Name()], w.load())
 		}
 	}
 	return loads

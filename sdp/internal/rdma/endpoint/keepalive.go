@@ -35,20 +35,14 @@ func roundUp(d time.Duration) time.Duration {
 	return d + time.Second - (realtime.Now()+d)%time.Second
 }
 
-// schedule has f called after d, on a timer that is made at its first use.
-func (e *Endpoint) schedule(t **realtime.Timer, d time.Duration, f func(*Endpoint)) {
-	if *t == nil {
-		*t = e.after(d, func() { f(e) })
-	} else {
-		(*t).Reset(d)
-	}
-}
-
 func (e *Endpoint) startPersist() {
-	if k := &e.keepalive; !k.persisting {
-		k.persisting = true
-		e.schedule(&k.persist, persistInterval, (*Endpoint).onPersist)
+	k := &e.keepalive
+	if k.persist == nil {
+		k.persist = e.after(persistInterval, e.onPersist)
+	} else if !k.persisting {
+		k.persist.Reset(persistInterval)
 	}
+	k.persisting = true
 }
 
 func (e *Endpoint) onPersist() {
@@ -67,10 +61,9 @@ func (e *Endpoint) SetKeepAlive(idle, limit time.Duration) {
 		return
 	}
 	k.idle, k.limit, k.probed, k.unanswered = idle, limit, realtime.Now(), false
-	if idle == 0 {
-		k.timer.Stop()
-	} else {
-		e.schedule(&k.timer, roundUp(idle), (*Endpoint).onKeepAlive)
+	k.timer.Stop()
+	if idle != 0 {
+		k.timer = e.after(roundUp(idle), e.onKeepAlive)
 	}
 }
 

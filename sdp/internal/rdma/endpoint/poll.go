@@ -1,6 +1,8 @@
 package endpoint
 
 import (
+	"net"
+
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 	"github.com/sdpnet/sdpnet/verbs"
 )
@@ -99,7 +101,7 @@ func (e *Endpoint) Advance() {
 	case e.state == accepting && e.handler.Is(Confirmed):
 		e.finishHandshake()
 	case e.state == closing && e.handler.Is(Delivered):
-		e.Fail(errClosed)
+		e.Fail(net.ErrClosed)
 	}
 }
 

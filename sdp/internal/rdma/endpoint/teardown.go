@@ -22,11 +22,8 @@ const (
 	lingerTimeout = 60 * time.Second
 )
 
-var (
-	errClosed = net.ErrClosed
-	// errFlushed is all that is known when a queue pair stops for a reason not given.
-	errFlushed error = syscall.ECONNRESET
-)
+// errFlushed is all that is known when a queue pair stops for a reason not given.
+var errFlushed error = syscall.ECONNRESET
 
 // Close says that the program has closed the connection. The endpoint goes down
 // when the handler has delivered all that it holds. Close releases the lock, and
@@ -54,7 +51,7 @@ func (e *Endpoint) Close() {
 func (e *Endpoint) Discard() {
 	e.Lock()
 	defer e.Unlock()
-	e.Fail(errClosed)
+	e.Fail(net.ErrClosed)
 	e.abandon()
 }
 
@@ -84,7 +81,7 @@ func (e *Endpoint) Fail(err error) {
 		if _, cause := e.drain(); !discarded && (e.polling.discard || cause != nil && err == errFlushed) {
 			e.err = cause
 		}
-		if !errors.Is(e.err, errClosed) && !errors.Is(e.err, syscall.ECONNRESET) {
+		if !errors.Is(e.err, net.ErrClosed) && !errors.Is(e.err, syscall.ECONNRESET) {
 			e.report(func() { e.group.Fault(e.remote, e.err) })
 		}
 	}
@@ -179,7 +176,7 @@ func (e *Endpoint) verbError(err error) error {
 	case errors.Is(err, syscall.EPROTO):
 		return err
 	case errors.Is(err, syscall.EIO), errors.Is(err, syscall.ENODEV):
-		return removedError(e.device.name) // the event that says so is yet to come
+		return removedError(e.device.Name()) // the event that says so is yet to come
 	}
 	return fmt.Errorf("%w: %s", syscall.ECONNABORTED, err.Error())
 }
@@ -188,7 +185,7 @@ func (e *Endpoint) verbError(err error) error {
 func (e *Endpoint) DeviceRemoved() {
 	name := "of the connection"
 	if e.device != nil {
-		name = e.device.name
+		name = e.device.Name()
 	}
 	e.Fail(removedError(name))
 }

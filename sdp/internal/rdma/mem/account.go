@@ -1,27 +1,17 @@
 package mem
 
-import (
-	"github.com/sdpnet/sdpnet/sdp/internal/limits"
-	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
-)
+import "github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 
 // An Account limits the buffer memory that connections have beyond their own
 // minimum, whether it is registered or on the heap. We draw on it only while the
-// process is confined by a memory cgroup or by strict overcommit.
+// process is confined by a memory cgroup or by strict overcommit. Outside tests it
+// is the process's one account, in package limits.
 type Account interface {
 	Confined() bool
 	Limit() int64
 	Take(n int64) bool
 	Return(n int64)
 }
-
-// ProcessAccount is the account that all of the process's transports share.
-type ProcessAccount struct{}
-
-func (ProcessAccount) Confined() bool    { return limits.MemoryConfined() }
-func (ProcessAccount) Limit() int64      { return limits.MemoryLimit() }
-func (ProcessAccount) Take(n int64) bool { return limits.TakeMemory(n) }
-func (ProcessAccount) Return(n int64)    { limits.ReturnMemory(n) }
 
 // A Portion is a part of the account: its limit divided by this number.
 type Portion int64

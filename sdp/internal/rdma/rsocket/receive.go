@@ -15,12 +15,7 @@ const (
 )
 
 // receives have no buffers, so all connections post the same ones.
-var receives = func() (r [recvSlots]verbs.RecvRequest) {
-	for i := range r {
-		r[i].ID = recvID
-	}
-	return r
-}()
+var receives = slices.Repeat([]verbs.RecvRequest{{ID: recvID}}, recvSlots)
 
 type inbox struct {
 	ring     []byte

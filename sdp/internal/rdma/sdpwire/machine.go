@@ -102,15 +102,8 @@ func sizeMask(n int) uint64 { return 1<<(2*uint(n)) - 1 }
 // anyAbove reports whether sizes holds a class larger than keep.
 func anyAbove(sizes uint64, keep Class) bool {
 	const low, high = 0x5555555555555555, 0xaaaaaaaaaaaaaaaa
-	switch keep {
-	case 0:
-		return sizes != 0
-	case 1:
-		return sizes&high != 0
-	case 2:
-		return sizes&(sizes>>1)&low != 0
-	}
-	return false
+	above := [Classes]uint64{0: sizes, 1: sizes & high, 2: sizes & (sizes >> 1) & low}
+	return above[keep] != 0
 }
 
 // ahead returns how far a is past b, for counters that wrap.
