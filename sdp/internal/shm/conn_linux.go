@@ -25,7 +25,7 @@ const (
 var errCorrupt = fmt.Errorf("the peer corrupted the shared memory: %w", unix.ECONNRESET)
 
 // A conn is one end of a connection. Its locks are taken in this order: mu, then sleep.mu,
-// then out.mu or in.mu, and last those of sweeper and sysmonTimer.
+// then out.mu or in.mu, and last that of sweeper.
 type conn struct {
 	mem           memory
 	own, peer     *header
@@ -140,7 +140,6 @@ func (c *conn) finish(how uint32) {
 	}
 	raceRelease()
 	c.own.state.Or(stateClosed | how)
-	c.dropSysmonTimer()
 	closeSafely(c.fd, c.sleep.file) // This wakes the peer.
 	loans := min(c.in.lent, 1) + min(c.out.lent, 1)
 	c.refs.Store(int32(loans) + 1) // The last is this call's own.

@@ -13,7 +13,7 @@
 //   - Addresses: route, owner and netlink ask the kernel about routes and users. port
 //     and pairs keep each connection's pair of addresses unique.
 //   - The stream: conn is one end, and read and write move its bytes. room chooses where
-//     they go. wait sleeps and wakes, with help from sysmon.
+//     they go. wait sleeps and wakes.
 //   - Memory: memory makes and maps the memfd, and mappings limits how many there are.
 //     pages allocates a writer's pages, and sweep and orphan free them.
 //   - Support: sys has the raw socket calls, close closes sockets without blocking,

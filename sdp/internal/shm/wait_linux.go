@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
+	"github.com/sdpnet/sdpnet/sdp/internal/spin"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
@@ -47,14 +48,13 @@ const (
 // a descriptor to be readable, so the first to sleep does that and passes wake-ups to the other.
 // The arrays are indexed by transport.Side.
 type sleepState struct {
-	file       *os.File
-	raw        syscall.RawConn
-	poll       [2]func(uintptr) bool // made once, so that Wait doesn't allocate
-	wakeUp     [2]chan struct{}
-	doorbells  atomic.Int32  // how many we have asked for since the socket was last read
-	lastWakeUp time.Duration // when a side last came out of the poller
-	wakeUps    int           // those that made a system call or renewed the timer; under sysmonTimer.mu
-	retrying   atomic.Bool   // a timer will send a doorbell that failed
+	file      *os.File
+	raw       syscall.RawConn
+	poll      [2]func(uintptr) bool // made once, so that Wait doesn't allocate
+	wakeUp    [2]chan struct{}
+	doorbells atomic.Int32 // how many we have asked for since the socket was last read
+	sysmon    spin.Sleeper // used by the side that is in the poller
+	retrying  atomic.Bool  // a timer will send a doorbell that failed
 
 	mu          sync.Mutex
 	parked      [2]uint8
@@ -106,7 +106,7 @@ func (c *conn) waitInPoller(s transport.Side) {
 	if err := z.raw.Read(z.poll[s]); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
 		c.peerStatus.CompareAndSwap(peerAlive, peerReset)
 	}
-	c.keepSysmonAwake()
+	z.sysmon.Woke()
 	z.mu.Lock()
 	z.parked[s] = running
 	if z.interrupted {
@@ -130,7 +130,7 @@ func (c *conn) waitOnChannel(s transport.Side) {
 	z.parked[s] = onChannel
 	z.mu.Unlock()
 	<-z.wakeUp[s]
-	wakeSysmon() // The other side may have stayed in the poller, and so not have done this.
+	spin.WakeSysmon() // The other side may have stayed in the poller, and so not have done this.
 	z.mu.Lock()
 }
 

@@ -33,9 +33,6 @@ type hostWatch struct {
 	nextSample time.Duration
 }
 
-// Active reports whether goroutines of this process have been spinning lately.
-func Active(now time.Duration) bool { return int64(now-asleepAfter) < host.lastAllowed.Load() }
-
 // check brings pausedUntil and contended up to date.
 func (h *hostWatch) check(now time.Duration) {
 	if !h.mu.TryLock() {
@@ -64,4 +61,5 @@ func (h *hostWatch) check(now time.Duration) {
 		h.sample, h.nextSample = sample, now+min(max(shortestSample, sampleFactor*(realtime.Now()-now)), longestSample)
 	}
 	h.lastAllowed.Store(int64(now))
+	extendSysmonTimer(now)
 }

@@ -23,7 +23,7 @@ const (
 	fullBalance = 4000
 
 	// A connection's first waits are for the peer to accept it and start a goroutine.
-	// That needs a processor, perhaps ours, so they don't spin.
+	// That needs a processor, perhaps ours, so they poll only between calls of sched_yield.
 	openingWaits = 2
 
 	// A pause is counted in waits. Each is twice as long as the one before, until spins

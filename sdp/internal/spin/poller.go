@@ -15,8 +15,9 @@ import (
 const (
 	// pollInterval is a few TCP round trips.
 	pollInterval = 100 * time.Microsecond
-	// Where system calls are slow, checks are this many times their measured cost apart, up to longestLimit.
-	pollCostFactor = 100
+	// Checks are at least this many times their measured cost apart, up to longestLimit,
+	// which keeps them to half a percent of the time.
+	pollCostFactor = 200
 	// pollDelay is added for each waiter. It is about what a message costs over TCP,
 	// where the poller waits for every runnable connection to have its turn.
 	pollDelay = 10 * time.Microsecond

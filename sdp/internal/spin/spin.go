@@ -3,7 +3,8 @@
 // A spin must cost the rest of the program and the host no more than package net's
 // parking would. So it stops where it saves no time (policy.go), runs other goroutines
 // and the network poller (poller.go), yields to other threads (yield.go), and gives way
-// on a busy host or under a CPU quota (host.go).
+// on a busy host or under a CPU quota (host.go). sysmon.go makes up for the system
+// calls that the runtime expects of a goroutine that has been woken.
 package spin
 
 import (
@@ -107,7 +108,7 @@ func (w *Waiter) Wait(was uint32) {
 	}
 	switch {
 	case p.skip > 0:
-		if p.skip--; w.yieldBriefly(start, was, p == &w.policy) {
+		if p.skip--; w.yieldBriefly(start, was, p == &w.policy && int64(start) >= host.pausedUntil.Load()) {
 			return
 		}
 	case int64(start) >= host.pausedUntil.Load():
@@ -130,19 +131,21 @@ func (w *Waiter) Wait(was uint32) {
 }
 
 // yieldBriefly lets others run before a wait parks, and reports whether that ended the wait.
-func (w *Waiter) yieldBriefly(now time.Duration, was uint32, uncontended bool) bool {
-	// A new connection has only just woken its peer, which is often queued on this processor.
-	opening := w.opening > 0 && uncontended
-	w.opening = max(w.opening-1, 0)
-	for range freeYields {
+// If spinning is allowed, an opening wait goes on yielding for as long as the shortest spin.
+func (w *Waiter) yieldBriefly(start time.Duration, was uint32, maySpin bool) bool {
+	opening := w.opening > 0 && maySpin
+	for n, now := 0, start; n < freeYields || opening && now-start < shortestLimit; n++ {
 		if opening {
-			yields.try(realtime.Now())
+			yields.try(now)
+			now = realtime.Now()
 		}
 		if yieldGoroutine(); w.source.Ready() || w.stop.Load() != was {
+			w.opening = max(w.opening-1, 0)
 			letPollerRun(now, w.waiters)
 			return true
 		}
 	}
+	w.opening = 0 // the peer is not that quick
 	return false
 }
 

@@ -14,6 +14,9 @@ import (
 
 func yieldThread() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
 
+// WakeSysmon makes the cheapest system call that goes through the scheduler.
+func WakeSysmon() { _, _, _ = unix.Syscall(unix.SYS_GETPID, 0, 0, 0) }
+
 // ownUsage covers all the threads of the process.
 func ownUsage() processUsage {
 	var u unix.Rusage

@@ -8,6 +8,9 @@ import (
 
 // Only Linux has streams to wait for.
 
+// WakeSysmon does nothing.
+func WakeSysmon() {}
+
 func yieldThread()            {}
 func ownUsage() processUsage  { return processUsage{} }
 func hostUsage() limits.Usage { return limits.Usage{} }
