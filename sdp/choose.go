@@ -114,11 +114,11 @@ func (d *dialCall) dialDrivers(ctx context.Context, remote netip.AddrPort) (_ *C
 }
 
 func (d *dialCall) recordFallback(remote netip.AddrPort, why error) {
-	reason := transport.ReasonOf(why).String()
+	reason := transport.ReasonOf(why)
 	d.counters.dialed[TCP].Add(1)
-	d.counters.fellBack(reason)
+	d.counters.fallbacks[reason].Add(1)
 	if d.log.enabled(slog.LevelInfo) {
 		d.log.log(slog.LevelInfo, "sdp: fell back to TCP",
-			slog.String("peer", remote.String()), slog.String("reason", reason), slog.Any("error", why))
+			slog.String("peer", remote.String()), slog.String("reason", reason.String()), slog.Any("error", why))
 	}
 }

@@ -147,13 +147,8 @@ const maxWriteAfterClose = 64 << 10
 func (c *conn) write(p []byte) (n int, err error) {
 	for waited := false; ; {
 		state, err := c.out.check()
-		switch {
-		case err != nil:
+		if err != nil || len(p) == 0 {
 			return n, err
-		case state&shut != 0:
-			return n, syscall.EPIPE
-		case len(p) == 0:
-			return 0, nil
 		}
 		k, err := c.stream.Write(p[n:])
 		c.out.bytes.add(k)

@@ -2,7 +2,6 @@ package sdp
 
 import (
 	"bytes"
-	"errors"
 	"io"
 	"io/fs"
 	"math"
@@ -159,10 +158,7 @@ func (c *conn) fill(r *io.LimitedReader, nonblocking io.Reader) (sent int64, err
 		}
 		sent += int64(1 + n)
 	}
-	if err == io.EOF { //nolint:errorlint // as io.Copy does
-		err = nil
-	}
-	return sent, err
+	return sent, ignoreEOF(err)
 }
 
 // drain copies up to limit bytes to w, through nonblocking for as long as that takes
@@ -200,7 +196,7 @@ func (c *Conn) drain(w, nonblocking io.Writer, limit int64) (written int64, err 
 }
 
 func ignoreEOF(err error) error {
-	if errors.Is(err, io.EOF) {
+	if err == io.EOF { //nolint:errorlint // as io.Copy does
 		return nil
 	}
 	return err

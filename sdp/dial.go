@@ -81,9 +81,13 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 		return c, err
 	}
 
-	if deadline := d.deadline(); !deadline.IsZero() {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithDeadline(ctx, deadline)
+	var cancel context.CancelFunc
+	if d.Timeout != 0 {
+		ctx, cancel = context.WithTimeout(ctx, d.Timeout)
+		defer cancel()
+	}
+	if !d.Deadline.IsZero() {
+		ctx, cancel = context.WithDeadline(ctx, d.Deadline)
 		defer cancel()
 	}
 	plain.Timeout, plain.Deadline = 0, time.Time{}
@@ -99,17 +103,6 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 		return nil, &net.OpError{Op: "dial", Net: network, Err: err}
 	}
 	return call.dialParallel(ctx, addrs)
-}
-
-func (d *Dialer) deadline() time.Time {
-	if d.Timeout == 0 {
-		return d.Deadline
-	}
-	t := time.Now().Add(d.Timeout)
-	if !d.Deadline.IsZero() && d.Deadline.Before(t) {
-		return d.Deadline
-	}
-	return t
 }
 
 // A dialCall is one call of Dial. resolve.go finds its addresses, and choose.go connects to each.

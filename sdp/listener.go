@@ -1,6 +1,7 @@
 package sdp
 
 import (
+	"cmp"
 	"errors"
 	"net"
 	"net/netip"
@@ -174,13 +175,10 @@ func (l *listener) acceptLoop(accept func() acceptResult) {
 func (l *listener) acceptTCP() acceptResult {
 	for {
 		c, err := l.tcp.AcceptTCP()
-		if op := (*net.OpError)(nil); errors.As(err, &op) {
-			return acceptResult{err: op.Err}
-		}
-		a := acceptResult{tcp: c, err: err}
 		if err != nil {
-			return a
+			return acceptResult{err: cmp.Or(errors.Unwrap(err), err)} // Accept adds an OpError of its own
 		}
+		a := acceptResult{tcp: c}
 		if l.Allowed.Has(settings.TCP) && l.limit.Acquire() {
 			if l.limit != nil {
 				l.tcpConns.add(c)

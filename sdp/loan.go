@@ -10,28 +10,38 @@ import (
 // While a side has a loan its lock is free, so that Close and deadlines needn't
 // wait for whoever is filling or draining the buffer.
 
-// reserve waits for room and borrows it, until commit.
-func (c *conn) reserve() ([]byte, error) {
-	c.out.mu.Lock()
-	defer c.out.mu.Unlock()
+// borrow waits until lend, which is the stream's Peek or Reserve, has a buffer or an error.
+func (s *side) borrow(lend func() ([]byte, error)) ([]byte, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	for {
-		state, err := c.out.check()
+		state, err := s.check()
 		if err != nil {
 			return nil, err
 		}
-		if state&shut != 0 {
-			return nil, syscall.EPIPE
+		b, err := lend()
+		switch {
+		case len(b) > 0:
+			s.state.Or(lent)
+			return b, nil
+		case err != nil:
+			return nil, err
+		case state&shut != 0:
+			return nil, io.EOF // by CloseRead, since check fails after CloseWrite
 		}
-		room, err := c.stream.Reserve()
-		if len(room) > 0 {
-			c.out.state.Or(lent)
-			return room, nil
-		}
-		if err != nil {
-			return nil, c.writeFailure(err)
-		}
-		c.out.waiter.Wait(state)
+		s.waiter.Wait(state)
 	}
+}
+
+// reserve waits for room and borrows it, until commit.
+func (c *conn) reserve() ([]byte, error) {
+	return c.out.borrow(func() ([]byte, error) {
+		room, err := c.stream.Reserve()
+		if len(room) == 0 && err != nil {
+			err = c.writeFailure(err)
+		}
+		return room, err
+	})
 }
 
 func (c *conn) commit(n int) (err error) {
@@ -52,27 +62,7 @@ func (c *conn) commit(n int) (err error) {
 }
 
 // peek waits for bytes and borrows them, until consume.
-func (c *conn) peek() ([]byte, error) {
-	c.in.mu.Lock()
-	defer c.in.mu.Unlock()
-	for {
-		state, err := c.in.check()
-		if err != nil {
-			return nil, err
-		}
-		data, err := c.stream.Peek()
-		switch {
-		case len(data) > 0:
-			c.in.state.Or(lent)
-			return data, nil
-		case err != nil:
-			return nil, err
-		case state&shut != 0:
-			return nil, io.EOF
-		}
-		c.in.waiter.Wait(state)
-	}
-}
+func (c *conn) peek() ([]byte, error) { return c.in.borrow(c.stream.Peek) }
 
 func (c *conn) consume(n int) {
 	c.loanMu.Lock()

@@ -1,6 +1,7 @@
 package sdp
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"log/slog"
@@ -24,7 +25,7 @@ type logger struct {
 	out io.Writer // nil means standard error
 
 	mu     sync.Mutex
-	quotas map[slog.Level]quota // one for each level, so that debug records can't use up an error's
+	quotas [4]quota // one for each level, so that debug records can't use up an error's
 }
 
 type quota struct {
@@ -41,10 +42,7 @@ func (l *logger) enabled(level slog.Level) bool {
 func (l *logger) allow(level slog.Level) (ok bool, suppressed int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.quotas == nil {
-		l.quotas = map[slog.Level]quota{}
-	}
-	q := l.quotas[level]
+	q := &l.quotas[(level-slog.LevelDebug)/4] // slog's four levels are 4 apart
 	if now := realtime.Now(); now-q.since >= time.Second {
 		q.since, q.used = now, 0
 	}
@@ -54,7 +52,6 @@ func (l *logger) allow(level slog.Level) (ok bool, suppressed int) {
 	} else {
 		q.suppressed++
 	}
-	l.quotas[level] = q
 	return ok, suppressed
 }
 
@@ -69,10 +66,7 @@ func (l *logger) log(level slog.Level, message string, attrs ...slog.Attr) {
 	if suppressed > 0 {
 		attrs = append(attrs, slog.Int("suppressed", suppressed))
 	}
-	out := l.out
-	if out == nil {
-		out = os.Stderr
-	}
+	out := cmp.Or[io.Writer](l.out, os.Stderr)
 	slog.New(slog.NewTextHandler(out, &slog.HandlerOptions{Level: level})).LogAttrs(context.Background(), level, message, attrs...)
 }
 

@@ -5,6 +5,7 @@ import (
 	"os"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/spin"
@@ -88,7 +89,9 @@ func (s *side) checkSlow() (uint32, error) {
 			return state, net.ErrClosed
 		case state&expired != 0:
 			return state, os.ErrDeadlineExceeded
-		case state&lent == 0, state&shut != 0 && s.which == transport.Out:
+		case state&shut != 0 && s.which == transport.Out:
+			return state, syscall.EPIPE
+		case state&lent == 0:
 			return state, nil
 		}
 		<-s.loanEnded

@@ -69,11 +69,11 @@ func (s *ConnStats) add(more ConnStats) {
 // they carry bytes.
 type counters struct {
 	dialed, accepted [settings.MaxTransport + 1]atomic.Uint64
+	fallbacks        [transport.Reasons]atomic.Uint64
 
-	mu        sync.Mutex
-	live      map[*conn]struct{}
-	past      [settings.MaxTransport + 1]ConnStats
-	fallbacks map[string]uint64
+	mu   sync.Mutex
+	live map[*conn]struct{}
+	past [settings.MaxTransport + 1]ConnStats
 }
 
 func (k *counters) open(c *conn) {
@@ -93,22 +93,17 @@ func (k *counters) close(c *conn) {
 	k.past[c.stream.Transport()].add(final)
 }
 
-func (k *counters) fellBack(reason string) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if k.fallbacks == nil {
-		k.fallbacks = map[string]uint64{}
-	}
-	k.fallbacks[reason]++
-}
-
 func (s *stack) stats() Stats {
 	k := &s.counters
 	stats := Stats{Transports: map[Transport]TransportStats{}, Fallbacks: map[string]uint64{}}
 	k.mu.Lock()
 	live, past := maps.Clone(k.live), k.past
-	maps.Copy(stats.Fallbacks, k.fallbacks)
 	k.mu.Unlock()
+	for reason := range transport.Reasons {
+		if n := k.fallbacks[reason].Load(); n > 0 {
+			stats.Fallbacks[reason.String()] += n
+		}
+	}
 
 	var open [len(past)]uint64
 	for c := range live {

@@ -20,6 +20,9 @@ const (
 	// NotApplicable means that the transport never serves such an address, as RDMA
 	// never serves loopback. Any other transport's error says more, and is kept.
 	NotApplicable
+
+	// Reasons is how many there are.
+	Reasons
 )
 
 // String returns the reason's key in sdp.Stats.Fallbacks.
