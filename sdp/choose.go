@@ -14,9 +14,9 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
-// errSkipTCP stands for a TCP dial that was not made, because a driver has connected
+// errDriversDecided stands for a TCP dial that was not made, because a driver has connected
 // or because its failure is final.
-var errSkipTCP = errors.New("the dial ended without TCP")
+var errDriversDecided = errors.New("the dial ended without TCP")
 
 // dialAddr connects to one address, which text spells. It tries the drivers in their
 // order, and then TCP.
@@ -32,7 +32,7 @@ func (d *dialCall) dialAddr(ctx context.Context, remote netip.AddrPort, text str
 		})
 		// A lack of descriptors is no reason to settle for TCP, since it may soon pass.
 		if fastErr == nil || !d.CanFallBack() || spare.OutOfDescriptors(fastErr) || ctx.Err() != nil {
-			return errSkipTCP
+			return errDriversDecided
 		}
 		return nil
 	}
@@ -60,7 +60,7 @@ func (d *dialCall) dialAddr(ctx context.Context, remote netip.AddrPort, text str
 	case err == nil:
 		d.recordFallback(remote, fastErr)
 		return tcp, nil
-	case !errors.Is(err, errSkipTCP):
+	case !errors.Is(err, errDriversDecided):
 		return nil, err
 	case fastErr == nil:
 		return fast, nil

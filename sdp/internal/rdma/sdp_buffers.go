@@ -157,7 +157,7 @@ func (c *sdpConn) Shrink(recall bool) {
 	c.ep.Do(func() {
 		c.shrink(recall)
 		c.ep.Poll() // which tells the peer to use up the larger receives
-		c.ep.Flush()
+		c.ep.ArmIfUnsent()
 	})
 }
 

@@ -79,11 +79,11 @@ func (c *sdpConn) Write(p []byte, _ bool) (accepted int, err error) {
 		room = min(room, len(into))
 		n := copy(into[:room], p)
 		// Waiting for another write is pointless if one like this wouldn't fit.
-		full, backlog := room-n < n || n < len(p), len(p)-n
+		full, remaining := room-n < n || n < len(p), len(p)-n
 		if full && coalescing {
-			backlog += n
+			remaining += n
 		}
-		c.m.Accept(n, backlog, full)
+		c.m.Append(n, remaining, full)
 		accepted, p, err = accepted+n, p[n:], c.send()
 	}
 	return accepted, err
@@ -203,10 +203,10 @@ func (c *sdpConn) Commit(n int) {
 		c.freeSend(b)
 		return
 	}
-	backlog := 0
+	remaining := 0
 	if n == c.out.lentRoom {
-		backlog = topClass.BufferSize() // the source has more, and can't say how much
+		remaining = topClass.BufferSize() // the source has more, and can't say how much
 	}
 	c.out.open = b
-	c.m.Accept(n, backlog, true)
+	c.m.Append(n, remaining, true)
 }

@@ -151,7 +151,7 @@ func (s *stream) Write(p []byte) (int, error) {
 	if n < len(p) && s.stall() {
 		n += s.write(p[n:], true)
 	}
-	s.ep.Flush()
+	s.ep.ArmIfUnsent()
 	if n < len(p) {
 		return n, s.protocol.WriteErr()
 	}

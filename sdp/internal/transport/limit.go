@@ -10,7 +10,7 @@ type ConnLimit struct {
 }
 
 // NewConnLimit returns a limit of n connections, or nil if n is not positive. When
-// no place is free it calls recount, which releases those of any connections that
+// no slot is free it calls recount, which releases those of any connections that
 // have closed without saying so.
 func NewConnLimit(n int, recount func()) *ConnLimit {
 	if n <= 0 {
@@ -21,7 +21,7 @@ func NewConnLimit(n int, recount func()) *ConnLimit {
 	return l
 }
 
-// Acquire takes a place, and reports whether there was one.
+// Acquire takes a slot, and reports whether there was one.
 func (l *ConnLimit) Acquire() bool {
 	if l == nil || l.take() {
 		return true
@@ -39,7 +39,7 @@ func (l *ConnLimit) take() bool {
 	return false
 }
 
-// Release gives a place back.
+// Release gives a slot back.
 func (l *ConnLimit) Release() {
 	if l != nil {
 		l.free.Add(1)

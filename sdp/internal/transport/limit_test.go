@@ -37,11 +37,11 @@ func TestALimitRecountsOnlyWhenItIsFull(t *testing.T) {
 	assert.Equal(t, 1, recounts)
 
 	l.Release()
-	require.True(t, l.Acquire(), "the failed Acquire must not have taken a place")
+	require.True(t, l.Acquire(), "the failed Acquire must not have taken a slot")
 	assert.Equal(t, 1, recounts)
 
 	closedSilently = 1
-	require.True(t, l.Acquire(), "the place that recount released")
+	require.True(t, l.Acquire(), "the slot that recount released")
 	require.False(t, l.Acquire())
 }
 

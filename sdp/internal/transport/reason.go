@@ -10,7 +10,7 @@ type Reason uint8
 const (
 	Other       Reason = iota
 	NoListener         // nothing listens at the address on this transport
-	Unavailable        // this host can't use the transport at all
+	Unavailable        // this host has no usable RDMA
 	NoRoute            // no device of the transport leads to the peer
 	NoAnswer           // the peer said nothing, now or lately
 	NoMemory           // one end has no memory for another connection
@@ -18,7 +18,8 @@ const (
 	Refused            // the listener is one of ours, and turned the dial down
 
 	// NotApplicable means that the transport never serves such an address, as RDMA
-	// never serves loopback. Any other transport's error says more, and is kept.
+	// never serves loopback. A dial reports the error of the last driver that it tried,
+	// but passes over one with this reason if an earlier driver has failed too.
 	NotApplicable
 
 	// Reasons is how many there are.

@@ -24,8 +24,9 @@ var ErrPeerClosed = errors.New("the peer has closed")
 //
 // The In calls are Read, Peek and Consume, and the Out calls are Write, Reserve, Commit
 // and CloseWrite. Ready and Wait belong to the side that they are given. The caller makes
-// one In call and one Out call at a time. Close and Abort run alone. The other methods
-// may run at any time, even after Close.
+// one In call and one Out call at a time. It calls Close or Abort once, and never during
+// an In or Out call; of those, only Consume and Commit may follow. Wake, Tune, Stalls,
+// Addrs and Transport may run at any time, even during or after Close.
 //
 // Peek and Reserve make a loan: they hand out the transport's own buffer, which saves
 // ReadFrom and WriteTo a copy.
@@ -41,19 +42,22 @@ type Stream interface {
 	Peek() ([]byte, error)
 	Consume(n int)
 
-	// Write accepts what can be delivered with no help from the peer's program,
-	// which may be nothing. It may hold some room back until Wait is called. p is not empty.
+	// Write accepts what can be delivered with no help from the peer's program, which
+	// may be nothing. It may accept nothing although there is room, if the next Wait then
+	// returns at once. An error may come with a count. p is not empty.
 	Write(p []byte) (int, error)
 	// Reserve lends out room for the next bytes, or none. A loan stays valid,
 	// even across Close, until Commit ends it. Of the Out calls only CloseWrite
 	// may come between, and after that or Close, n is 0.
 	Reserve() ([]byte, error)
 	Commit(n int) error
-	// CloseWrite ends the stream after the accepted bytes. It needs no room.
+	// CloseWrite ends the stream after the accepted bytes. It needs no room. It may
+	// be called again, but Write and Reserve are not called after it.
 	CloseWrite() error
 
-	// Ready reports whether the side has bytes, room or an error. It is called
-	// in a busy loop, and so makes no system call.
+	// Ready reports whether the side has bytes, room or an error. It is called in a busy
+	// loop, so it should make no system call. A transport that can't tell without one may
+	// always return false: spinning then stops paying, and calls go straight to Wait.
 	Ready(s Side) bool
 	// Wait parks until the side is ready or Wake is called. It may return early.
 	Wait(s Side)
@@ -62,6 +66,7 @@ type Stream interface {
 
 	// Close delivers the accepted bytes and the end of the stream, and frees
 	// everything. With bytes unread it resets the connection instead, as TCP does.
+	// Bytes that Peek has lent out count as read.
 	// It needs nothing from the peer's program, and takes a bounded time.
 	Close()
 	// Abort is Close with a reset in any case.
@@ -73,7 +78,8 @@ type Stream interface {
 	Tune(t Tuning)
 	// Stalls counts the times that writing found no credit, and no memory.
 	Stalls() (credit, memory uint64)
-	// Addrs returns the two ends' addresses, with no IPv4-mapped ones.
+	// Addrs returns the IP addresses and ports that the program sees for the two ends,
+	// with no IPv4-mapped ones.
 	Addrs() (local, remote netip.AddrPort)
 }
 

@@ -1,8 +1,9 @@
 // Package transport is the seam between package sdp, which keeps the contract of
 // package net, and the transports, which connect and move bytes.
 //
-// A transport implements [Driver], whose Dial and Listen lead to a [Stream]. It is
-// added to the list in sdp/drivers.go, and needs no other change in package sdp.
+// A transport implements [Driver], whose Dial and Listen lead to a [Stream], and is
+// added to the list in sdp/drivers.go. docs/architecture.md has all the steps. Programs
+// name peers by IP address and port, so a transport with other addresses must map them.
 // TCP is not behind this seam, because its connections are package net's own.
 //
 // Package sdp calls Dial, Listen, Accept, Close and Abort outside any synctest
@@ -53,7 +54,7 @@ type Config struct {
 }
 
 // CanFallBack reports whether a connection that the driver does not make can use TCP.
-// A driver then gives up early, where it would otherwise wait.
+// A driver may then give up where it would otherwise wait, as RDMA does on a silent host.
 func (c Config) CanFallBack() bool { return c.Allowed.Has(settings.TCP) }
 
 // DialConfig says where to connect. Its addresses are never IPv4-mapped.
@@ -71,8 +72,9 @@ type ListenConfig struct {
 	V6Only bool
 	// Backlog is how many connections may wait for Accept. 0 means as many as for TCP.
 	Backlog int
-	// Limit has a place taken for each connection that Accept returns. A connection
-	// that finds no place is refused or reset. The caller of Accept releases the place.
+	// Limit is MaxConns. The driver calls Acquire for each connection, at any time before
+	// Accept returns it, and refuses or resets one that gets no slot. It calls Release if
+	// the handshake then fails. Package sdp releases those that Accept has returned.
 	Limit *ConnLimit
 	// CloseTCP frees the TCP port, for a transport that finds that it needs that very
 	// port. It is nil unless the driver's own transports are the only ones allowed.

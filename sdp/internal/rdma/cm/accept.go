@@ -47,7 +47,7 @@ func (ln *listener) serves(id provider.ID) bool {
 	return bound.Is4() == local.Is4() || bound.Is6() && !ln.V6Only
 }
 
-// admit gives a connection a place in the backlog and under the limit, or says why there is none.
+// admit gives a connection a slot in the backlog and under the limit, or says why there is none.
 func (ln *listener) admit(conn Conn, ep *endpoint.Endpoint) Reason {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
@@ -104,7 +104,7 @@ func (ln *listener) rejectReason(ep *endpoint.Endpoint, err error) Reason {
 	return NoResources
 }
 
-// onHandshake queues a connection for Accept, or frees its places if it has not come about.
+// onHandshake queues a connection for Accept, or frees its slots if it has not come about.
 func (ln *listener) onHandshake(conn Conn, result error) {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()

@@ -105,9 +105,9 @@ func (e *Endpoint) Advance() {
 	}
 }
 
-// Flush arms the queue if accepted bytes are waiting for a completion, so that
+// ArmIfUnsent arms the queue if accepted bytes are waiting for a completion, so that
 // they go out whatever the program does next.
-func (e *Endpoint) Flush() {
+func (e *Endpoint) ArmIfUnsent() {
 	if !e.polling.armed && e.handler.Is(Unsent) {
 		e.arm()
 	}

@@ -86,7 +86,7 @@ func TestTheQueueStaysArmedForWhateverWaits(t *testing.T) {
 		"unsent bytes": func(e *end) {
 			e.locked(func() {
 				e.h.unsent = true
-				e.Flush()
+				e.ArmIfUnsent()
 			})
 		},
 	} {

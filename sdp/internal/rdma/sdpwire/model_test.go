@@ -204,7 +204,7 @@ func (w *model) write(i, n int) error {
 		return nil
 	}
 	taken := min(n, room)
-	e.m.Accept(taken, n-taken, false)
+	e.m.Append(taken, n-taken, false)
 	e.written += taken
 	return w.postDue(i)
 }

@@ -76,15 +76,15 @@ func (m *Machine) Coalescing() bool {
 // has had to wait.
 func (m *Machine) StartCoalescing() { m.coalescing = true }
 
-// Accept adds n bytes, at most Available, to the pending message. backlog is how many
+// Append adds n bytes, at most Available, to the pending message. remaining is how many
 // more the writer has to send, which decides the class that we ask the peer for. full
 // says that the owner's buffer can take no more.
-func (m *Machine) Accept(n, backlog int, full bool) {
+func (m *Machine) Append(n, remaining int, full bool) {
 	m.coalescing = m.Coalescing()
 	m.buffered += n
 	m.offset += uint32(n)
 	m.reserved = 0
-	m.want = max(m.want, m.g.ClassFor(m.buffered+backlog))
+	m.want = max(m.want, m.g.ClassFor(m.buffered+remaining))
 	m.flushDue = m.flushDue || full || m.Available() == 0
 }
 
@@ -92,7 +92,7 @@ func (m *Machine) Accept(n, backlog int, full bool) {
 // the program starts to wait for the peer.
 func (m *Machine) Flush() { m.coalescing, m.flushDue = false, m.buffered > 0 }
 
-// Reserve sets aside n of the Available bytes for a later Accept, or cancels the
+// Reserve sets aside n of the Available bytes for a later Append, or cancels the
 // reservation if n is 0. No bytes may be buffered.
 func (m *Machine) Reserve(n int) { m.reserved = n }
 

@@ -149,7 +149,7 @@ func FuzzMessages(f *testing.F) {
 			m.Posted(0)
 			require.GreaterOrEqual(t, m.Available(), 0)
 			if n := m.Available(); n > 0 {
-				m.Accept(min(n, 100), 0, false)
+				m.Append(min(n, 100), 0, false)
 			}
 			for p := (Post{}); m.Next(&p, 64); {
 				require.GreaterOrEqual(t, m.credit(), 1, "the credit for the end was spent")
