@@ -35,7 +35,7 @@ func requireRest(t *testing.T, c *conn, want string, wantErr error) {
 	t.Helper()
 	got, _ := io.ReadAll(c)
 	require.Equal(t, want, string(got))
-	require.True(t, c.stream.Ready(transport.In))
+	awaitReadable(t, c)
 	_, err := c.stream.Read(make([]byte, 1))
 	require.Equal(t, wantErr, err)
 	_, err = c.stream.Peek()
@@ -47,6 +47,7 @@ func send(t *testing.T, c *conn, text string) {
 	must[int](t)(io.WriteString(c, text))
 }
 
+// awaitReadable may have to ask again, since Ready is false while another goroutine has the lock.
 func awaitReadable(t *testing.T, c *conn) {
 	t.Helper()
 	require.NoError(t, c.until(transport.In, func() (bool, error) { return c.stream.Ready(transport.In), nil }))

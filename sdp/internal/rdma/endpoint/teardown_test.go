@@ -62,7 +62,7 @@ func TestEachFailureTakesAnOpenEndpointDown(t *testing.T) {
 			}
 			receive(t, reader)
 			receive(t, writer)
-			assert.True(t, e.Ready(transport.Out))
+			testkit.Eventually(t, "a failed side to be ready", func() bool { return e.Ready(transport.Out) })
 
 			e.fail(syscall.EFAULT)
 			e.await(released)
