@@ -184,7 +184,7 @@ func TestChurn(t *testing.T) {
 			}))
 		}
 		backAgain := warmUp(t, p, tr, func() { cycle(50) })
-		cycle(count(tr, 10_000, testkit.Size(1000, 200)))
+		cycle(count(tr, 10_000, 1000))
 		backAgain()
 	})
 }

@@ -39,7 +39,7 @@ func TestIdleConnectionsCostNothing(t *testing.T) {
 		if !isolate(t) {
 			return
 		}
-		connections := testkit.Size(1000, 200)
+		const connections = 1000
 		p := spawn(t)
 		e, ends := p.serve(local(tr), echoThenStopKeepAlive), bothEnds(t, p)
 		spareThreads()

@@ -1,6 +1,7 @@
 package twohosts
 
 import (
+	"errors"
 	"net"
 	"net/netip"
 	"syscall"
@@ -123,15 +124,16 @@ func (p *process) connectAfresh(t *testing.T, l *listener, host netip.Addr) link
 // awaitRDMA dials with the default settings until it gets rdma.
 func (p *process) awaitRDMA(t *testing.T, l *listener, host netip.Addr) (k link) {
 	t.Helper()
-	testkit.Eventually(t, "a dial gets rdma", func() bool {
+	// A silent host may be probed only once a minute, so this waits longer than usual.
+	require.NoError(t, testkit.Poll(2*testkit.Timeout, func() error {
 		k = p.dial(t, l, l.at(host))
 		if k.client.Transport == sdp.RDMA.String() {
-			return true
+			return nil
 		}
 		k.requireFallback(t, "no-answer")
 		k.close(t)
-		return false
-	})
+		return errors.New("dials still get tcp")
+	}))
 	return k
 }
 

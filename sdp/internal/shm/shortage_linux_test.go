@@ -2,6 +2,7 @@ package shm
 
 import (
 	"errors"
+	"fmt"
 	"net"
 	"net/netip"
 	"testing"
@@ -25,9 +26,13 @@ func pretendMapped(t *testing.T, n int64) (undo func()) {
 
 func awaitAdvert(t *testing.T, addr netip.AddrPort, want error) {
 	t.Helper()
-	testkit.Eventually(t, "the advert to change", func() bool {
-		return errors.Is((&dial{remote: addr}).findAdvert(), want)
-	})
+	// The limit must be shorter than withheldRetry, or it could not tell that from shortageRetry.
+	require.NoError(t, testkit.Poll(withheldRetry/3, func() error {
+		if got := (&dial{remote: addr}).findAdvert(); !errors.Is(got, want) {
+			return fmt.Errorf("looking for the advert gives %q, not %q", fmt.Sprint(got), fmt.Sprint(want))
+		}
+		return nil
+	}))
 }
 
 func acceptAndClose(l *listener) <-chan error {

@@ -21,9 +21,9 @@ const (
 	sampleFactor  = 200
 	longestSample = time.Second // in case we were preempted while we took it
 
-	// A process that has not waited for this long was asleep, not kept from running, and
-	// what others did meanwhile means nothing. It takes no sample until it has been
-	// awake for as long, so that sparse traffic pays for none.
+	// A process that has not tried to spin for this long was asleep or is parking anyway,
+	// and what others did meanwhile means nothing. It takes no sample until it has been
+	// trying for as long, so that sparse traffic pays for none.
 	asleepAfter = 20 * time.Millisecond
 )
 

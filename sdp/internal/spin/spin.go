@@ -136,7 +136,7 @@ func (w *Waiter) yieldBriefly(start time.Duration, was uint32, maySpin bool) boo
 	opening := w.opening > 0 && maySpin
 	for n, now := 0, start; n < freeYields || opening && now-start < shortestLimit; n++ {
 		if opening {
-			yields.try(now)
+			opening = yields.try(now)
 			now = realtime.Now()
 		}
 		if yieldGoroutine(); w.source.Ready() || w.stop.Load() != was {

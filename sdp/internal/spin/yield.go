@@ -24,12 +24,14 @@ var yields yieldBucket
 // A yieldBucket holds the time, on realtime's clock, from which yields are allowed again.
 type yieldBucket struct{ allowedAt atomic.Int64 }
 
-// try calls sched_yield, unless that has lately cost too much.
-func (b *yieldBucket) try(now time.Duration) {
-	if int64(now) >= b.allowedAt.Load() {
-		yieldThread()
-		b.charge(now, realtime.Now())
+// try calls sched_yield, unless that has lately cost too much, and reports whether it did.
+func (b *yieldBucket) try(now time.Duration) bool {
+	if int64(now) < b.allowedAt.Load() {
+		return false
 	}
+	yieldThread()
+	b.charge(now, realtime.Now())
+	return true
 }
 
 func (b *yieldBucket) charge(start, end time.Duration) {
