@@ -45,8 +45,9 @@ const (
 
 // A policy learns whether spinning pays for one side of one connection.
 type policy struct {
-	fixed bool // the limit is the operator's, and any spin within it pays
-	limit time.Duration
+	fixed     bool // the limit is the operator's, and any spin within it pays
+	limit     time.Duration
+	slowPolls bool // no poll of the last spin was quick, which shows a software device
 
 	samples [5]time.Duration // of waits that parked from the start
 	taken   uint
@@ -75,8 +76,10 @@ func (p *policy) won() {
 
 // took records a spin that ended the wait after d.
 func (p *policy) took(d time.Duration) {
-	onTrial := p.balance <= 0 && !p.grace // no earlier spin speaks for this one
-	if p.grace = p.grace && d <= futileSpin; !p.fixed && d > shortestLimit {
+	// With no earlier spin to speak for it, one long spin can start a pause. But with a
+	// software device all spins are long, and vary too much to be judged one by one.
+	onTrial := p.balance <= 0 && !p.grace && !p.slowPolls
+	if p.grace = p.grace && (d <= futileSpin || p.slowPolls); !p.fixed && d > shortestLimit {
 		p.balance -= int(100 * min(d, p.limit) / min(p.parked, p.limit))
 	}
 	p.won()

@@ -173,8 +173,10 @@ func (w *Waiter) spin(p *policy, start time.Duration, was uint32) bool {
 	var spent, fastest time.Duration
 	for polls := 1; ; polls++ {
 		yieldGoroutine()
+		before := realtime.Now()
 		ready := w.source.Ready()
 		now := realtime.Now()
+		p.slowPolls = now-before >= slowPoll && (polls == 1 || p.slowPolls)
 		took := now - start - spent
 		if w.goroutineYield, spent = now, spent+took; polls == 1 {
 			// The limit scales with the machine, and so does the time of a yield that runs nobody.
@@ -194,7 +196,8 @@ func (w *Waiter) spin(p *policy, start time.Duration, was uint32) bool {
 			p.ranOut()
 			return false
 		case p != &w.policy: // the host is busy, so a yield would lose a whole time slice
-		case spent > loadedLimit && p.parked >= slowPark && fastest >= slowPoll && polls > freeYields:
+		case spent > loadedLimit && p.parked >= slowPark && fastest >= slowPoll && polls > freeYields,
+			spent > shortestLimit && p.slowPolls:
 			yieldThread() // the software device's time is spent on our behalf, so it is not limited
 		case spent > shortestLimit:
 			yields.try(now) // the peer may be queued behind us

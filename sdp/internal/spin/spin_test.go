@@ -71,6 +71,18 @@ func TestASlowPeerCostsFewLongSpins(t *testing.T) {
 	assert.InDelta(t, 7, attempts*waits, 0.5, "one spin, and then two after each of three pauses")
 }
 
+func TestLongSpinsOnASoftwareDeviceAreJudgedTogether(t *testing.T) {
+	for slowPolls, paused := range map[bool]bool{false: true, true: false} {
+		p := newPolicy(-1)
+		for range p.samples {
+			p.slept(time.Millisecond)
+		}
+		p.skip, p.slowPolls = 0, slowPolls
+		p.took(850 * time.Microsecond)
+		assert.Equal(t, paused, p.skip > 0, "slow polls: %v", slowPolls)
+	}
+}
+
 func TestAShortHiccupCostsFewWaits(t *testing.T) {
 	const us = time.Microsecond
 	p := newPolicy(-1)
