@@ -127,7 +127,8 @@ func TestStalledReadersInCgroup(t *testing.T) {
 		t.Skip("the race detector's own memory grows with the heap and with each lock")
 	}
 	readers := 1000
-	if reduced() {
+	// With 1,000, a guest's kernel resets connections of the control, which is plain TCP.
+	if reduced() || inGuest {
 		readers = 200
 	}
 	together(t, endings, func(t *testing.T, giveUp bool) {
