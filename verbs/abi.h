@@ -15,7 +15,6 @@
 
 enum {
 	SDP_IBV_TRANSPORT_IWARP = 1,
-	SDP_IBV_MTU_256 = 1,
 	SDP_IBV_ACCESS_LOCAL_WRITE = 1,
 	SDP_IBV_ACCESS_REMOTE_WRITE = 2,
 	SDP_IBV_QPT_RC = 2,
@@ -36,6 +35,11 @@ enum {
 	SDP_RDMA_OPTION_ID_TOS = 0,
 	SDP_RDMA_OPTION_ID_AFONLY = 2,
 	SDP_RDMA_OPTION_ID_ACK_TIMEOUT = 3,
+	SDP_RDMA_OPTION_IB = 1,
+	SDP_RDMA_OPTION_IB_PATH = 1,
+	SDP_IBV_PATH_FLAG_GMP = 1,
+	SDP_IBV_PATH_FLAG_PRIMARY = 2,
+	SDP_IBV_PATH_FLAG_BIDIRECTIONAL = 40,
 };
 
 struct sdp_ibv_device { // prefix
@@ -176,12 +180,67 @@ struct sdp_rdma_event_channel {
 	int fd;
 };
 
+struct sdp_ibv_sa_path_rec {
+	uint64_t dgid[2];
+	uint64_t sgid[2];
+	uint16_t dlid;
+	uint16_t slid;
+	int skip_raw_traffic;
+	uint8_t flow_label[4];
+	uint8_t hop_limit;
+	uint8_t traffic_class;
+	int reversible;
+	uint8_t numb_path;
+	uint16_t pkey;
+	uint8_t sl;
+	uint8_t mtu_selector;
+	uint8_t mtu;
+	uint8_t rate_selector;
+	uint8_t rate;
+	uint8_t packet_life_time_selector;
+	uint8_t packet_life_time;
+	uint8_t skip_preference;
+};
+
+struct sdp_ibv_path_data {
+	uint32_t flags;
+	uint32_t skip_reserved;
+	uint64_t skip_service_id;
+	uint64_t dgid[2]; // = path.dgid
+	uint64_t sgid[2]; // = path.sgid
+	uint16_t dlid; // = path.dlid
+	uint16_t slid; // = path.slid
+	uint8_t flowlabel_hoplimit[4]; // = path.flowlabel_hoplimit
+	uint8_t tclass; // = path.tclass
+	uint8_t reversible_numpath; // = path.reversible_numpath
+	uint16_t pkey; // = path.pkey
+	uint8_t qosclass_sl[2]; // = path.qosclass_sl
+	uint8_t mtu; // = path.mtu
+	uint8_t rate; // = path.rate
+	uint8_t packetlifetime; // = path.packetlifetime
+	uint8_t skip_rest[7];
+};
+
+struct sdp_rdma_ib_addr {
+	uint64_t skip_gids[4];
+	uint16_t skip_pkey;
+};
+
+struct sdp_rdma_route {
+	struct sockaddr_storage src; // = addr.src_storage
+	struct sockaddr_storage dst; // = addr.dst_storage
+	struct sdp_rdma_ib_addr skip_addr;
+	struct sdp_ibv_sa_path_rec *path_rec;
+	int num_paths;
+};
+
 struct sdp_rdma_cm_id { // prefix
 	uintptr_t verbs;
 	void *skip_channel_context[2];
 	uintptr_t qp;
-	struct sockaddr_storage src; // = route.addr.src_storage
-	struct sockaddr_storage dst; // = route.addr.dst_storage
+	struct sdp_rdma_route route;
+	int skip_ps;
+	uint8_t port_num;
 };
 
 struct sdp_rdma_conn_param {

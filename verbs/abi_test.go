@@ -110,6 +110,9 @@ func TestConstants(t *testing.T) {
 	} {
 		a.claim("IBV_EVENT_%s == %d", name, value)
 	}
+	for code := 1; code <= maxMTUCode; code++ {
+		a.claim("IBV_MTU_%d == %d", mtuBytes(code), code)
+	}
 	require.NoError(t, compile(realHeaders+a.String()))
 }
 

@@ -45,7 +45,9 @@ type cmEvent struct {
 // idInfo is what the library knows of an id.
 type idInfo struct {
 	context       handle
+	port          int // of the device
 	local, remote netip.AddrPort
+	path          pathRecord // zero until the route is known, and on iWARP
 }
 
 // fileID tells open files on different nodes apart.

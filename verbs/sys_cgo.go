@@ -104,10 +104,7 @@ func sysQueryDevice(context handle) (deviceAttr, error) {
 func sysPortMTU(context handle, port int) (int, error) {
 	var a C.struct_sdp_ibv_port_attr
 	err := check(C.ibv_query_port(C.obj(context), C.uint8_t(port), &a))
-	if err != nil || a.active_mtu < C.SDP_IBV_MTU_256 {
-		return 0, err
-	}
-	return 256 << (a.active_mtu - C.SDP_IBV_MTU_256), nil
+	return mtuBytes(int(a.active_mtu)), err
 }
 
 func sysAllocPD(context handle) (handle, error) {
@@ -229,9 +226,40 @@ func sysID(id handle) idInfo {
 	c := C.as_id(C.obj(id))
 	return idInfo{
 		context: handle(c.verbs),
-		local:   decodeSockaddr(C.GoBytes(unsafe.Pointer(&c.src), sockaddrSize)),
-		remote:  decodeSockaddr(C.GoBytes(unsafe.Pointer(&c.dst), sockaddrSize)),
+		port:    int(c.port_num),
+		local:   decodeSockaddr(C.GoBytes(unsafe.Pointer(&c.route.src), sockaddrSize)),
+		remote:  decodeSockaddr(C.GoBytes(unsafe.Pointer(&c.route.dst), sockaddrSize)),
+		path:    firstPath(&c.route),
 	}
+}
+
+// A pathRecord is librdmacm's description of a path. It holds no pointer.
+type pathRecord C.struct_sdp_ibv_sa_path_rec
+
+func firstPath(route *C.struct_sdp_rdma_route) pathRecord {
+	if route.num_paths == 0 {
+		return pathRecord{}
+	}
+	return pathRecord(*route.path_rec)
+}
+
+func sysPathMTU(path pathRecord) int { return mtuBytes(int(path.mtu)) }
+
+// sysSetPath gives the id a path with that MTU code. The kernel takes the record in
+// InfiniBand's packed form, where a selector is in the top two bits of its value's byte.
+func sysSetPath(id handle, p pathRecord, mtu uint8) error {
+	data := C.struct_sdp_ibv_path_data{
+		flags: C.SDP_IBV_PATH_FLAG_GMP | C.SDP_IBV_PATH_FLAG_PRIMARY | C.SDP_IBV_PATH_FLAG_BIDIRECTIONAL,
+		dgid:  p.dgid, sgid: p.sgid, dlid: p.dlid, slid: p.slid, pkey: p.pkey, tclass: p.traffic_class,
+
+		flowlabel_hoplimit: [4]C.uint8_t{p.flow_label[1], p.flow_label[2], p.flow_label[3], p.hop_limit},
+		reversible_numpath: C.uint8_t(p.reversible)<<7 | p.numb_path,
+		qosclass_sl:        [2]C.uint8_t{0, p.sl},
+		mtu:                p.mtu_selector<<6 | C.uint8_t(mtu),
+		rate:               p.rate_selector<<6 | p.rate,
+		packetlifetime:     p.packet_life_time_selector<<6 | p.packet_life_time,
+	}
+	return check(C.rdma_set_option(C.obj(id), C.SDP_RDMA_OPTION_IB, C.SDP_RDMA_OPTION_IB_PATH, unsafe.Pointer(&data), C.sizeof_struct_sdp_ibv_path_data))
 }
 
 func sysSetTOS(id handle, tos uint8) error {

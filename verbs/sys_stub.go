@@ -9,6 +9,8 @@ import (
 
 const built = false
 
+type pathRecord struct{}
+
 func sysLoad() error                                  { return ErrNotBuilt }
 func sysDevices() (map[string]handle, func(), error)  { return nil, nil, ErrNotBuilt }
 func sysOpenDevice(handle) (handle, error)            { return 0, ErrNotBuilt }
@@ -45,6 +47,8 @@ func sysAckCMEvent(handle)                                      {}
 func sysCreateID(handle) (handle, error)                        { return 0, ErrNotBuilt }
 func sysDestroyID(handle) error                                 { return ErrNotBuilt }
 func sysID(handle) idInfo                                       { return idInfo{} }
+func sysPathMTU(pathRecord) int                                 { return 0 }
+func sysSetPath(handle, pathRecord, uint8) error                { return ErrNotBuilt }
 func sysSetTOS(handle, uint8) error                             { return ErrNotBuilt }
 func sysSetAckTimeout(handle, uint8) error                      { return ErrNotBuilt }
 func sysBind(handle, netip.AddrPort, bool) error                { return ErrNotBuilt }

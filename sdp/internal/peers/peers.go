@@ -1,8 +1,8 @@
 // Package peers is the one cache of what dials have learned about other hosts, so
 // that only the first dial pays for finding out that a transport can't reach one.
 //
-// A stale entry can only send a dial on to the next transport. It never makes a
-// dial reach the wrong program.
+// A stale entry can only send a dial on to the next transport, or make its packets
+// smaller. It never makes a dial reach the wrong program.
 package peers
 
 import (
@@ -25,6 +25,10 @@ const (
 
 	// failureLifetime is how long a failure that is cheap to find again is trusted.
 	failureLifetime = time.Second
+
+	// mtuLifetime is how long a host's smaller MTU is trusted. Finding it again costs
+	// one handshake, and a connection that uses it needlessly is slower for all its life.
+	mtuLifetime = time.Minute
 
 	// A silent host is probed at once, and then at intervals that double. It is
 	// forgotten when no dial has asked about it for forgetAfter.
@@ -68,6 +72,32 @@ type entry struct {
 	nextProbe *time.Timer
 	asked     time.Time // when a dial last asked about it
 	port      uint16    // of that dial, since what is silent may be just one stopped program
+
+	mtu mtuLimit // passes from each entry for the host to the next
+}
+
+type mtuLimit struct {
+	bytes   int
+	expires time.Time
+}
+
+// MTU returns the largest path MTU that the host is known to take, or 0.
+func (t *Table) MTU(k Key) int {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if e := t.entries[k]; e != nil && time.Now().Before(e.mtu.expires) {
+		return e.mtu.bytes
+	}
+	return 0
+}
+
+// LimitMTU records that the host has answered by asking for a path MTU of at most mtu.
+func (t *Table) LimitMTU(k Key, mtu int) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	e := &entry{answered: time.Now()}
+	t.put(k, e)
+	e.mtu = mtuLimit{mtu, e.answered.Add(mtuLifetime)}
 }
 
 // Failure returns the remembered reason why a dial to the port would fail, or nil.
@@ -161,6 +191,9 @@ func (t *Table) startProbe(k Key, e *entry) (port uint16, ok bool) {
 func (t *Table) put(k Key, e *entry) {
 	if t.entries == nil {
 		t.entries = map[Key]*entry{}
+	}
+	if old := t.entries[k]; old != nil {
+		e.mtu = old.mtu
 	}
 	t.drop(k)
 	for other := range t.entries {

@@ -135,3 +135,18 @@ func TestAFailureLastsASecondForItsTransportAndHost(t *testing.T) {
 		assert.NoError(t, table.Failure(peer, port))
 	})
 }
+
+func TestAnMTUIsRememberedForAMinute(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var table Table
+		assert.Zero(t, table.MTU(peer))
+		table.LimitMTU(peer, 2048)
+		table.LimitMTU(peer, 1024)
+		assert.Equal(t, 5*time.Second, table.Timeout(peer), "the host has answered")
+		time.Sleep(59 * time.Second)
+		table.Answered(peer)
+		assert.Equal(t, 1024, table.MTU(peer))
+		time.Sleep(time.Second)
+		assert.Zero(t, table.MTU(peer), "using the limit must not prolong it")
+	})
+}

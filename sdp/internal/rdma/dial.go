@@ -40,6 +40,7 @@ func (d *Driver) Dial(ctx context.Context, config transport.DialConfig) (s trans
 	if route.Local.Addr().IsUnspecified() {
 		route.Local = netip.AddrPortFrom(netip.Addr{}, route.Local.Port()) // it may be of the other family
 	}
+	route.MaxMTU, route.OnLowerMTU = table.MTU(host), func(mtu int) { table.LimitMTU(host, mtu) }
 	if config.CanFallBack() {
 		for _, key := range []peers.Key{allHosts, host} {
 			if err := table.Failure(key, remote.Port()); err != nil {

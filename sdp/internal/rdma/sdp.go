@@ -50,13 +50,15 @@ func (c *sdpConn) Open(ctx context.Context, ep *endpoint.Endpoint) (params verbs
 	if err := c.repost(); err != nil {
 		return params, err
 	}
-	kind := sdpwire.KindHello
+	kind, features := sdpwire.KindHello, uint32(sdpwire.FeatureMTU)
 	if c.hello != nil {
-		kind = sdpwire.KindHelloAck
+		kind, features = sdpwire.KindHelloAck, features&c.hello.Features
 		c.m.Start(*c.hello)
 	}
+	hello := c.m.Hello(kind)
+	hello.Features = features
 	// Credits alone prevent overrun, so a missing receive is a fault, and RNRRetry stays 0.
-	return verbs.ConnParams{PrivateData: c.m.Hello(kind).Bytes(), Retry: endpoint.Retries}, nil
+	return verbs.ConnParams{PrivateData: hello.Bytes(), Retry: endpoint.Retries}, nil
 }
 
 func (c *sdpConn) Established(reply []byte) error {

@@ -19,6 +19,11 @@ func (ln *listener) onRequest(id provider.ID, hello []byte) {
 	if ln.serves(id) {
 		conn, reason = ln.onHello(hello)
 	}
+	if mtu := smallerMTU(id, conn); mtu != 0 {
+		_ = id.Reject(mtuReject(mtu)) // fails if the dialler has given up
+		ln.m.closeID(id)
+		return
+	}
 	if conn != nil {
 		ep := ln.m.endpoints.New(id, func(result error) { ln.onHandshake(conn, result) })
 		if reason = ln.admit(conn, ep); reason == 0 {

@@ -30,11 +30,23 @@ type Route struct {
 	// Timeout is set if the dial can fall back to TCP. It returns how long to wait for
 	// each answer from the network, and is asked again when that time is up, in case it has grown.
 	Timeout func() time.Duration
+	// MaxMTU is the largest path MTU to use, in bytes. 0 means no limit.
+	MaxMTU int
+	// OnLowerMTU, if set, hears of each smaller path MTU that the listener asks for.
+	OnLowerMTU func(mtu int)
 }
 
 // Dial connects a Conn that it gets from newConn. If it fails, the listener's program
 // has seen nothing.
 func (m *Manager) Dial(ctx context.Context, route Route, newConn func() Conn) (Conn, error) {
+	conn, err := m.dialPastStale(ctx, route, newConn)
+	for route.lowerMTU(err) {
+		conn, err = m.redial(ctx, route, newConn)
+	}
+	return conn, err
+}
+
+func (m *Manager) dialPastStale(ctx context.Context, route Route, newConn func() Conn) (Conn, error) {
 	conn, err := m.dialOnce(ctx, route, newConn())
 	if reject, ok := errors.AsType[*RejectError](err); ok && reject.status == statusStale {
 		// The peer remembered an old queue pair of the same number, and has now forgotten it.
@@ -108,6 +120,9 @@ func (d *dialer) resolve(ctx context.Context) error {
 			"name it in SDP_DEVICE to use it", ErrWrongDevice, device.Name())
 	}
 	_ = d.id.SetAckTimeout(ackTimeout) // old kernels and iWARP keep their own
+	if d.MaxMTU != 0 && d.MaxMTU < provider.MaxMTU && !device.IWARP() {
+		return d.resolveLimitedRoute(ctx)
+	}
 	if err := d.id.ResolveRoute(resolveTimeout); err != nil {
 		return routeError(err)
 	}

@@ -56,7 +56,7 @@ func eventError(event provider.Event) error {
 			return fmt.Errorf("%w: the peer has no RDMA device for that address", errno)
 		}
 		reason, ours := ParseReject(event.PrivateData)
-		return &RejectError{Reason: reason, Foreign: !ours && event.Code != statusNoListener, status: event.Code}
+		return &RejectError{Reason: reason, Foreign: !ours && event.Code != statusNoListener, status: event.Code, mtu: parseMTUReject(event.PrivateData)}
 	case verbs.EventAddrError, verbs.EventRouteError:
 		return routeError(errno)
 	case verbs.EventUnreachable:

@@ -45,6 +45,8 @@ type testConn struct {
 	ours, theirs  string       // private data
 	onOpen        func() error // if set, it ends Open
 	onEstablished func()
+	maxMTU        int
+	canLowerMTU   bool
 
 	ep          *endpoint.Endpoint
 	established bool
@@ -74,6 +76,8 @@ func (c *testConn) Established(reply []byte) error {
 func (c *testConn) Is(condition endpoint.Condition) bool {
 	return condition == endpoint.Confirmed && c.established
 }
+
+func (c *testConn) MaxMTU() (int, bool) { return c.maxMTU, c.canLowerMTU }
 
 func (*testConn) Complete(*verbs.Completion) error { return nil }
 func (*testConn) Advance() error                   { return nil }

@@ -36,8 +36,7 @@ func (d *dialer) resolveAddr() error {
 			break
 		}
 		err := d.id.ResolveAddr(netip.AddrPortFrom(from, port), d.Remote, resolveTimeout)
-		// The second is the kernel's word for a conflict that involves a wildcard.
-		if !errors.Is(err, syscall.EADDRINUSE) && !errors.Is(err, syscall.EADDRNOTAVAIL) {
+		if !portTaken(err) {
 			return err
 		}
 		d.m.ports.Skip()
@@ -46,4 +45,9 @@ func (d *dialer) resolveAddr() error {
 		d.Local = netip.AddrPortFrom(from, d.Local.Port())
 	}
 	return d.id.ResolveAddr(d.Local, d.Remote, resolveTimeout)
+}
+
+func portTaken(err error) bool {
+	// The second is the kernel's word for a conflict that involves a wildcard.
+	return errors.Is(err, syscall.EADDRINUSE) || errors.Is(err, syscall.EADDRNOTAVAIL)
 }

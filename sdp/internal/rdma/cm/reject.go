@@ -33,6 +33,7 @@ const (
 	TooManyConns
 	NoMemory
 	NoResources
+	MTUTooLarge // the reject also has the largest path MTU that would do
 )
 
 var reasonTexts = map[Reason]string{
@@ -44,6 +45,7 @@ var reasonTexts = map[Reason]string{
 	TooManyConns:  "it is at its connection limit",
 	NoMemory:      "it is out of registered memory",
 	NoResources:   "it could not make a queue pair",
+	MTUTooLarge:   "it takes no path MTU that we offered",
 }
 
 func (r Reason) String() string {
@@ -71,6 +73,7 @@ type RejectError struct {
 	// told from there being no listener.
 	Foreign bool
 	status  int
+	mtu     int // for MTUTooLarge, as the peer gave it
 }
 
 func (e *RejectError) Error() string {

@@ -109,6 +109,7 @@ type Endpoint struct {
 	worker        *worker
 	tag           uint64 // names the endpoint in completion events and asynchronous events
 	local, remote netip.AddrPort
+	mtu           int
 	wake          [2]chan struct{} // by side
 	done          chan struct{}    // closed once the endpoint is down
 
@@ -199,6 +200,10 @@ func (e *Endpoint) Device() provider.Device { return e.device.Device }
 // Addrs returns the addresses of the two ends, which are zero until Attach has opened
 // the device. It needs no lock.
 func (e *Endpoint) Addrs() (local, remote netip.AddrPort) { return e.local, e.remote }
+
+// MTU returns the path MTU, which is 0 on iWARP and until Attach has opened the device.
+// It needs no lock.
+func (e *Endpoint) MTU() int { return e.mtu }
 
 // Memory returns the connection's part in the process's memory. It needs no lock.
 func (e *Endpoint) Memory() *mem.Client { return &e.memory }

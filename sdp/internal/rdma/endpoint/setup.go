@@ -27,7 +27,7 @@ func (e *Endpoint) Attach(ctx context.Context, h Handler) error {
 	}
 	e.Lock()
 	e.device, e.memory = d, e.group.Memory.NewClient(d.pd)
-	e.local, e.remote = e.id.LocalAddr(), e.id.RemoteAddr()
+	e.local, e.remote, e.mtu = e.id.LocalAddr(), e.id.RemoteAddr(), e.id.PathMTU()
 	e.Unlock()
 	if err := d.assignWorker(e); err != nil {
 		return err

@@ -164,6 +164,9 @@ func (i *id) ResolveRoute(time.Duration) error {
 			return failure("route to "+to.String(), syscall.ENODEV)
 		}
 		i.state = routeResolved
+		if !i.host.opts.IWARP {
+			i.pathMTU = int(i.host.mtu.Load())
+		}
 		i.report(verbs.EventRouteResolved, 0, nil)
 		return nil
 	}, addrResolved)

@@ -89,7 +89,7 @@ func (q *qp) peerUnreachable() bool {
 
 // deliver takes r to the peer and returns the sender's status, or false if r has to wait.
 func (q *qp) deliver(r *verbs.SendRequest) (verbs.Status, bool) {
-	if q.peerUnreachable() {
+	if q.peerUnreachable() || q.tooLarge(r) {
 		q.startRetryTimer()
 		return 0, false
 	}
@@ -182,7 +182,8 @@ func (q *qp) newRetryTimer() {
 		defer q.connMu.Unlock()
 		if q.retryTimer == t {
 			q.retryTimer = nil
-			if q.peerUnreachable() { // otherwise the link is back, and runSender will send
+			// Otherwise the fault has ended, and runSender will send.
+			if q.peerUnreachable() || q.sq.pending() && q.tooLarge(&q.sq.at(q.sq.done).SendRequest) {
 				q.finishSend(verbs.StatusRetryExceeded)
 			}
 		}

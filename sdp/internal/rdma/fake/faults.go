@@ -18,6 +18,11 @@ func (h *Host) setLinkDown(linkDown bool, hint verbs.AsyncType) {
 	for w := range h.watchers {
 		w.dev.raise(hint, 0)
 	}
+	h.retrySends()
+}
+
+// retrySends looks again at the sends that wait to leave or reach the host. net.mu is held.
+func (h *Host) retrySends() {
 	for q := range h.qps {
 		q.connMu.Lock()
 		q.advance()

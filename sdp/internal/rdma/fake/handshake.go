@@ -101,7 +101,9 @@ func (i *id) prepare(op string, params verbs.ConnParams, limit int) (err error) 
 		return err
 	}
 	i.params.Retry, i.params.RNRRetry = params.Retry, params.RNRRetry
-	i.withQP(func(q *qp) { q.rnrRetryForever = params.RNRRetry == infiniteRNRRetry && !i.host.opts.IWARP })
+	i.withQP(func(q *qp) {
+		q.pathMTU, q.rnrRetryForever = i.pathMTU, params.RNRRetry == infiniteRNRRetry && !i.host.opts.IWARP
+	})
 	return nil
 }
 
@@ -127,7 +129,7 @@ func (i *id) sendRequest() {
 	case len(l.unfetched) < l.backlog:
 		r := newID(l.manager)
 		r.state, r.listener, r.dev, r.connMu = requested, l, to.dev, i.connMu
-		r.local, r.remote = i.remote, i.local
+		r.local, r.remote, r.pathMTU = i.remote, i.local, i.pathMTU
 		r.peer, i.peer = i, r
 		l.unfetched.add(r)
 		r.report(verbs.EventConnectRequest, 0, append([]byte(nil), i.private...))

@@ -18,6 +18,8 @@ type Options struct {
 	Inline int
 	// Vectors is the number of completion vectors; 0 means 1.
 	Vectors int
+	// MTU is the port's MTU, as a path MTU: 1024 for an interface MTU of 1500. 0 means 4096.
+	MTU int
 	// MaxPinned bounds registered memory, in whole pages; 0 means no limit.
 	MaxPinned int64
 	// WithholdFlush drops the completions of flushed requests.
@@ -52,6 +54,7 @@ type Host struct {
 	opts Options
 
 	linkDown, stopped atomic.Bool
+	mtu, dropOver     atomic.Int64
 	timing            atomic.Pointer[Timing]
 	keys              keyTable
 
@@ -85,6 +88,7 @@ func (n *Network) AddHost(o Options, addrs ...netip.Addr) *Host {
 		qps: set[*qp]{}, cqs: set[*cq]{}, channels: set[*channel]{}, watchers: set[*watcher]{},
 	}
 	h.SetTiming(Timing{})
+	h.SetMTU(cmp.Or(o.MTU, provider.MaxMTU))
 	h.AddDevice("fake0", addrs...)
 	n.mu.Lock()
 	defer n.mu.Unlock()

@@ -52,6 +52,7 @@ type id struct {
 	listener  *id      // the listener that got this request
 
 	peer    *id
+	pathMTU int
 	params  DialParams
 	private []byte      // of the request or reply that we are sending
 	timer   *time.Timer // retransmits that message

@@ -42,6 +42,7 @@ type qp struct {
 	connMu  *sync.Mutex
 	peer    *qp
 	state   qpState
+	pathMTU int // 0 on iWARP, whose TCP finds the size that fits
 	sq      workQueue[sendSlot]
 	rq      workQueue[recvSlot]
 	inlined []byte // room for each slot's inline data

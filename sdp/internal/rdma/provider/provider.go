@@ -12,6 +12,22 @@ import (
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
+// A path MTU is a power of two within these bounds.
+const (
+	MinMTU = 256
+	MaxMTU = 4096
+)
+
+// FloorMTU returns the largest path MTU that is not above n, or 0 if there is none.
+func FloorMTU(n int) int {
+	for mtu := MaxMTU; mtu >= MinMTU; mtu /= 2 {
+		if mtu <= n {
+			return mtu
+		}
+	}
+	return 0
+}
+
 // A Host is one machine's RDMA stack.
 type Host interface {
 	// Open makes a connection manager event channel. The error wraps EMFILE, or one of
@@ -50,6 +66,9 @@ type ID interface {
 	// ResolveAddr chooses the source address itself if src is zero.
 	ResolveAddr(src, dst netip.AddrPort, timeout time.Duration) error
 	ResolveRoute(timeout time.Duration) error
+	// CopyRoute takes the place of ResolveRoute. It gives the id the route of another
+	// between the same addresses, with a path MTU of at most maxMTU.
+	CopyRoute(from ID, maxMTU int) error
 	SetTOS(tos uint8) error
 	// SetAckTimeout sets the retransmission time to 4.096 us x 2^exponent.
 	SetAckTimeout(exponent uint8) error
@@ -60,6 +79,11 @@ type ID interface {
 	// LocalAddr and RemoteAddr are never IPv4-mapped.
 	LocalAddr() netip.AddrPort
 	RemoteAddr() netip.AddrPort
+	// PathMTU is the most bytes of payload in a packet, which the dialler's route sets for
+	// both ends. It is 0 until the route is resolved, and on iWARP.
+	PathMTU() int
+	// PortMTU asks the device for the largest path MTU that the id's port now carries.
+	PortMTU() (int, error)
 
 	// NewQP makes the id's queue pair, with both its queues reporting to cq.
 	NewQP(pd PD, cq CQ, config verbs.QPConfig) (QP, error)

@@ -62,6 +62,14 @@ func (id systemID) Device() Device {
 	return nil
 }
 
+func (id systemID) CopyRoute(from ID, maxMTU int) error {
+	other, ok := from.(systemID)
+	if !ok {
+		return fmt.Errorf("copy the route of %T: %w", from, syscall.EINVAL)
+	}
+	return id.ID.CopyRoute(other.ID, maxMTU)
+}
+
 func (id systemID) NewQP(pd PD, cq CQ, config verbs.QPConfig) (QP, error) {
 	realPD, okPD := pd.(systemPD)
 	realCQ, okCQ := cq.(*verbs.CQ)

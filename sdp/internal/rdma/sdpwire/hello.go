@@ -15,6 +15,9 @@ const (
 	flagProbe = 0x01
 )
 
+// FeatureMTU says that the dialler dials again with a smaller path MTU if a reject asks for one.
+const FeatureMTU = 0x1
+
 // A Hello travels in the private data of a connection request or its reply.
 type Hello struct {
 	Header // the first grant of credit
@@ -22,7 +25,7 @@ type Hello struct {
 	// one chosen.
 	Newest, Oldest uint8
 	Probe          bool   // the dialler wants no connection, only to learn that the host has RDMA
-	Features       uint32 // none is defined; a reply keeps those that both ends know
+	Features       uint32 // a reply keeps those that both ends know
 }
 
 // ErrNoCommonVersion means that the peer speaks this protocol, but only in versions
