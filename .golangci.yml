@@ -51,8 +51,20 @@ linters:
           deny: *others
           allow:
             - github.com/sdpnet/sdpnet/sdp/internal/transport$
+            - github.com/sdpnet/sdpnet/sdp/internal/companion$
             - github.com/sdpnet/sdpnet/sdp/internal/spin$
             - github.com/sdpnet/sdpnet/sdp/internal/peers$
+            - github.com/sdpnet/sdpnet/sdp/internal/limits$
+            - github.com/sdpnet/sdpnet/sdp/internal/spare$
+            - github.com/sdpnet/sdpnet/sdp/internal/realtime$
+            - github.com/sdpnet/sdpnet/internal/settings$
+        companion:
+          files: ["**/sdp/internal/companion/*.go", "!$test"]
+          list-mode: lax
+          deny: *others
+          allow:
+            - github.com/sdpnet/sdpnet/sdp/internal/transport$
+            - github.com/sdpnet/sdpnet/sdp/internal/chunks$
             - github.com/sdpnet/sdpnet/sdp/internal/limits$
             - github.com/sdpnet/sdpnet/sdp/internal/spare$
             - github.com/sdpnet/sdpnet/sdp/internal/realtime$
@@ -76,6 +88,7 @@ linters:
           deny: *others
           allow:
             - github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire$
+            - github.com/sdpnet/sdpnet/sdp/internal/chunks$
             - github.com/sdpnet/sdpnet/sdp/internal/rdma/rsocket$
             - github.com/sdpnet/sdpnet/sdp/internal/rdma/cm$
             - github.com/sdpnet/sdpnet/sdp/internal/rdma/endpoint$
@@ -173,7 +186,7 @@ linters:
             - github.com/sdpnet/sdpnet/sdp/internal/realtime$
             - github.com/sdpnet/sdpnet/internal/settings$
         leaves:
-          files: ["**/sdp/internal/rdma/sdpwire/*.go", "**/sdp/internal/spare/*.go", "**/sdp/internal/realtime/*.go", "**/internal/settings/*.go", "**/verbs/*.go", "!$test"]
+          files: ["**/sdp/internal/rdma/sdpwire/*.go", "**/sdp/internal/spare/*.go", "**/sdp/internal/chunks/*.go", "**/sdp/internal/realtime/*.go", "**/internal/settings/*.go", "**/verbs/*.go", "!$test"]
           list-mode: lax
           deny: *others
         programs:

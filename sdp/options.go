@@ -55,11 +55,7 @@ func keepAliveTime(old, d time.Duration) time.Duration {
 }
 
 func (o *options) tuning() transport.Tuning {
-	t := transport.Tuning{ReadBuffer: o.readBuffer, WriteBuffer: o.writeBuffer}
-	if k := o.keepAlive; k.Enable {
-		t.KeepAliveIdle, t.KeepAliveLimit = k.Idle, k.Interval*time.Duration(k.Count)
-	}
-	return t
+	return transport.Tuning{ReadBuffer: o.readBuffer, WriteBuffer: o.writeBuffer, KeepAlive: o.keepAlive}
 }
 
 // settable returns the error of a Set method, if it has one.

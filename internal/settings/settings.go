@@ -17,10 +17,31 @@ import (
 // Adaptive is the Spin of a process that leaves the choice to us.
 const Adaptive time.Duration = -1
 
+// The bounds and the default of SDP_STALL. A shorter time would leave a healthy path
+// whenever its host is busy for a moment.
+const (
+	MinStall     = 100 * time.Millisecond
+	DefaultStall = 2 * time.Second
+	MaxStall     = time.Minute
+)
+
+// Verify says when a connection needs the proof through TCP. Its values are those of
+// the public sdp.Verify.
+type Verify uint8
+
+// The values of SDP_VERIFY.
+const (
+	VerifyAuto Verify = 1 + iota
+	VerifyRequire
+	VerifyOff
+)
+
 // Settings are the variables' values, with defaults for those that are unset.
 type Settings struct {
 	Transports TransportSet
 	Devices    []string
+	Verify     Verify
+	Stall      time.Duration
 	MaxPinned  int64 // 0 derives it
 	Workers    int   // 0 derives it
 	Spin       time.Duration
@@ -38,6 +59,8 @@ type variable struct {
 var variables = [...]variable{
 	{"SDP_TRANSPORTS", `"all" or a list of shm, rdma, rsocket and tcp, such as "rdma,tcp"`, (*Settings).setTransports},
 	{"SDP_DEVICE", `a list of RDMA device names, such as "mlx5_0,mlx5_1"`, (*Settings).setDevices},
+	{"SDP_VERIFY", "auto, require or off", (*Settings).setVerify},
+	{"SDP_STALL", `a time from 100ms to 60s, such as "500ms"`, (*Settings).setStall},
 	{"SDP_MAX_PINNED", `a size of at least 16KiB, such as "64MiB" or "1G"`, (*Settings).setMaxPinned},
 	{"SDP_WORKERS", "a whole number from 1 to 1024", (*Settings).setWorkers},
 	{"SDP_SPIN", `0 or a time of at most 1s, such as "50us"`, (*Settings).setSpin},
@@ -72,7 +95,7 @@ func Read() (*Settings, error) {
 }
 
 func parse(raw [len(variables)]string) (s *Settings, err error) {
-	s = &Settings{Transports: AllTransports, Spin: Adaptive}
+	s = &Settings{Transports: AllTransports, Verify: VerifyAuto, Stall: DefaultStall, Spin: Adaptive}
 	for i, v := range variables {
 		// Env files and unit files let quotes, line ends and byte order marks through.
 		value := strings.ToLower(strings.TrimFunc(raw[i], isPadding))
@@ -116,6 +139,23 @@ func (s *Settings) setDevices(value string) bool {
 	return len(s.Devices) > 0 && !strings.ContainsAny(value, ":^=/*")
 }
 
+func (s *Settings) setVerify(value string) bool {
+	switch {
+	case value == "require" || value == "required":
+		s.Verify = VerifyRequire
+	case isOff(value):
+		s.Verify = VerifyOff
+	default:
+		return false // "on" or "1" could mean auto or require, and a wrong guess would be unsafe
+	}
+	return true
+}
+
+func (s *Settings) setStall(value string) (ok bool) {
+	s.Stall, ok = duration(value, MaxStall)
+	return ok && s.Stall >= MinStall
+}
+
 // number splits a value into its leading decimal number and its unit.
 func number(value string) (n float64, unit string, ok bool) {
 	unit = strings.TrimLeft(value, "0123456789.")
@@ -142,13 +182,14 @@ func (s *Settings) setWorkers(value string) bool {
 var timeUnits = map[string]time.Duration{
 	"ns": time.Nanosecond, "us": time.Microsecond, "µs": time.Microsecond, "μs": time.Microsecond,
 	"usec": time.Microsecond, "ms": time.Millisecond, "msec": time.Millisecond, "s": time.Second, "sec": time.Second,
+	"m": time.Minute, "min": time.Minute,
 }
 
 func isOff(value string) bool {
 	return slices.Contains([]string{"0", "off", "none", "no", "false"}, value)
 }
 
-func (s *Settings) setSpin(value string) bool {
+func (s *Settings) setSpin(value string) (ok bool) {
 	if value == "adaptive" {
 		return true
 	}
@@ -156,10 +197,15 @@ func (s *Settings) setSpin(value string) bool {
 		s.Spin = 0
 		return true
 	}
+	s.Spin, ok = duration(value, time.Second)
+	return ok
+}
+
+// duration reads a number and its unit, which must come to no more than longest.
+func duration(value string, longest time.Duration) (_ time.Duration, ok bool) {
 	n, unit, ok := number(value)
 	n *= float64(timeUnits[unit])
-	s.Spin = time.Duration(n)
-	return ok && timeUnits[unit] != 0 && n <= float64(time.Second)
+	return time.Duration(n), ok && timeUnits[unit] != 0 && n <= float64(longest)
 }
 
 func (s *Settings) setTOS(value string) bool {

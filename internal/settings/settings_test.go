@@ -29,6 +29,11 @@ func TestSloppyValues(t *testing.T) {
 		{"SDP_DEVICE", []string{"mlx5_0,rxe0", " MLX5_0  rxe0 ", "'mlx5_0, rxe0'"}, func(s *Settings) { s.Devices = []string{"mlx5_0", "rxe0"} }},
 		{"SDP_MAX_PINNED", []string{"64MiB", "64M", "64 mb", "64Mi", "65536k", "67108864", "67108864 B", "0.0625G"},
 			func(s *Settings) { s.MaxPinned = 64 << 20 }},
+		{"SDP_VERIFY", []string{"auto", " Auto", "default"}, func(*Settings) {}},
+		{"SDP_VERIFY", []string{"require", "REQUIRE\r\n", `"required"`}, func(s *Settings) { s.Verify = VerifyRequire }},
+		{"SDP_VERIFY", []string{"off", "Off", "0", "false"}, func(s *Settings) { s.Verify = VerifyOff }},
+		{"SDP_STALL", []string{"500ms", "0.5s", " 500 MS", ".5 sec"}, func(s *Settings) { s.Stall = 500 * time.Millisecond }},
+		{"SDP_STALL", []string{"60s", "1m", "1 min"}, func(s *Settings) { s.Stall = time.Minute }},
 		{"SDP_WORKERS", []string{"8", " 08 ", "+8"}, func(s *Settings) { s.Workers = 8 }},
 		{"SDP_SPIN", []string{"50us", "50 US", "50µs", "50μs", "0.05ms", "50000ns", "50 usec"}, func(s *Settings) { s.Spin = 50 * time.Microsecond }},
 		{"SDP_SPIN", []string{"0", "0s", "OFF", "none"}, func(s *Settings) { s.Spin = 0 }},
@@ -38,7 +43,7 @@ func TestSloppyValues(t *testing.T) {
 		{"SDP_LOG", []string{"warn", "WARNING ", "Warn"}, func(s *Settings) { s.Log, s.HasLog = slog.LevelWarn, true }},
 		{"SDP_LOG", []string{"off", "Silent", "0"}, func(*Settings) {}},
 	} {
-		want := Settings{Transports: AllTransports, Spin: Adaptive}
+		want := Settings{Transports: AllTransports, Verify: VerifyAuto, Stall: DefaultStall, Spin: Adaptive}
 		c.want(&want)
 		for _, value := range c.values {
 			got, err := readOnly(t, c.name, value)
@@ -53,6 +58,8 @@ func TestWrongValues(t *testing.T) {
 		"SDP_TRANSPORTS": {"udp", "rdma,tpc", ",", "-tcp"},
 		"SDP_DEVICE":     {",", "mlx5_0:1", "^mlx5_0"},
 		"SDP_MAX_PINNED": {"lots", "-1M", "64", "0", "64X", "1,5G", "1e9", "M", "64iB", "99999999999T", "1.2.3M"},
+		"SDP_VERIFY":     {"on", "1", "true", "requier", "require,off"},
+		"SDP_STALL":      {"2", "0", "off", "99ms", "61s", "-1s", "1h", "2 seconds later"},
 		"SDP_WORKERS":    {"0", "-1", "two", "1.5", "2000"},
 		"SDP_SPIN":       {"50", "-1us", "fast", "2s", "5m"},
 		"SDP_TOS":        {"256", "-1", "ef", "0x"},
@@ -67,10 +74,11 @@ func TestWrongValues(t *testing.T) {
 }
 
 func FuzzParse(f *testing.F) {
-	f.Add("rdma, tcp", "1.5GiB", "50us")
+	f.Add("rdma, tcp", "1.5GiB", "500ms")
 	f.Fuzz(func(t *testing.T, transports, pinned, spin string) {
-		if s, err := parse([len(variables)]string{0: transports, 2: pinned, 4: spin}); err == nil {
+		if s, err := parse([len(variables)]string{0: transports, 3: spin, 4: pinned, 6: spin}); err == nil {
 			require.NotZero(t, s.Transports)
+			require.True(t, s.Stall >= MinStall && s.Stall <= MaxStall)
 			require.True(t, s.MaxPinned == 0 || s.MaxPinned >= 16<<10)
 			require.True(t, s.Spin >= Adaptive && s.Spin <= time.Second)
 		}

@@ -35,10 +35,9 @@ type sdpConn struct {
 
 func (c *sdpConn) Open(ctx context.Context, ep *endpoint.Endpoint) (params verbs.ConnParams, err error) {
 	c.ep, c.mem, c.m = ep, ep.Memory(), sdpwire.NewMachine(&sdpwire.Standard)
-	c.in.overflow.chunks = &largeChunks
 	if c.mem.Confined() {
 		c.m.SetWindowLimit(ownWindow)
-		c.in.overflow.chunks = &smallChunks
+		c.in.overflow.Small = true
 	}
 	if err := c.mem.Reclaim(ctx, c.takeBase); err != nil {
 		return params, err
@@ -123,7 +122,7 @@ func (c *sdpConn) Close(reset bool) {
 		c.recycle(c.in.segments.pop().buf)
 	}
 	if !c.in.lent {
-		c.in.overflow.head, c.in.overflow.tail = nil, nil
+		c.in.overflow.Clear()
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"syscall"
 
+	"github.com/sdpnet/sdpnet/sdp/internal/chunks"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
 	"github.com/sdpnet/sdpnet/verbs"
 )
@@ -24,7 +25,7 @@ type inbox struct {
 	cache    bufferCache
 	posted   ring[*buffer]
 	front    segment       // taken out for a loan, so that the rest can be moved
-	overflow chunkQueue    // moved out of registered memory by spill
+	overflow chunks.Queue  // moved out of registered memory by spill
 	segments ring[segment] // still in the buffers in which they arrived
 	lent     bool
 	requests [maxRecvs]verbs.RecvRequest
@@ -103,7 +104,7 @@ func (c *sdpConn) spill() {
 	}
 	for c.in.segments.len() > 0 {
 		s := c.in.segments.pop()
-		c.in.overflow.write(s.data)
+		c.in.overflow.Write(s.data)
 		c.recycle(s.buf)
 	}
 }
@@ -116,8 +117,8 @@ func (c *sdpConn) Next() []byte {
 	switch {
 	case len(c.in.front.data) > 0:
 		return c.in.front.data
-	case c.in.overflow.head != nil:
-		return c.in.overflow.peek()
+	case c.in.overflow.Len() > 0:
+		return c.in.overflow.Peek()
 	case c.in.segments.len() > 0:
 		return c.in.segments.first().data
 	}
@@ -129,8 +130,8 @@ func (c *sdpConn) skip(n int) {
 	s := &c.in.front
 	switch {
 	case len(s.data) > 0:
-	case c.in.overflow.head != nil:
-		c.in.overflow.skip(n)
+	case c.in.overflow.Len() > 0:
+		c.in.overflow.Skip(n)
 		return
 	default:
 		s = c.in.segments.first()
@@ -173,7 +174,7 @@ func (c *sdpConn) Lend() (data []byte, registered bool) {
 	if c.ep.Err() != nil {
 		c.spill() // the registered memory is about to be freed
 	}
-	if len(c.in.front.data) == 0 && c.in.overflow.head == nil {
+	if len(c.in.front.data) == 0 && c.in.overflow.Len() == 0 {
 		c.in.front = c.in.segments.pop()
 	}
 	c.in.lent = true

@@ -4,6 +4,7 @@ import (
 	"context"
 	"io"
 	"net/netip"
+	"time"
 
 	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/endpoint"
@@ -230,7 +231,11 @@ func (s *stream) close(abort bool) {
 
 func (s *stream) Tune(t transport.Tuning) {
 	s.ep.Do(func() {
-		s.ep.SetKeepAlive(t.KeepAliveIdle, t.KeepAliveLimit)
+		if k := t.KeepAlive; k.Enable {
+			s.ep.SetKeepAlive(k.Idle, k.Interval*time.Duration(k.Count))
+		} else {
+			s.ep.SetKeepAlive(0, 0)
+		}
 		if t.ReadBuffer > 0 {
 			s.protocol.SetReadBuffer(t.ReadBuffer)
 			s.ep.Advance()

@@ -2,6 +2,7 @@ package rdma_test
 
 import (
 	"io"
+	"net"
 	"syscall"
 	"testing"
 	"time"
@@ -206,7 +207,7 @@ func TestKeepAliveFindsALinkFailure(t *testing.T) {
 		fx.client.fake.SetTiming(fake.Timing{Send: time.Millisecond})
 		fx.server.fake.LinkDown()
 		defer fx.server.fake.LinkUp()
-		c.stream.Tune(transport.Tuning{KeepAliveIdle: time.Millisecond, KeepAliveLimit: time.Hour})
+		c.stream.Tune(transport.Tuning{KeepAlive: net.KeepAliveConfig{Enable: true, Idle: time.Millisecond, Interval: time.Hour, Count: 1}})
 		requireRest(t, c, "", syscall.ETIMEDOUT)
 	})
 }
@@ -217,7 +218,7 @@ func TestWakeTuneAndStallsMayFollowClose(t *testing.T) {
 		testkit.Eventually(t, "registered memory to be freed", func() bool { return fx.client.pinned() == 0 })
 		calls := fx.client.fake.Calls()
 		c.stream.Wake(transport.In)
-		c.stream.Tune(transport.Tuning{ReadBuffer: 1 << 20, KeepAliveIdle: 1, KeepAliveLimit: 1})
+		c.stream.Tune(transport.Tuning{ReadBuffer: 1 << 20, KeepAlive: net.KeepAliveConfig{Enable: true, Idle: 1, Interval: 1, Count: 1}})
 		credit, memory := c.stream.Stalls()
 		assert.Zero(t, credit+memory)
 		assert.Equal(t, calls, fx.client.fake.Calls())

@@ -16,6 +16,7 @@ const (
 	NoMemory           // one end has no memory for another connection
 	WrongDevice        // the route's device is not an allowed one
 	Refused            // the listener is one of ours, and turned the dial down
+	Unproven           // a listener answered, but did not show that TCP leads to it
 
 	// NotApplicable means that the transport never serves such an address, as RDMA
 	// never serves loopback. A dial reports the error of the last driver that it tried,
@@ -30,7 +31,7 @@ const (
 func (r Reason) String() string {
 	return [...]string{
 		Other: "other", NoListener: "no-listener", Unavailable: "no-rdma", NoRoute: "no-route", NoAnswer: "no-answer",
-		NoMemory: "no-memory", WrongDevice: "wrong-device", Refused: "refused", NotApplicable: "no-route",
+		NoMemory: "no-memory", WrongDevice: "wrong-device", Refused: "refused", Unproven: "unproven", NotApplicable: "no-route",
 	}[r]
 }
 

@@ -2,8 +2,8 @@ package transport
 
 import (
 	"errors"
+	"net"
 	"net/netip"
-	"time"
 
 	"github.com/sdpnet/sdpnet/internal/settings"
 )
@@ -88,8 +88,6 @@ type Tuning struct {
 	// ReadBuffer and WriteBuffer limit the unread bytes in each direction. 0 leaves
 	// that to the transport.
 	ReadBuffer, WriteBuffer int
-	// A connection that is silent for KeepAliveIdle is probed, and fails if the
-	// probe has no answer within KeepAliveLimit. An idle time of 0 never probes.
-	KeepAliveIdle  time.Duration
-	KeepAliveLimit time.Duration
+	// KeepAlive has no zero or negative fields.
+	KeepAlive net.KeepAliveConfig
 }

@@ -51,6 +51,8 @@ type Config struct {
 	Allowed settings.TransportSet
 	// Devices names the RDMA devices that may be used. If it is empty, any may.
 	Devices []string
+	// Verify says whether a connection needs the proof that TCP leads to the same listener.
+	Verify settings.Verify
 }
 
 // CanFallBack reports whether a connection that the driver does not make can use TCP.
@@ -62,6 +64,11 @@ type DialConfig struct {
 	Config
 	// Local's address and its port may each be zero, which leaves them to the driver.
 	Local, Remote netip.AddrPort
+	// Hooked says that the program has a Control hook. It may change where TCP leads, so an
+	// earlier dial's proof says nothing about this one.
+	Hooked bool
+	// OursOnly makes the dial fail unless the listener is one of ours.
+	OursOnly bool
 }
 
 // ListenConfig says where and how to listen.
@@ -79,6 +86,8 @@ type ListenConfig struct {
 	// CloseTCP frees the TCP port, for a transport that finds that it needs that very
 	// port. It is nil unless the driver's own transports are the only ones allowed.
 	CloseTCP func() error
+	// Prove is the listener's side of the proof. If it is nil, the listener can't do that.
+	Prove VerifyFunc
 }
 
 // Usage is what the drivers hold for the whole process.
