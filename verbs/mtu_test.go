@@ -34,7 +34,7 @@ func TestCopyRouteLowersThePathMTU(t *testing.T) {
 			m := own(Open())(t)
 			dst := listen(t, m, ip).LocalAddr()
 			first := resolveAddr(t, m, dst)
-			require.NoError(t, first.SetAckTimeout(12))
+			require.NoError(t, first.SetAckTimeout(20)) // well above the delay that a device adds for its own acknowledgements
 			require.NoError(t, first.ResolveRoute(testkit.Timeout))
 			await(t, m, EventRouteResolved)
 			port := must(first.PortMTU())(t)
