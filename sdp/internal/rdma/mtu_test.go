@@ -6,6 +6,11 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake/faketest"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
+	"github.com/sdpnet/sdpnet/verbs"
 )
 
 func TestAConnectionWorksBetweenPortsOfDifferentMTUs(t *testing.T) {
@@ -32,6 +37,17 @@ func TestAHostsSmallerMTUIsRemembered(t *testing.T) {
 	fx.server.fake.DropPacketsOver(1024)
 	client, server := fx.pair(t)
 	transfer(t, client, server, 256<<10)
+}
+
+func TestOnlyAHelloWithTheFeatureIsRejectedForItsMTU(t *testing.T) {
+	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
+	fx.server.fake.SetMTU(1024)
+	ln := fx.listen(t)
+	for features, want := range map[uint32]verbs.EventType{0: verbs.EventEstablished, sdpwire.FeatureMTU: verbs.EventRejected} {
+		hello := goodHello(sdpwire.KindHello)
+		hello.Features = features
+		assert.Equal(t, want, faketest.NewPeer(t, fx.network, fake.Options{}).Dial(ln.addr, hello.Bytes()).Type)
+	}
 }
 
 func TestAnRsocketsDiallerIsNotAskedForASmallerMTU(t *testing.T) {
