@@ -20,12 +20,14 @@ const (
 	peerExited         // it is gone, having read everything
 	peerReset          // it is gone with bytes unread, or never accepted
 	peerCorrupt        // it published an impossible position
+	peerAway           // one of the addresses has left the host, so the connection is paused
+	peerLost           // the address did not come back
 )
 
 var errCorrupt = fmt.Errorf("the peer corrupted the shared memory: %w", unix.ECONNRESET)
 
-// A conn is one end of a connection. Its locks are taken in this order: mu, then sleep.mu,
-// then out.mu or in.mu, and last that of sweeper.
+// A conn is one end of a connection. Its locks are taken in this order: that of monitors, mu,
+// sleep.mu, then out.mu or in.mu, and last that of sweeper.
 type conn struct {
 	mem           memory
 	own, peer     *header
@@ -36,7 +38,9 @@ type conn struct {
 	refs          atomic.Int32 // to mem after Close: one for each outstanding loan
 	watched       atomic.Bool  // the sweep visits this connection
 	local, remote netip.AddrPort
-	pair          *openPair // nil on the dialler
+	pair          *openPair              // nil on the dialler
+	route         *route                 // nil if both addresses are loopback
+	cutoff        atomic.Pointer[cutoff] // set before peerStatus becomes peerAway
 
 	// mu keeps Close apart from what may run at any time: Tune, the sweep and Accept.
 	mu     sync.Mutex
@@ -72,6 +76,12 @@ func newConn(fd int, mem memory, r role, h hello) (*conn, error) {
 		c.out.checked -= longSilence // The dialler may have exited long ago, so the first write must check.
 		c.own.state.Store(stateAccepted)
 	}
+	if h.needsMonitor() {
+		if err := c.joinRoute(h.zone); err != nil {
+			c.Abort()
+			return nil, err
+		}
+	}
 	return c, nil
 }
 
@@ -105,14 +115,26 @@ func (c *conn) corrupt() error {
 	return errCorrupt
 }
 
+// failure returns the error for a status with which this end has reset the connection, or nil.
+func (c *conn) failure(status uint32) error {
+	switch status {
+	case peerCorrupt:
+		return errCorrupt
+	case peerLost:
+		return c.cutoff.Load().lost
+	}
+	return nil
+}
+
 // Close implements transport.Stream.
 func (c *conn) Close() {
 	if c.closed {
 		return
 	}
+	c.leaveRoute() // From here on, the connection can't be lost.
 	read := c.in.head
 	read.advance(c.in.lent, read.small == c.in.tail.small) // lent bytes count as read
-	if c.peerStatus.Load() == peerCorrupt || c.peer.tail.Load() != read.pack() {
+	if c.failure(c.peerStatus.Load()) != nil || c.peer.tail.Load() != read.pack() {
 		c.finish(stateReset)
 	} else {
 		c.finish(stateEnded)
@@ -122,6 +144,7 @@ func (c *conn) Close() {
 // Abort implements transport.Stream.
 func (c *conn) Abort() {
 	if !c.closed {
+		c.leaveRoute()
 		c.finish(stateReset)
 	}
 }

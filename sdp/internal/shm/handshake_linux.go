@@ -43,7 +43,10 @@ func (l *listener) handshake(fd int) (hello, memory, error) {
 	if err != nil {
 		return hello{}, nil, err
 	}
-	if err := l.checkAddresses(fd, h); err != nil {
+	if err = l.checkAddresses(fd, h); err == nil && h.needsMonitor() {
+		err = prepareMonitor(fd)
+	}
+	if err != nil {
 		mem.unmap()
 		return hello{}, nil, err
 	}

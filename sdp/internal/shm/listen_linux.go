@@ -73,10 +73,10 @@ func newListener(addr netip.AddrPort, v6only bool, backlog int) (*listener, erro
 	if backlog <= 0 || backlog > math.MaxInt32 {
 		backlog = math.MaxInt32 // the kernel lowers it to somaxconn
 	}
-	// The handshake checks a client's addresses in the routing table. If we may not read that,
-	// it is better to fail now than to reset clients that could have used TCP.
+	// The handshake checks a client's addresses in the routing table. If we may not read and
+	// watch that, it is better to fail now than to reset clients that could have used TCP.
 	if !addr.Addr().IsLoopback() {
-		fd, err := netlinkSocket(unix.NETLINK_ROUTE)
+		fd, err := netlinkSocket(unix.NETLINK_ROUTE, monitorGroups)
 		if err != nil {
 			return nil, fmt.Errorf("shared memory can't check its clients' addresses: %w", err)
 		}

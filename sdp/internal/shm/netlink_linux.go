@@ -14,25 +14,45 @@ type refusedError struct{ errno unix.Errno }
 func (e refusedError) Error() string { return "netlink: " + e.errno.Error() }
 func (e refusedError) Unwrap() error { return e.errno }
 
-func netlinkSocket(protocol int) (int, error) {
-	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, protocol)
-	return fd, os.NewSyscallError("netlink socket", err)
+// netlinkSocket returns a socket that is connected to the kernel, and so takes messages from
+// nobody else. It receives the notifications of the given groups.
+func netlinkSocket(protocol int, groups uint32) (int, error) {
+	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, protocol)
+	if err != nil {
+		return -1, os.NewSyscallError("netlink socket", err)
+	}
+	if groups != 0 {
+		err = os.NewSyscallError("netlink bind", unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: groups}))
+	}
+	if err == nil {
+		err = os.NewSyscallError("netlink connect", unix.Connect(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK}))
+	}
+	if err != nil {
+		closeSocket(fd)
+		return -1, err
+	}
+	return fd, nil
 }
 
-// query sends the kernel one request, and passes the body of each answer to each.
+func netlinkRequest(kind, flags uint16, body []byte) []byte {
+	head := unix.NlMsghdr{Len: uint32(unix.SizeofNlMsghdr + len(body)), Type: kind, Flags: unix.NLM_F_REQUEST | flags}
+	request, _ := binary.Append(nil, binary.NativeEndian, head) // It fails only for types of no fixed size.
+	return append(request, body...)
+}
+
+// query is queryOn with a socket of its own.
 func query(protocol int, kind, flags uint16, body []byte, each func([]byte)) error {
-	fd, err := netlinkSocket(protocol)
+	fd, err := netlinkSocket(protocol, 0)
 	if err != nil {
 		return err
 	}
 	defer closeSocket(fd)
-	head := unix.NlMsghdr{Len: uint32(unix.SizeofNlMsghdr + len(body)), Type: kind, Flags: unix.NLM_F_REQUEST | flags}
-	request, _ := binary.Append(nil, binary.NativeEndian, head) // It fails only for types of no fixed size.
-	// A connected socket takes messages from the kernel alone.
-	if err := unix.Connect(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK}); err != nil {
-		return os.NewSyscallError("netlink connect", err)
-	}
-	if _, err := unix.Write(fd, append(request, body...)); err != nil {
+	return queryOn(fd, kind, flags, body, each)
+}
+
+// queryOn sends the kernel one request, and passes the body of each answer to each.
+func queryOn(fd int, kind, flags uint16, body []byte, each func([]byte)) error {
+	if _, err := unix.Write(fd, netlinkRequest(kind, flags, body)); err != nil {
 		return os.NewSyscallError("netlink write", err)
 	}
 	buf := make([]byte, 8<<10) // netlink(7) advises this size to avoid truncation.

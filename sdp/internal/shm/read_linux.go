@@ -201,8 +201,7 @@ func (c *conn) fill(want int) error {
 	if r.err != nil || int(known.small+known.large) >= want {
 		return r.err
 	}
-	end := c.readEnd() // Load this before the tail, so that no byte ahead of the end is missed.
-	tail := unpack(c.peer.tail.Load())
+	tail, end := c.incoming()
 	unread := tail.minus(r.head)
 	switch {
 	case !unread.within(position{smallSize, c.version.capacity()}) || !known.within(unread):
@@ -218,9 +217,18 @@ func (c *conn) fill(want int) error {
 	return r.err
 }
 
-// readEnd returns what follows the unread bytes, or nil if more may come.
-func (c *conn) readEnd() error {
+// incoming returns how far the reader may read, and what follows there, or nil if more may come.
+func (c *conn) incoming() (tail position, end error) {
 	status := c.peerStatus.Load() // Load this first: once the peer is gone, its state is final.
+	if status >= peerAway {
+		return c.beforeCutoff()
+	}
+	end = c.readEnd(status) // Load this before the tail, so that no byte ahead of the end is missed.
+	return unpack(c.peer.tail.Load()), end
+}
+
+// readEnd returns what follows the peer's bytes, or nil if more may come.
+func (c *conn) readEnd(status uint32) error {
 	state := c.peer.state.Load()
 	switch {
 	case status == peerCorrupt:
@@ -242,5 +250,9 @@ func (c *conn) readable() bool {
 	if b := r.restOfPage(r.head.small); len(b) > 0 {
 		r.touched = b[0] + b[min(63, len(b)-1)]
 	}
-	return r.head != r.tail || c.peer.tail.Load() != r.head.pack() || r.err != nil || c.readEnd() != nil
+	if r.head != r.tail || r.err != nil {
+		return true
+	}
+	tail, end := c.incoming()
+	return tail != r.head || end != nil
 }

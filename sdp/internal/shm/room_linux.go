@@ -161,7 +161,7 @@ func (w *writer) blocksBetween(from, to uint32) (set blockSet) {
 func (c *conn) writable() bool {
 	w := &c.out
 	if c.writeErr() != nil || !c.loadHead() {
-		return true
+		return w.err != nil // It is nil during a pause.
 	}
 	used := w.tail.minus(w.head)
 	if used.large >= c.window() {

@@ -24,6 +24,16 @@ func localSource(dst netip.Addr, zone uint32) (netip.Addr, error) {
 	if dst.Is4() && dst.IsLoopback() && dst != loopbackBroadcast {
 		return loopback4, nil
 	}
+	fd, err := netlinkSocket(unix.NETLINK_ROUTE, 0)
+	if err != nil {
+		return netip.Addr{}, fmt.Errorf("looking up the route to %v: %w", dst, err)
+	}
+	defer closeSocket(fd)
+	return routeSource(fd, dst, zone)
+}
+
+// routeSource is localSource for a caller that has a netlink socket.
+func routeSource(fd int, dst netip.Addr, zone uint32) (netip.Addr, error) {
 	request := make([]byte, unix.SizeofRtMsg, 64)
 	request[0], request[1] = family(dst), byte(dst.BitLen())
 	request = appendAttr(request, unix.RTA_DST, dst.AsSlice())
@@ -31,7 +41,7 @@ func localSource(dst netip.Addr, zone uint32) (netip.Addr, error) {
 		request = appendAttr(request, unix.RTA_OIF, binary.NativeEndian.AppendUint32(nil, zone))
 	}
 	var src netip.Addr
-	err := query(unix.NETLINK_ROUTE, unix.RTM_GETROUTE, 0, request, func(route []byte) {
+	err := queryOn(fd, unix.RTM_GETROUTE, 0, request, func(route []byte) {
 		const typeOffset = 7
 		if len(route) < unix.SizeofRtMsg || route[typeOffset] != unix.RTN_LOCAL {
 			return
@@ -41,7 +51,7 @@ func localSource(dst netip.Addr, zone uint32) (netip.Addr, error) {
 			src = preferred
 		}
 	})
-	if err != nil && !errors.As(err, new(refusedError)) {
+	if err != nil && (isShortage(err) || !errors.As(err, new(refusedError))) {
 		return src, fmt.Errorf("looking up the route to %v: %w", dst, err)
 	}
 	if !src.IsValid() {

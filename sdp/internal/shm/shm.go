@@ -11,7 +11,8 @@
 //     serves them, and handshake checks a hello. In advert, a listener tells diallers
 //     that it exists. selftest checks that the kernel supports all of this.
 //   - Addresses: route, owner and netlink ask the kernel about routes and users. port
-//     and pairs keep each connection's pair of addresses unique.
+//     and pairs keep each connection's pair of addresses unique. monitor notices when an
+//     address leaves the host, and pause stops and resets its connections.
 //   - The stream: conn is one end, and read and write move its bytes. room chooses where
 //     they go. wait sleeps and wakes.
 //   - Memory: memory makes and maps the memfd, and mappings limits how many there are.

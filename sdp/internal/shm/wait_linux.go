@@ -167,7 +167,8 @@ func (c *conn) poll(s transport.Side) bool {
 	if c.Ready(s) {
 		return true
 	}
-	if hungUp(c.fd) {
+	// A paused connection does not hear of its peer's end. Both sides are woken when it resumes.
+	if c.peerStatus.Load() != peerAway && hungUp(c.fd) {
 		c.peerGone(c.own.tail.Load())
 		return true
 	}

@@ -1,6 +1,7 @@
 package shm
 
 import (
+	"errors"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -55,7 +56,7 @@ type writer struct {
 // Write implements transport.Stream.
 func (c *conn) Write(p []byte) (int, error) {
 	if err := c.beginWrite(); err != nil {
-		return 0, err
+		return 0, c.unlessPaused(err)
 	}
 	w, n := &c.out, 0
 	w.mu.Lock()
@@ -77,7 +78,7 @@ func (c *conn) Write(p []byte) (int, error) {
 // Reserve implements transport.Stream.
 func (c *conn) Reserve() ([]byte, error) {
 	if err := c.beginWrite(); err != nil {
-		return nil, err
+		return nil, c.unlessPaused(err)
 	}
 	w := &c.out
 	want := uint32(smallSize / 2)
@@ -103,8 +104,9 @@ func (c *conn) Commit(n int) error {
 	if w.lent = 0; c.closed || n == 0 {
 		return nil
 	}
-	// The loan may have been out for a long time.
-	if err := c.writeErr(); err != nil {
+	// The loan may have been out for a long time. A pause does not hold its bytes back, since
+	// the caller had them before it began.
+	if err := c.writeErr(); err != nil && !errors.Is(err, errPaused) {
 		return err
 	}
 	w.bulk = n >= min(lent, smallSize/2)
@@ -114,8 +116,8 @@ func (c *conn) Commit(n int) error {
 
 // CloseWrite implements transport.Stream.
 func (c *conn) CloseWrite() error {
-	if c.peerStatus.Load() == peerCorrupt {
-		return errCorrupt
+	if err := c.failure(c.peerStatus.Load()); err != nil {
+		return err
 	}
 	if c.out.err == nil {
 		c.out.err = unix.EPIPE
@@ -175,20 +177,25 @@ func (c *conn) checkPeer() {
 	}
 	stuck := w.head == w.checkedHead && w.head != w.tail
 	w.checked, w.checkedHead = now, w.head
+	if silence >= longSilence {
+		c.route.catchUp()
+	}
 	if (stuck || silence >= longSilence) && hungUp(c.fd) {
 		c.peerGone(w.tail.pack())
 	}
 }
 
-// writeErr returns the reason why nothing more can be written, or nil.
+// writeErr returns the reason why nothing more can be written, or errPaused, or nil.
 func (c *conn) writeErr() error {
 	w := &c.out
 	status := c.peerStatus.Load()
 	state := c.peer.state.Load() & (stateClosed | stateReset)
 	switch {
 	case w.err != nil || status|state == 0:
-	case status == peerCorrupt:
-		w.err = errCorrupt
+	case status == peerAway:
+		return errPaused
+	case c.failure(status) != nil:
+		w.err = c.failure(status)
 	case state == stateClosed || state == 0 && status == peerExited:
 		w.err = transport.ErrPeerClosed
 	default:
