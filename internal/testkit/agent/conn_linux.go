@@ -83,6 +83,12 @@ var (
 		return c, err
 	})
 
+	// DialPlain dials with package net.
+	DialPlain = Define("DialPlain", func(e Endpoint) (Conn, error) {
+		d := net.Dialer{KeepAlive: e.KeepAlive, Timeout: e.DialTimeout}
+		return addConn(d.Dial(e.Network, e.Address))
+	})
+
 	// Send returns how many bytes it wrote.
 	Send = Define("Send", func(tr Transfer) (int64, error) {
 		f := FlowOf(tr.Conn)
@@ -128,12 +134,14 @@ var (
 	// Progress may be called while a Send or Receive is running.
 	Progress = Define("Progress", func(id ID) (Status, error) {
 		f := FlowOf(id)
-		return Status{f.Received(), time.Unix(0, f.lastWrite.Load())}, nil
+		return Status{f.Received(), f.LastWrite()}, nil
 	})
 
-	// SetKeepAlive is for a connection that is not on TCP.
+	// SetKeepAlive is for a connection on any transport.
 	SetKeepAlive = DefineAction("SetKeepAlive", func(k KeepAlive) error {
-		return FlowOf(k.Conn).Conn.(*sdp.Conn).SetKeepAliveConfig(k.Config)
+		return FlowOf(k.Conn).Conn.(interface {
+			SetKeepAliveConfig(net.KeepAliveConfig) error
+		}).SetKeepAliveConfig(k.Config)
 	})
 
 	// Close closes a connection.

@@ -27,6 +27,7 @@ type Flow struct {
 	timeout        time.Duration // for each Read and Write; zero for none
 	sent, received atomic.Int64
 	lastWrite      atomic.Int64 // when the latest Write began, in Unix nanoseconds
+	longestRead    atomic.Int64 // a time.Duration
 }
 
 // NewFlow returns a flow whose every Read and Write must end within testkit.Timeout.
@@ -37,6 +38,12 @@ func (f *Flow) Sent() int64 { return f.sent.Load() }
 
 // Received returns how many bytes have been read and found correct.
 func (f *Flow) Received() int64 { return f.received.Load() }
+
+// LastWrite returns when the latest Write began.
+func (f *Flow) LastWrite() time.Time { return time.Unix(0, f.lastWrite.Load()) }
+
+// LongestRead returns the longest time that one Read has taken.
+func (f *Flow) LongestRead() time.Duration { return time.Duration(f.longestRead.Load()) }
 
 func deadline(timeout time.Duration) time.Time {
 	if timeout == 0 {
@@ -80,7 +87,9 @@ func (f *Flow) Receive(n int64) error {
 	buf := make([]byte, min(n, Chunk))
 	for n > 0 {
 		_ = f.SetReadDeadline(deadline(f.timeout)) // If the connection is closed, Read says so.
+		start := time.Now()
 		k, err := f.Read(buf[:min(n, Chunk)])
+		f.longestRead.Store(int64(max(f.LongestRead(), time.Since(start))))
 		if wrong := testkit.Check(f.Received(), buf[:k]); wrong != nil {
 			return wrong
 		}
