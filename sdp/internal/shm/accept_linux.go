@@ -27,6 +27,8 @@ const (
 type client struct {
 	fd      int
 	expires time.Time
+	proved  *hello // the request for its proof, if the listener requires one
+	spoke   bool   // admit has found that it sent something
 }
 
 // Accept waits for a connection. Its errors are net.ErrClosed, and EMFILE or
@@ -128,7 +130,7 @@ func (l *listener) serveOne(events []unix.EpollEvent) (*conn, error) {
 			return nil, nil
 		}
 		if overdue || ready(p.fd) {
-			h, mem, err := l.handshake(p.fd)
+			h, mem, err := l.handshake(p)
 			if isShortage(err) {
 				return nil, err
 			}
@@ -191,7 +193,7 @@ func (l *listener) acceptFrom(listening int) (*conn, error) {
 	} else if err != nil {
 		return nil, os.NewSyscallError("accept4", err)
 	}
-	h, mem, err := l.handshake(fd)
+	h, mem, err := l.handshake(client{fd: fd})
 	if !errors.Is(err, errNoHelloYet) && !isShortage(err) {
 		return l.finishHandshake(fd, h, mem, err)
 	}
@@ -201,7 +203,7 @@ func (l *listener) acceptFrom(listening int) (*conn, error) {
 		l.pending = slices.Insert(l.pending, 0, client{fd: fd})
 		return nil, err
 	}
-	l.pending = append(l.pending, client{fd, time.Now().Add(l.timeout)})
+	l.pending = append(l.pending, client{fd: fd, expires: time.Now().Add(l.timeout)})
 	return nil, nil
 }
 

@@ -48,7 +48,7 @@ func (l *listener) openAdvert(listenName []byte) error {
 func (l *listener) allowFallback() {
 	l.hasFallback = true
 	for _, s := range l.sockets {
-		if bytes.HasPrefix(s.name, version2.appendPrefix(nil)) {
+		if bytes.HasPrefix(s.name, version2.appendPrefix(nil)) && !bytes.ContainsRune(s.name, instanceMark) {
 			_ = l.openAdvert(s.name) // If this fails, diallers just stay with shared memory.
 		}
 	}
@@ -111,5 +111,9 @@ func (d *dial) findAdvert() (err error) {
 	if errno == 0 && d.canFallBack && memoryShort() && connect(fd, advertName(d.appendName(buf[:0], version2))) == 0 {
 		return errMemoryShort
 	}
-	return connectError(errno)
+	if errno != 0 {
+		return connectError(errno)
+	}
+	d.localZone, err = zoneIndex(fd, d.local.Addr())
+	return err
 }

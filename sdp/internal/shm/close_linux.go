@@ -41,6 +41,16 @@ func safeToClose(fd int) bool {
 
 // closeListenSocket resets the clients in a listening socket's backlog, and closes it.
 func closeListenSocket(listening int) {
+	if resetBacklog(listening) {
+		closeSocket(listening)
+	} else {
+		closeInBackground(listening)
+	}
+}
+
+// resetBacklog stops a listening socket, and reports whether it could reset all the clients in
+// its backlog. If not, closing the socket may block.
+func resetBacklog(listening int) bool {
 	shutdown(listening) // This stops new clients, even if a child between fork and exec shares the socket.
 	for {
 		switch fd, _, err := unix.Accept4(listening, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC); err {
@@ -48,11 +58,9 @@ func closeListenSocket(listening int) {
 			closeSafely(fd, nil)
 		case unix.EINTR, unix.ECONNABORTED:
 		case unix.EAGAIN, unix.EINVAL: // The backlog is empty, or the socket never listened.
-			closeSocket(listening)
-			return
+			return true
 		default:
-			closeInBackground(listening)
-			return
+			return false
 		}
 	}
 }

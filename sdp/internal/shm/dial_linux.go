@@ -45,51 +45,69 @@ var errAdvertWithdrawn = fmt.Errorf("%w: it is short of memory or mappings, or i
 type dial struct {
 	fd            int
 	local, remote netip.AddrPort // as the caller gave them
+	localZone     uint32         // the index of local's interface, if it needs one
 	hello         hello
 	wildcard      bool // the listener is on the wildcard address
 	canFallBack   bool
-	foreign       bool // the destination has proved to be another host's
-	toSelf        bool // this is the self-test, which must pass even for a user whom checkOwner distrusts
+	proved        *identity // the only listener that will do, or nil if any will
+	foreign       bool      // the destination has proved to be another host's
+	toSelf        bool      // this is the self-test, which must pass even for a user whom checkOwner distrusts
 }
 
 // Dial implements transport.Dialer. It needs nothing from the listener's program.
 func (driver Driver) Dial(ctx context.Context, config transport.DialConfig) (transport.Stream, error) {
-	if err := ctx.Err(); err != nil {
+	d, err := driver.find(ctx, config)
+	if err == nil {
+		err = d.openSocket(ctx)
+	}
+	if err != nil {
 		return nil, err
 	}
+	return d.finish(ctx)
+}
+
+// find begins a dial. It fails unless a listener on this host advertises the address, and this
+// process can take another connection.
+func (driver Driver) find(ctx context.Context, config transport.DialConfig) (dial, error) {
 	d := dial{local: config.Local, remote: config.Remote, canFallBack: config.CanFallBack()}
+	if err := ctx.Err(); err != nil {
+		return d, err
+	}
 	host := peers.Key{Transport: settings.SharedMemory, Host: d.remote.Addr()}
 	if !d.remote.IsValid() || driver.Peers.Failure(host, d.remote.Port()) != nil {
-		return nil, errNoListener
+		return d, errNoListener
 	}
 	if err := d.findAdvert(); err != nil {
-		return nil, err
+		return d, err
 	}
 	if err := checkKernel(); err != nil && !isShortage(err) {
-		return nil, err
+		return d, err
 	}
 	if mappingsShort() {
-		return nil, errTooManyMappings
+		return d, errTooManyMappings
 	}
-	s, err := d.connect(ctx)
+	err := d.chooseSource()
 	if d.foreign && !host.Host.IsUnspecified() {
 		// A proxy that listens on the port that its backends use would otherwise wake its
 		// own listener, and look up a route, on every dial.
 		driver.Peers.Failed(host, err)
 	}
-	return s, err
+	return d, err
 }
 
-// connect is the rest of a dial, once findAdvert has found a listener.
-func (d *dial) connect(ctx context.Context) (transport.Stream, error) {
-	var err error
+// openSocket makes the dial's socket and connects it. The listener's program sees nothing yet.
+func (d *dial) openSocket(ctx context.Context) (err error) {
 	if d.fd, err = newSocket(); err != nil {
-		return nil, err
+		return err
 	}
-	if err := d.connectSocket(ctx); err != nil {
+	if err = d.connectSocket(ctx); err != nil {
 		closeSafely(d.fd, nil)
-		return nil, err
 	}
+	return err
+}
+
+// finish is the rest of a dial, once its socket is connected.
+func (d *dial) finish(ctx context.Context) (transport.Stream, error) {
 	c, err := d.sendMemory()
 	if err != nil {
 		return nil, err
@@ -124,21 +142,31 @@ func connectError(errno unix.Errno) error {
 // connectSocket connects to the listener, checks that its user has the right to the address,
 // and fills in the hello.
 func (d *dial) connectSocket(ctx context.Context) error {
-	if err := d.chooseSource(); err != nil {
-		return err
-	}
 	if err := d.enterBacklog(ctx); err != nil {
 		return err
 	}
-	h := &d.hello
-	cred, err := unix.GetsockoptUcred(d.fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
+	cred, err := d.checkListener(d.fd)
 	if err != nil {
-		return os.NewSyscallError("getsockopt", err)
-	}
-	if err := checkOwner(cred.Uid, h.dst, h.zone); err != nil && !d.toSelf {
 		return err
 	}
-	return reservePair(d.fd, h)
+	// Anyone can take an instance's name once its listener has closed.
+	if d.proved != nil && cred != d.proved.cred {
+		return errOtherListener
+	}
+	return reservePair(d.fd, &d.hello)
+}
+
+// checkListener returns who is at the other end of fd, and fails unless that user has the right
+// to the address.
+func (d *dial) checkListener(fd int) (unix.Ucred, error) {
+	cred, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
+	if err != nil {
+		return unix.Ucred{}, os.NewSyscallError("getsockopt", err)
+	}
+	if d.toSelf {
+		return *cred, nil
+	}
+	return *cred, checkOwner(cred.Uid, d.hello.dst, d.hello.zone)
 }
 
 // destination resolves a dial to a wildcard as the kernel does.
@@ -166,7 +194,7 @@ func (d *dial) chooseSource() error {
 	}
 	if want := bare(d.local.Addr()); want.IsValid() && !want.IsUnspecified() {
 		src = want
-		if zone, err := zoneIndex(d.fd, d.local.Addr()); err != nil || zone != 0 && zone != h.zone {
+		if d.localZone != 0 && d.localZone != h.zone {
 			return fmt.Errorf("source address %v is not on the link of %v", d.local.Addr(), d.remote.Addr())
 		}
 		if _, err := localSource(src, h.zone); err != nil {
@@ -180,15 +208,29 @@ func (d *dial) chooseSource() error {
 	return nil
 }
 
-// enterBacklog connects with the newest version that the listener has a name for, and waits
-// for room if the backlog is full.
-func (d *dial) enterBacklog(ctx context.Context) (err error) {
-	var name []byte
-	var errno unix.Errno
+// tryNames connects to the instance that has proved itself, or else with the newest version that
+// the listener has a name for. It returns the last name that it tried.
+func (d *dial) tryNames() (name []byte, errno unix.Errno) {
+	if d.proved != nil {
+		d.hello.version, name = version2, d.proved.instance.listenName()
+		return name, connect(d.fd, name)
+	}
 	for _, d.hello.version = range []version{version2, version1} {
 		name = d.appendName(make([]byte, 0, maxName), d.hello.version)
 		if errno = connect(d.fd, name); errno != unix.ECONNREFUSED {
 			break
+		}
+	}
+	return name, errno
+}
+
+// enterBacklog connects, and waits for room if the backlog is full.
+func (d *dial) enterBacklog(ctx context.Context) (err error) {
+	name, errno := d.tryNames()
+	if errno == unix.ECONNREFUSED && d.proved == nil {
+		// A listener that requires the proof listens on no other name.
+		if errno := connect(d.fd, proofName(d.appendName(nil, version2))); errno == 0 || errno == unix.EAGAIN {
+			return transport.ErrProofRequired
 		}
 	}
 	if errno != unix.EAGAIN {
@@ -264,9 +306,14 @@ func (c *conn) awaitAcceptIfWarned(ctx context.Context) error {
 		case ctx.Err() != nil:
 			return ctx.Err()
 		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(delay):
-		}
+		sleep(ctx, delay)
+	}
+}
+
+// sleep waits for d, or until the context ends.
+func sleep(ctx context.Context, d time.Duration) {
+	select {
+	case <-ctx.Done():
+	case <-time.After(d):
 	}
 }

@@ -20,8 +20,9 @@ var (
 
 // handshake checks a client's hello and maps its memory. After errNoHelloYet or a shortage the
 // hello is still unread, and handshake can be called again.
-func (l *listener) handshake(fd int) (hello, memory, error) {
+func (l *listener) handshake(from client) (hello, memory, error) {
 	var buf [helloSize]byte
+	fd := from.fd
 	n, memfd, err := peekHello(fd, buf[:])
 	if err != nil {
 		return hello{}, nil, err
@@ -43,7 +44,7 @@ func (l *listener) handshake(fd int) (hello, memory, error) {
 	if err != nil {
 		return hello{}, nil, err
 	}
-	if err = l.checkAddresses(fd, h); err == nil && h.needsMonitor() {
+	if err = l.checkClient(from, h); err == nil && h.needsMonitor() {
 		err = prepareMonitor(fd)
 	}
 	if err != nil {
@@ -92,10 +93,18 @@ func peekHello(fd int, buf []byte) (n, memfd int, err error) {
 	return 0, -1, errWithheld
 }
 
-// checkAddresses accepts only a pair that a local TCP client could have made.
-func (l *listener) checkAddresses(fd int, h hello) error {
+// checkClient accepts only addresses that the client has reserved, and that any proof was for.
+func (l *listener) checkClient(from client, h hello) error {
 	var name [maxName]byte
-	if !l.serves(h.dst, h.zone) || !peerIsNamed(fd, h.appendDialName(name[:0])) {
+	if !peerIsNamed(from.fd, h.appendDialName(name[:0])) || from.proved != nil && !h.sameRoute(*from.proved) {
+		return errBadAddress
+	}
+	return l.checkAddresses(h)
+}
+
+// checkAddresses accepts only a pair that a local TCP client could have made.
+func (l *listener) checkAddresses(h hello) error {
+	if !l.serves(h.dst, h.zone) {
 		return errBadAddress
 	}
 	src, dst := h.src.Addr(), h.dst.Addr()

@@ -23,6 +23,9 @@ func rawDial(addr netip.AddrPort) (int, hello, error) {
 	}
 	d := dial{fd: fd, remote: addr}
 	if err = d.findAdvert(); err == nil {
+		err = d.chooseSource()
+	}
+	if err == nil {
 		err = d.connectSocket(context.Background())
 	}
 	return fd, d.hello, err

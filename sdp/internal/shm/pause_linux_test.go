@@ -114,7 +114,7 @@ func TestPauseWhileAnAddressIsAway(t *testing.T) {
 	require.NoError(t, configure(t).Run())
 	for _, tc := range []struct{ name, from, to, add, remove string }{
 		{"both ends'", "10.3.0.1", "10.3.0.1", "addr add 10.3.0.1/32 dev v0", "addr del 10.3.0.1/32 dev v0"},
-		{"the server's", "10.1.0.1", "10.1.0.50", "addr add 10.1.0.50/24 dev v0", "addr del 10.1.0.50/24 dev v0"},
+		{"the server's", "10.1.0.1", "10.3.0.3", "addr add 10.3.0.3/32 dev v0", "addr del 10.3.0.3/32 dev v0"},
 		{"the client's", "10.3.0.2", "127.0.0.1", "addr add 10.3.0.2/32 dev v0", "addr del 10.3.0.2/32 dev v0"},
 		{"a local route", "10.1.0.1", "10.4.0.7", "route add local 10.4.0.0/24 dev lo", "route del local 10.4.0.0/24 dev lo"},
 		{"IPv6", "fd01::1", "fd01::1", "addr add fd01::1/128 dev v0 nodad", "addr del fd01::1/128 dev v0"},

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // A dial waits for no answer, so by the time that a handshake fails it is too late
@@ -45,7 +47,7 @@ func selfTest() error {
 	// No real listener has port 0, and the address keeps us apart from other self-tests.
 	random := rand.Uint32()
 	addr := netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, byte(random >> 16), byte(random >> 8), byte(random) &^ 1}), 0)
-	l, err := newListener(addr, false, 0)
+	l, err := newListener(transport.ListenConfig{Addr: addr})
 	if err != nil {
 		return err
 	}
@@ -57,7 +59,13 @@ func selfTest() error {
 	if err := d.findAdvert(); err != nil {
 		return err
 	}
-	s, err := d.connect(ctx)
+	if err := d.chooseSource(); err != nil {
+		return err
+	}
+	if err := d.openSocket(ctx); err != nil {
+		return err
+	}
+	s, err := d.finish(ctx)
 	if err != nil {
 		return err
 	}

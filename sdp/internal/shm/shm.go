@@ -10,6 +10,8 @@
 //   - Connecting: dial is the client. On the server, listen opens the sockets, accept
 //     serves them, and handshake checks a hello. In advert, a listener tells diallers
 //     that it exists. selftest checks that the kernel supports all of this.
+//   - The proof that TCP leads to the same listener: claim is the dialler's side, and proofs
+//     keeps its results. prove is the listener's side. channel carries the messages.
 //   - Addresses: route, owner and netlink ask the kernel about routes and users. port
 //     and pairs keep each connection's pair of addresses unique. monitor notices when an
 //     address leaves the host, and pause stops and resets its connections.

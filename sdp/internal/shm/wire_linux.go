@@ -2,6 +2,7 @@ package shm
 
 import (
 	"encoding/binary"
+	"encoding/hex"
 	"errors"
 	"net/netip"
 	"strconv"
@@ -13,22 +14,31 @@ type version uint16
 
 const (
 	version1 version = 1
-	version2 version = 2 // adds the block table, and with it the overflow
+	version2 version = 2 // adds the block table, the overflow and the proof
 )
 
 const (
 	maxName = 108 // the size of sun_path
 
+	instanceMark = '#' // stands in an instance's name where others have an address
+
 	helloMagic = "SDPM"
 	helloSize  = 64
+
+	greetingMagic = "SDPG"
+	greetingSize  = 24
 
 	// Servers may trust a source port below this, and we can't vouch for one.
 	firstUnprivilegedPort = 1024
 )
 
-var errBadHello = errors.New("malformed hello")
+var (
+	errBadHello    = errors.New("malformed hello")
+	errBadGreeting = errors.New("malformed greeting from the shared-memory listener")
+)
 
-// A hello is the dialler's only message. The memfd travels with it.
+// A hello is the dialler's only message on a connection. The memfd travels with it. One with no
+// memfd, and whose source port means nothing, is the request for a proof.
 type hello struct {
 	version  version
 	features uint32         // none is defined; unknown bits are ignored
@@ -68,6 +78,47 @@ func parseHello(b []byte) (hello, error) {
 	return h, nil
 }
 
+// sameRoute reports whether two hellos have the same addresses, apart from the source port.
+func (h hello) sameRoute(other hello) bool {
+	return h.src.Addr() == other.src.Addr() && h.dst == other.dst && h.zone == other.zone
+}
+
+// An instance is a random number that a listener picks as it starts.
+type instance [16]byte
+
+// listenName returns the abstract name on which the instance takes the diallers that have a proof.
+func (i instance) listenName() []byte {
+	return hex.AppendEncode(append(version2.appendPrefix(make([]byte, 0, maxName)), instanceMark), i[:])
+}
+
+// greetingFlags say what a dialler does after the proof. Unknown ones are ignored.
+type greetingFlags uint32
+
+const (
+	proofRequired greetingFlags = 1 << iota // send the hello on this socket, and don't keep the result
+	portShared                              // don't keep the result, since TCP may lead elsewhere next time
+)
+
+// A greeting is the listener's answer to the request for a proof.
+type greeting struct {
+	flags    greetingFlags
+	instance instance
+}
+
+func (g greeting) encode() (b [greetingSize]byte) {
+	copy(b[:], greetingMagic)
+	binary.BigEndian.PutUint32(b[4:], uint32(g.flags))
+	copy(b[8:], g.instance[:])
+	return b
+}
+
+func parseGreeting(b []byte) (greeting, error) {
+	if len(b) != greetingSize || string(b[:4]) != greetingMagic {
+		return greeting{}, errBadGreeting
+	}
+	return greeting{greetingFlags(binary.BigEndian.Uint32(b[4:])), instance(b[8:])}, nil
+}
+
 // canPair reports whether a connection may run from src to dst.
 func canPair(src, dst netip.Addr) bool {
 	return src.Is4() == dst.Is4() && !src.IsUnspecified() && !dst.IsUnspecified() &&
@@ -101,6 +152,9 @@ func (v version) appendListenName(b []byte, addr netip.AddrPort, zone uint32) []
 
 // advertName extends a listening socket's name to that of its advert.
 func advertName(listenName []byte) []byte { return append(listenName, '?') }
+
+// proofName extends a listening socket's name to that of its proof socket.
+func proofName(listenName []byte) []byte { return append(listenName, '!') }
 
 // appendDialName appends the abstract name that reserves the pair of addresses.
 // It is the same in every version, since a listener's clients share the ports.

@@ -32,12 +32,22 @@ func TestGoldenHello(t *testing.T) {
 	require.Equal(t, b, got.encode(), "version 2 differs only in its number")
 }
 
+var goldenGreeting = greeting{proofRequired | portShared, instance{0: 0xab, 15: 0xcd}}
+
+func TestGoldenGreeting(t *testing.T) {
+	b := goldenGreeting.encode()
+	require.Equal(t, "53445047"+"00000003"+"ab0000000000000000000000000000cd", hex.EncodeToString(b[:]))
+	require.EqualValues(t, 1, proofRequired)
+}
+
 func TestGoldenNames(t *testing.T) {
 	require.Equal(t, "\x00sdpnet/1/127.0.0.2:8080", string(version1.appendListenName(nil, goldenHello.dst, 0)))
 	require.Equal(t, "\x00sdpnet/1/[fe80::1]:80%3", string(version1.appendListenName(nil, netip.MustParseAddrPort("[fe80::1]:80"), 3)))
 	require.Equal(t, "\x00sdpnet/1/127.0.0.1:61000>127.0.0.2:8080", string(goldenHello.appendDialName(nil)))
 	require.Equal(t, "\x00sdpnet/1/127.0.0.2:8080?", string(advertName(version1.appendListenName(nil, goldenHello.dst, 0))))
 	require.Equal(t, "\x00sdpnet/2/127.0.0.2:8080", string(version2.appendListenName(nil, goldenHello.dst, 0)))
+	require.Equal(t, "\x00sdpnet/2/127.0.0.2:8080!", string(proofName(version2.appendListenName(nil, goldenHello.dst, 0))))
+	require.Equal(t, "\x00sdpnet/2/#ab0000000000000000000000000000cd", string(goldenGreeting.instance.listenName()))
 	longest := netip.MustParseAddrPort("[1111:2222:3333:4444:5555:6666:7777:8888]:65535")
 	require.LessOrEqual(t, len(hello{src: longest, dst: longest}.appendDialName(nil)), maxName)
 }
@@ -112,6 +122,23 @@ func FuzzHello(f *testing.F) {
 		require.Equal(t, b[8:52], again[8:52])
 		require.Equal(t, h.src.Addr().BitLen(), h.dst.Addr().BitLen())
 		require.GreaterOrEqual(t, h.src.Port(), uint16(firstUnprivilegedPort))
+	})
+}
+
+func FuzzGreeting(f *testing.F) {
+	golden := goldenGreeting.encode()
+	f.Add(golden[:])
+	f.Add(golden[:10])
+	f.Add(make([]byte, greetingSize))
+	f.Fuzz(func(t *testing.T, b []byte) {
+		g, err := parseGreeting(b)
+		if err != nil {
+			require.ErrorIs(t, err, errBadGreeting)
+			return
+		}
+		again := g.encode()
+		require.Equal(t, b, again[:])
+		require.Regexp(t, "^\x00sdpnet/2/#[0-9a-f]{32}$", string(g.instance.listenName()))
 	})
 }
 

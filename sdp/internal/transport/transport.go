@@ -77,6 +77,9 @@ type ListenConfig struct {
 	Addr netip.AddrPort
 	// V6Only keeps a listener on the IPv6 wildcard from serving IPv4.
 	V6Only bool
+	// SharedPort says that other listeners may share the TCP port, so that one dial's proof
+	// says nothing about the next.
+	SharedPort bool
 	// Backlog is how many connections may wait for Accept. 0 means as many as for TCP.
 	Backlog int
 	// Limit is MaxConns. The driver calls Acquire for each connection, at any time before

@@ -1,0 +1,214 @@
+package shm
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"net/netip"
+	"os"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/settings"
+	"github.com/sdpnet/sdpnet/sdp/internal/spare"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
+)
+
+const (
+	// maxProofs bounds the goroutines and descriptors that diallers can hold. Further ones wait
+	// in the kernel's backlog.
+	maxProofs = 256
+	// A proof, with any wait for room in the queue, may take proofTimeouts times as long as a hello.
+	proofTimeouts = 6
+)
+
+// A prover serves a listener's proof sockets. It has goroutines of its own, since TCP too
+// answers a dial whether or not the program is in Accept.
+type prover struct {
+	listener *listener
+	verify   transport.VerifyFunc
+	greeting greeting
+	backlog  int
+
+	sockets []proofSocket
+	slots   chan struct{} // has a value for each proof under way
+	cancel  context.CancelFunc
+	running sync.WaitGroup
+}
+
+type proofSocket struct {
+	fd   int
+	file *os.File // owns fd
+	raw  syscall.RawConn
+}
+
+func newProver(l *listener, config transport.ListenConfig, backlog int) *prover {
+	p := &prover{listener: l, verify: config.Prove, backlog: backlog, slots: make(chan struct{}, maxProofs), cancel: func() {}}
+	if config.Verify == settings.VerifyRequire {
+		p.greeting.flags |= proofRequired
+	}
+	if config.SharedPort {
+		p.greeting.flags |= portShared
+	}
+	_, _ = rand.Read(p.greeting.instance[:]) // It never fails.
+	return p
+}
+
+// required reports whether each connection needs a proof of its own. p may be nil.
+func (p *prover) required() bool { return p != nil && p.greeting.flags&proofRequired != 0 }
+
+// open listens on the proof socket that goes with a version 2 name.
+func (p *prover) open(listenName []byte) error {
+	fd, err := newSocket()
+	if err != nil {
+		return err
+	}
+	s := namedSocket{fd, proofName(slices.Clone(listenName))}
+	if err = s.bind(); err == nil {
+		err = s.listen(maxBacklog)
+	}
+	if err != nil {
+		closeSocket(fd)
+		return err
+	}
+	file, raw, err := register(fd)
+	if err == nil {
+		p.sockets = append(p.sockets, proofSocket{fd, file, raw})
+	}
+	return err
+}
+
+// start must be called once the listener has all its sockets.
+func (p *prover) start() {
+	var ctx context.Context
+	ctx, p.cancel = context.WithCancel(context.Background())
+	for _, s := range p.sockets {
+		p.running.Go(func() { p.acceptAll(ctx, s) })
+	}
+}
+
+// stop ends the proofs, and waits for their goroutines. p may be nil.
+func (p *prover) stop() {
+	if p == nil {
+		return
+	}
+	p.cancel()
+	for _, s := range p.sockets {
+		_ = s.file.SetReadDeadline(time.Unix(1, 0))
+	}
+	p.running.Wait()
+}
+
+// close frees the names, after stop. p may be nil.
+func (p *prover) close() {
+	if p == nil {
+		return
+	}
+	for _, s := range p.sockets {
+		if resetBacklog(s.fd) {
+			_ = s.file.Close()
+		} else {
+			closer.add(s.file.Close)
+		}
+	}
+}
+
+func (p *prover) acceptAll(ctx context.Context, s proofSocket) {
+	for ctx.Err() == nil {
+		var fd int
+		var err error
+		if s.raw.Read(func(uintptr) bool {
+			err = spare.Retry(func() (err error) {
+				fd, _, err = unix.Accept4(s.fd, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
+				return err
+			})
+			return !errors.Is(err, unix.EAGAIN)
+		}) != nil {
+			return
+		}
+		if err != nil {
+			sleep(ctx, shortageRetry) // No event announces the end of a shortage.
+			continue
+		}
+		p.slots <- struct{}{} // Every proof ends when the context does.
+		p.running.Go(func() {
+			defer func() { <-p.slots }()
+			p.serve(ctx, fd)
+		})
+	}
+}
+
+// serve does one proof, and takes the socket over.
+func (p *prover) serve(ctx context.Context, fd int) {
+	ch, err := newChannel(fd)
+	if err != nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, proofTimeouts*p.listener.timeout)
+	defer cancel()
+	request, err := p.greet(ctx, ch)
+	if err == nil {
+		_, err = p.verify(ctx, ch, nil)
+	}
+	if err != nil || !p.required() {
+		ch.close()
+		return
+	}
+	// The connection goes on over this very socket, so no other can use its proof.
+	if fd, err = ch.detach(); err != nil {
+		return
+	}
+	for delay := firstRetry; !p.listener.admit(fd, request, min(p.backlog, maxPending)); delay = min(2*delay, longestRetry) {
+		if sleep(ctx, delay); ctx.Err() != nil || hungUp(fd) {
+			closeSafely(fd, nil)
+			return
+		}
+	}
+}
+
+// greet checks the dialler's request, and answers it.
+func (p *prover) greet(ctx context.Context, ch *channel) (hello, error) {
+	ctx, cancel := context.WithTimeout(ctx, p.listener.timeout)
+	defer cancel()
+	var b [helloSize]byte
+	if err := ch.Receive(ctx, b[:]); err != nil {
+		return hello{}, err
+	}
+	h, err := parseHello(b[:])
+	if err == nil {
+		err = spare.Retry(func() error { return p.listener.checkAddresses(h) })
+	}
+	if err != nil {
+		return hello{}, err
+	}
+	ch.local, ch.remote = withZone(ch.fd, h.dst, h.zone), withZone(ch.fd, netip.AddrPortFrom(h.src.Addr(), 0), h.zone)
+	answer := p.greeting.encode()
+	return h, ch.Send(ctx, answer[:])
+}
+
+// admit makes a client that has done the proof for request pending, and tells it to send its
+// hello. It reports false if there is no room, and otherwise takes the socket over.
+func (l *listener) admit(fd int, request hello, room int) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	// Nothing else drops a stalled client while the program is not in Accept.
+	for i, now := 0, time.Now(); i < len(l.pending) && now.After(l.pending[i].expires); i++ {
+		if !l.pending[i].spoke && l.dropIfSilent(i) {
+			break
+		}
+		l.pending[i].spoke = true
+	}
+	if l.closed.Load() || len(l.pending) >= room || l.addToEpoll(fd) != nil {
+		return false
+	}
+	if sendDoorbell(fd) != 0 {
+		shutdown(fd) // Accept drops it, and the dialler falls back.
+	}
+	l.pending = append(l.pending, client{fd: fd, expires: time.Now().Add(l.timeout), proved: &request})
+	l.prepareToWait()
+	return true
+}
