@@ -173,7 +173,7 @@ func TestABlockedWriterLearnsOfALinkFailureWithoutKeepAlive(t *testing.T) {
 	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
 	c, _ := fx.pair(t)
 	require.NoError(t, c.SetKeepAlive(false))
-	fill(t, c, make([]byte, 1<<20), 256<<10)
+	fill(t, c, make([]byte, capacity+1), capacity)
 	fx.server.fake.LinkDown()
 	defer fx.server.fake.LinkUp()
 	require.NoError(t, c.SetWriteDeadline(time.Now().Add(testkit.Timeout)))

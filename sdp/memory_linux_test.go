@@ -37,23 +37,27 @@ func fill(t *testing.T, c net.Conn, data []byte, want int) {
 	require.Zero(t, n)
 }
 
+// capacity is how far an rdma writer gets ahead of its reader.
+const capacity = 4 << 20
+
 func TestAStalledReaderPinsNothingExtra(t *testing.T) {
-	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
+	fx := fakeSetup{device: ordinary, configure: tickEvery(20 * time.Millisecond)}.fixture(t, RDMA)
 	c, s := fx.pair(t)
-	data := testkit.Pattern(1, 2<<20)
-	fill(t, c, data, 256<<10)
-	assert.EqualValues(t, baseSlab, fx.server.pinned())
+	data := testkit.Pattern(1, 6<<20)
+	shrunk := func() bool { return fx.server.pinned() == baseSlab }
+	fill(t, c, data, capacity)
+	testkit.Eventually(t, "the receives to shrink", shrunk)
 	assert.Positive(t, c.Stats().CreditStalls)
 
-	require.NoError(t, s.SetReadBuffer(1<<20))
+	require.NoError(t, s.SetReadBuffer(5<<20))
 	require.NoError(t, c.SetWriteDeadline(time.Time{}))
-	fill(t, c, data[256<<10:], 768<<10)
-	assert.EqualValues(t, baseSlab, fx.server.pinned())
+	fill(t, c, data[capacity:], 1<<20)
+	testkit.Eventually(t, "the receives to shrink again", shrunk)
 
 	require.NoError(t, c.Close())
 	got, err := io.ReadAll(s)
 	require.NoError(t, err)
-	require.Equal(t, data[:1<<20], got)
+	require.Equal(t, data[:5<<20], got)
 }
 
 func TestNewConnectionsCallMemoryBack(t *testing.T) {
@@ -126,7 +130,7 @@ func TestASlowReaderDoesNotHoldUpTheOtherDirection(t *testing.T) {
 func TestRsocketKeepsWithinTheAccount(t *testing.T) {
 	t.Parallel()
 	each := int64(192<<10 + os.Getpagesize())
-	a := faketest.ConfinedAccount(t, 2*3*each)
+	a := faketest.ConfinedAccount(t, 3*each*3/2)
 	fx := fakeSetup{device: ordinary}.fixture(t, Rsocket)
 	fx.server.useRDMA(fx.server.fake, cm.Config{MaxPinned: 1 << 30, MemoryTick: 20 * time.Millisecond, Account: a})
 	ln := fx.allowing(Rsocket, TCP).listen(t)

@@ -131,8 +131,9 @@ func (c *Conn) SetLinger(sec int) error {
 }
 
 // SetReadBuffer limits how many bytes may arrive unread. Over rdma the limit is
-// bytes, and over shared memory it is as [Conn.SetWriteBuffer] says. Room that the
-// peer has been granted already is not taken back. An rsocket's buffer is fixed.
+// bytes, in place of 4 MiB, and over shared memory it is as [Conn.SetWriteBuffer] says.
+// Room that the peer has been granted already is not taken back. An rsocket's buffer
+// is fixed.
 func (c *Conn) SetReadBuffer(bytes int) error {
 	return c.set(func(o *options) { o.readBuffer = max(bytes, 1) })
 }

@@ -2,6 +2,7 @@ package faults
 
 import (
 	"errors"
+	"maps"
 	"os"
 	"testing"
 	"time"
@@ -15,7 +16,7 @@ import (
 
 const (
 	// With Linux's defaults, TCP accepts about usualCapacity bytes that nobody reads.
-	// Shared memory must match a host that is tuned for more, up to fullCapacity.
+	// The fast transports must match a host that is tuned for more, up to fullCapacity.
 	usualCapacity = 3_900_000
 	fullCapacity  = 4<<20 - 32<<10
 )
@@ -46,7 +47,11 @@ func TestWriterGetsAsFarAheadAsWithTCP(t *testing.T) {
 			return p.connectAs("dialler", local(tr)), func() {}
 		},
 	}
-	on(t, func(t *testing.T, tr sdp.Transport) {
+	onFast(t, func(t *testing.T, tr sdp.Transport) {
+		peers := maps.Clone(peers)
+		if tr == sdp.RDMA {
+			delete(peers, "stopped") // credit comes from the peer's library
+		}
 		together(t, peers, func(t *testing.T, connect func(*process, sdp.Transport) (*agent.Flow, func())) {
 			if !isolate(t) {
 				return
@@ -67,12 +72,12 @@ func TestWriterGetsAsFarAheadAsWithTCP(t *testing.T) {
 				p.Kill()
 			}
 		})
-	}, sdp.SharedMemory)
+	})
 }
 
 func TestWriteEverythingBeforeReading(t *testing.T) {
 	t.Parallel()
-	on(t, func(t *testing.T, tr sdp.Transport) {
+	onAll(t, func(t *testing.T, tr sdp.Transport) {
 		if !isolate(t) {
 			return
 		}
@@ -82,7 +87,26 @@ func TestWriteEverythingBeforeReading(t *testing.T) {
 			require.NoError(t, sendIn(f, c.size, c.total, testkit.Timeout), "after %d of %d bytes", f.Sent(), c.total)
 			require.NoError(t, errors.Join(f.Receive(c.total), f.Close()))
 		}
-	}, sdp.TCP, sdp.SharedMemory)
+	})
+}
+
+func TestAReleasedWriterGetsAsFarAhead(t *testing.T) {
+	t.Parallel()
+	on(t, func(t *testing.T, tr sdp.Transport) {
+		if !isolate(t) {
+			return
+		}
+		for _, r := range releases {
+			p := spawn(t, r.peer)
+			f := p.connect(tr)
+			sent := p.fill()
+			for sent < fullCapacity {
+				sent = p.fill() // which gives up at a pause, once it has sent anything
+			}
+			require.LessOrEqual(t, sent, int64(4<<20))
+			require.NoError(t, f.Receive(sent))
+		}
+	}, sdp.RDMA)
 }
 
 func TestBufferSizesBoundCapacity(t *testing.T) {

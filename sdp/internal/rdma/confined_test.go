@@ -20,16 +20,24 @@ const ownWindow = 8 << 10
 
 // confinedFixture has a confined server, whose account must be empty in the end.
 func confinedFixture(t *testing.T, want settings.Transport, limit int64) (*fixture, *faketest.Account) {
-	a := faketest.ConfinedAccount(t, limit)
+	return accountFixture(t, want, faketest.ConfinedAccount(t, limit))
+}
+
+// accountFixture has a server that draws on a, and whose memory ticks quickly.
+func accountFixture(t *testing.T, want settings.Transport, a *faketest.Account) (*fixture, *faketest.Account) {
 	fx := fakeSetup{device: ordinary}.fixture(t, want)
-	confine := func(c *cm.Config) { c.MemoryTick, c.Account = 20*time.Millisecond, a }
-	fx.server = fakeSetup{device: ordinary, configure: confine}.node(t, fx.network, clientAddr.Next())
+	configure := func(c *cm.Config) { c.MemoryTick, c.Account = 20*time.Millisecond, a }
+	fx.server = fakeSetup{device: ordinary, configure: configure}.node(t, fx.network, clientAddr.Next())
 	return fx, a
 }
 
 func TestStalledReadersKeepWithinTheAccount(t *testing.T) {
-	const conns, limit = 100, 2 << 20
-	fx, a := confinedFixture(t, RDMA, limit)
+	eachAccount(t, 2<<20, stallReaders)
+}
+
+func stallReaders(t *testing.T, fx *fixture, a *faketest.Account) {
+	const conns = 100
+	portion := a.Limit() * 2 / 3
 	ln, data := fx.listen(t), testkit.Pattern(3, 300<<10)
 	var clients, servers []*conn
 	var writers sync.WaitGroup
@@ -47,10 +55,14 @@ func TestStalledReadersKeepWithinTheAccount(t *testing.T) {
 		}
 		return n
 	}
-	testkit.Eventually(t, "the writers to stall", func() bool { return written() > conns*ownWindow+limit/2-ownWindow })
+	// A writer that finishes leaves unused the room that it was granted for speed.
+	testkit.Eventually(t, "the writers to stall", func() bool {
+		return a.Taken() > portion-ownWindow && written() > conns*ownWindow+portion-a.Limit()/4
+	})
 	time.Sleep(50 * time.Millisecond)
+	testkit.Eventually(t, "the receives to shrink", func() bool { return fx.server.pinned() == (conns+7)/8*baseSlab })
 	assert.LessOrEqual(t, written(), conns*ownWindow+a.Taken())
-	assert.LessOrEqual(t, a.Taken(), int64(limit/2))
+	assert.LessOrEqual(t, a.Taken(), portion)
 
 	c, s := fx.connect(t, ln, RDMA)
 	transfer(t, c, s, 1<<20)
@@ -67,18 +79,19 @@ func TestStalledReadersKeepWithinTheAccount(t *testing.T) {
 func TestUnreadBytesAreChargedOnlyUntilTheyAreRead(t *testing.T) {
 	fx, a := confinedFixture(t, RDMA, 0)
 	c, s := fx.pair(t)
-	data := testkit.Pattern(4, 300<<10)
+	data := testkit.Pattern(4, capacity+1)
 	fill(t, c, data, ownWindow)
 
 	a.SetLimit(6 << 20)
-	fill(t, c, data[ownWindow:], 256<<10-ownWindow)
-	assert.EqualValues(t, 256<<10-ownWindow, a.Taken())
+	fill(t, c, data[ownWindow:], capacity-ownWindow)
+	charged := func() bool { return a.Taken() == capacity-ownWindow }
+	testkit.Eventually(t, "only the unread bytes to be charged", charged)
 
 	// They still count when the connection is down.
 	c.close()
 	fx.server.awaitNoQPs(t)
-	assert.EqualValues(t, 256<<10-ownWindow, a.Taken())
-	assert.Equal(t, data[:256<<10], must[[]byte](t)(io.ReadAll(s)))
+	testkit.Eventually(t, "the charge to stay", charged)
+	assert.Equal(t, data[:capacity], must[[]byte](t)(io.ReadAll(s)))
 	assert.Zero(t, a.Taken())
 }
 
@@ -104,7 +117,7 @@ func TestIdleConnectionsLeaveRoomForUnreadBytes(t *testing.T) {
 	assert.Positive(t, a.Taken(), "busy connections got no larger window")
 	assert.LessOrEqual(t, a.Taken(), int64(limit/4))
 	c, _ := fx.connect(t, ln, RDMA)
-	fill(t, c, testkit.Pattern(5, 300<<10), 256<<10)
+	must[int](t)(c.Write(make([]byte, limit*2/3-limit/4)))
 }
 
 func TestAnEmptyAccountOnlySlowsAConnection(t *testing.T) {

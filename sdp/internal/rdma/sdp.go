@@ -28,15 +28,15 @@ type sdpConn struct {
 	small   [baseRecvs + baseSends]buffer // the parts of base
 	holding bool                          // the memory manager calls Shrink
 
-	window window // used only if the process is confined
+	window window
 	in     inbox
 	out    outbox
 }
 
 func (c *sdpConn) Open(ctx context.Context, ep *endpoint.Endpoint) (params verbs.ConnParams, err error) {
 	c.ep, c.mem, c.m = ep, ep.Memory(), sdpwire.NewMachine(&sdpwire.Standard)
+	c.m.SetWindow(ownWindow)
 	if c.mem.Confined() {
-		c.m.SetWindowLimit(ownWindow)
 		c.in.overflow.Small = true
 	}
 	if err := c.mem.Reclaim(ctx, c.takeBase); err != nil {
@@ -80,7 +80,7 @@ func (c *sdpConn) Complete(done *verbs.Completion) error {
 }
 
 func (c *sdpConn) Advance() error {
-	if c.mem.Confined() && !c.closed {
+	if !c.closed {
 		c.fitWindow()
 	}
 	low := c.m.PeerLowOnCredit()
@@ -118,6 +118,7 @@ func (c *sdpConn) Close(reset bool) {
 		c.end(sdpwire.KindDisConn)
 	}
 	c.closed = true
+	c.mem.LowerCharge(0)
 	for c.in.segments.len() > 0 {
 		c.recycle(c.in.segments.pop().buf)
 	}

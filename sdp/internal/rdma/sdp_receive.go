@@ -111,7 +111,10 @@ func (c *sdpConn) spill() {
 
 func (c *sdpConn) Unread() int { return c.m.Unread() }
 
-func (c *sdpConn) SetReadBuffer(n int) { c.m.SetReadBuffer(max(n, minReadBuffer)) }
+func (c *sdpConn) SetReadBuffer(n int) {
+	c.m.SetReadBuffer(max(n, minReadBuffer))
+	c.window.free = !c.mem.Confined()
+}
 
 func (c *sdpConn) Next() []byte {
 	switch {
@@ -157,10 +160,21 @@ func (c *sdpConn) Consume(n int) {
 	c.m.Consumed(n)
 	if c.ep.Err() != nil {
 		c.mem.LowerCharge(int64(c.m.Unread())) // nothing more can arrive
-	} else if c.m.NeedsLargeRecvs() {
-		c.setHolding(true)
-		c.limitRecvClass()
+		return
 	}
+	if c.window.arrived >= freeAfter {
+		c.window.free = !c.mem.Confined()
+	}
+	if c.m.NeedsLargeRecvs() {
+		c.holdLargeRecvs()
+	}
+}
+
+// holdLargeRecvs keeps receives that have grown within the connection's allowance, and
+// asks for the ticks that will shrink them.
+func (c *sdpConn) holdLargeRecvs() {
+	c.setHolding(true)
+	c.limitRecvClass()
 }
 
 func (c *sdpConn) Idle() error {

@@ -1,20 +1,37 @@
 package rdma
 
-import "github.com/sdpnet/sdpnet/sdp/internal/rdma/mem"
+import (
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/mem"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
+)
 
 // A window is a promise to hold that many unread bytes, and can't be taken back.
-// In a confined process, whatever exceeds ownWindow is therefore charged to the
-// account before it is granted. There are two reasons to grant more:
+// Whatever exceeds ownWindow is therefore charged to the account before it is
+// granted. There are two reasons to grant more:
 //
-//   - Unread bytes are piling up. The window then stays just ahead of them, so
-//     that the whole charge comes back once they are read.
+//   - Unread bytes are piling up. The window then stays ahead of them, up to the
+//     machine's capacity, and the charge comes back as they are read.
 //   - The connection is busy, and a small window would slow it down. That charge
 //     comes back only as the peer uses the room, which an idle peer never does.
+//
+// Outside a memory limit, an empty window costs nothing and idle peers must not use up
+// the account. So there a program that keeps up has the usual window free of charge.
 const (
 	ownWindow  = 8 << 10
 	windowStep = ownWindow / 2
 	// busyConns is how many connections can have the largest window for speed.
 	busyConns = 8
+	// freeAfter is how many bytes a connection must carry to get the free window. That
+	// takes an update, which a single short request is spared.
+	freeAfter = ownWindow / 4
+)
+
+// Once growAfter bytes have piled up, the receives grow as if the program were reading,
+// since megabytes take too long in the smallest. They stop at pileClass, which pins a
+// fifth of what the largest does, and shrink again when the writer stalls.
+const (
+	growAfter = 32 << 10
+	pileClass = sdpwire.Class(2)
 )
 
 // A window holds the state of that policy for one connection.
@@ -22,26 +39,63 @@ type window struct {
 	arrived   int64 // bytes since the last tick
 	nextRaise int64 // the value of arrived at which to try for a larger forSpeed
 	forSpeed  int64 // how much is granted beyond ownWindow because the connection is busy
+	free      bool  // the usual window needs no charge while the program keeps up
 	refused   bool  // unread bytes call for more than the account had
 }
 
 // fitWindow limits the window to what can be charged to the account.
 func (c *sdpConn) fitWindow() {
-	w, most := &c.window, max(int64(c.m.FullWindow())-ownWindow, 0)
-	if c.m.NeedsLargeRecvs() && w.arrived >= max(w.nextRaise, ownWindow) {
-		w.nextRaise = 2 * w.arrived
-		wish := min(2*w.arrived, most, c.mem.Portion(mem.Speculative)/busyConns)
-		if wish > w.forSpeed && c.mem.RaiseCharge(wish, mem.Speculative) {
-			w.forSpeed = wish
+	w, unread, usual, spilled := &c.window, c.m.Unread(), c.m.UsualWindow(), c.in.overflow.Len() > 0
+	// With the last quarter of its window unread, the peer may be waiting for more.
+	if w.free && !spilled && unread < usual-usual/4 {
+		w.refused = false
+		c.m.SetWindow(0)
+		if c.mem.Charge() > 0 { // which spares steady traffic the call
+			c.mem.LowerCharge(0)
+		}
+		return
+	}
+	if spilled && unread >= growAfter {
+		if c.m.GrowRecvs(pileClass); c.m.NeedsLargeRecvs() {
+			c.holdLargeRecvs()
 		}
 	}
-	extra := min(max(w.forSpeed, int64(c.m.Unread()/windowStep*windowStep)), most)
-	if w.refused = !c.mem.RaiseCharge(extra, mem.Needed); w.refused {
+	c.raiseForSpeed()
+
+	most := max(int64(c.m.Capacity())-ownWindow, 0)
+	piled := min(int64(unread/windowStep*windowStep), most)
+	extra := max(piled, w.forSpeed)
+	if spilled {
+		extra = piled + w.forSpeed
+	}
+	extra, w.refused = min(extra, most), false
+	if !c.mem.RaiseCharge(extra, mem.Needed) {
+		w.refused = !c.mem.RaiseCharge(piled, mem.Needed)
 		extra = c.mem.Charge()
 		c.setHolding(true) // so that each tick tries again
 	}
-	c.m.SetWindowLimit(ownWindow + int(extra))
+	size := ownWindow + int(extra)
+	if w.free && !w.refused {
+		size = max(size, usual)
+		if usual == c.m.Capacity() {
+			size = 0 // the program has fixed the window, so there are no steps to announce
+		}
+	}
+	c.m.SetWindow(size)
 	c.mem.LowerCharge(max(extra, int64(c.m.Granted())-ownWindow))
+}
+
+// raiseForSpeed tries for more room each time that the traffic in large messages has doubled.
+func (c *sdpConn) raiseForSpeed() {
+	w := &c.window
+	if !c.m.NeedsLargeRecvs() || w.arrived < max(w.nextRaise, ownWindow) {
+		return
+	}
+	w.nextRaise = 2 * w.arrived
+	wish := min(2*w.arrived, int64(c.m.UsualWindow())-ownWindow, c.mem.Portion(mem.Speculative)/busyConns)
+	if wish > w.forSpeed && c.mem.RaiseCharge(wish, mem.Speculative) {
+		w.forSpeed = wish
+	}
 }
 
 // tick lowers the window to what traffic has needed since the last tick.

@@ -3,9 +3,9 @@ package mem
 import "github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 
 // An Account limits the buffer memory that connections have beyond their own
-// minimum, whether it is registered or on the heap. We draw on it only while the
-// process is confined by a memory cgroup or by strict overcommit. Outside tests it
-// is the process's one account, in package limits.
+// minimum, whether it is registered or on the heap. Unread bytes always draw on it,
+// and other buffers only while the process is confined by a memory cgroup or by strict
+// overcommit. Outside tests it is the process's one account, in package limits.
 type Account interface {
 	Confined() bool
 	Limit() int64
@@ -13,20 +13,21 @@ type Account interface {
 	Return(n int64)
 }
 
-// A Portion is a part of the account: its limit divided by this number.
+// A Portion is a part of the account, in twelfths.
 type Portion int64
 
 // Connections can't be made to give back what they have charged, and on the heap the
-// collector may double it. So their charges stop at half of the account, and those
-// that only buy speed stop sooner. Growth buffers may have the other half.
+// collector may double it. So their charges stop at two thirds of the account, which in
+// the smallest is one full connection, and those that only buy speed stop at a quarter.
+// Growth buffers may have up to half, if it is free.
 const (
-	Needed        Portion = 2
-	Speculative   Portion = 4
-	growthPortion Portion = 2
+	Needed        Portion = 8
+	Speculative   Portion = 3
+	growthPortion Portion = 6
 )
 
 // Portion returns the present size of p.
-func (m *Manager) Portion(p Portion) int64 { return m.account.Limit() / int64(p) }
+func (m *Manager) Portion(p Portion) int64 { return m.account.Limit() * int64(p) / 12 }
 
 // A Client is one connection's use of a manager. The connection serialises the calls
 // that concern its charge.
@@ -42,7 +43,7 @@ func (m *Manager) NewClient(pd provider.PD) Client {
 	return Client{Manager: m, pd: pd, confined: m.account.Confined()}
 }
 
-// Confined reports whether the connection must charge its memory to the account.
+// Confined reports whether the connection must charge even memory that holds no bytes to the account.
 // The answer is fixed for the connection's life.
 func (c *Client) Confined() bool { return c.confined }
 

@@ -44,10 +44,10 @@ func TestAllChargesTogetherStopAtTheirPortion(t *testing.T) {
 	require.True(t, a.RaiseCharge(200, Speculative))
 	require.False(t, b.RaiseCharge(51, Speculative))
 	require.True(t, b.RaiseCharge(50, Speculative))
-	require.False(t, b.RaiseCharge(301, Needed))
+	require.False(t, b.RaiseCharge(467, Needed))
 	assert.EqualValues(t, 50, b.Charge(), "a refusal changes nothing")
-	require.True(t, b.RaiseCharge(300, Needed))
-	assert.EqualValues(t, 500, account.Taken())
+	require.True(t, b.RaiseCharge(466, Needed))
+	assert.EqualValues(t, 666, account.Taken())
 
 	assert.True(t, b.RaiseCharge(300, Needed))
 	assert.False(t, b.RaiseCharge(300, Speculative), "what was needed must not be kept for speed")

@@ -1,6 +1,6 @@
 // Package mem shares two kinds of memory among a process's RDMA connections: the
-// budget for registered memory, and the account that limits buffers when the
-// process is confined by a memory cgroup or by strict overcommit.
+// budget for registered memory, and the account that limits unread bytes, and all
+// buffers when the process is confined by a memory cgroup or by strict overcommit.
 //
 // Every connection gets the little that it needs to make progress. Busy ones
 // grow beyond that, up to an even allowance, and shrink again when they fall idle

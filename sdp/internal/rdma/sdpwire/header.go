@@ -11,8 +11,11 @@ import (
 // HeaderLen is the size of SDP's base header and our extension together.
 const HeaderLen = 32
 
-// MaxBufs is the most receives that a header can describe, since Sizes has two bits
-// for each.
+// MaxBufs is the most receives that we grant or can be granted, and so the most messages
+// that are unacknowledged. Sizes has two bits for each.
+//
+// A peer may say in bytes 22 and 23 of its hello that it can be granted more. We have
+// no more to grant, and so ignore them. Ours are 0, which stands for MaxBufs.
 const MaxBufs = 32
 
 // MaxWindow is the largest receive window. It is well under 2^31, so that stream

@@ -7,8 +7,10 @@ type Geometry struct {
 	// format fixes it.
 	Payload [Classes]int
 	// Depth is how many receives are kept posted, and Window how many unread bytes
-	// are allowed, while the machine posts receives of that class.
+	// are usually allowed, while the machine posts receives of that class.
 	Depth, Window [Classes]int
+	// Capacity is how far the owner may raise the window when unread bytes pile up.
+	Capacity int
 	// Slots is the depth of the send queue.
 	Slots int
 	// SignalEvery is the longest run of sends that asks for no completion. Only a
@@ -27,6 +29,7 @@ var Standard = Geometry{
 	Payload:         [Classes]int{480, 4<<10 + 32, 16<<10 + 32, 64<<10 + 32},
 	Depth:           [Classes]int{12, 16, 16, 20},
 	Window:          [Classes]int{256 << 10, 256 << 10, 512 << 10, 2 << 20},
+	Capacity:        4 << 20,
 	Slots:           16,
 	SignalEvery:     6,
 	CoalesceSlots:   4,

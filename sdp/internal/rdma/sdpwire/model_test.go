@@ -113,6 +113,9 @@ func (w *model) postDue(i int) error {
 		if i == 1 && !e.gotFirst {
 			return errors.New("the acceptor sent first")
 		}
+		if unacked := ahead(p.Header.Seq, e.m.acked); unacked > MaxBufs || p.Header.Bufs > MaxBufs {
+			return fmt.Errorf("%d messages are unacknowledged, and %d receives granted", unacked, p.Header.Bufs)
+		}
 		if err := w.post(i, packet{h: p.Header, offset: e.sent, id: p.ID, signal: p.Signal}); err != nil {
 			return err
 		}
@@ -171,7 +174,7 @@ func (w *model) pollReceive(i int) error {
 		e.got += n
 		e.occupied++
 	}
-	if e.m.Unread() != e.got-e.read || e.m.Unread() > max(e.m.g.Window[Classes-1], e.m.readBuffer) {
+	if e.m.Unread() != e.got-e.read || e.m.Unread() > e.m.g.Capacity {
 		return fmt.Errorf("%d bytes are unread", e.m.Unread())
 	}
 	if e.m.PeerEnded() && e.got != w.ends[1-i].written {

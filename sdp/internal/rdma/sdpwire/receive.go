@@ -8,20 +8,21 @@ type receiver struct {
 	received    uint32 // stream offset up to which bytes have arrived
 	consumed    uint32 // stream offset up to which the program has read
 	readBuffer  int    // the window that the program chose, or 0
-	windowLimit int    // the largest window that memory allows, or 0
+	ownerWindow int    // the window that the owner chose, or 0
 	peerEnded   bool
 	peerAborted bool
 
 	// These are what our last header told the peer.
 	advertisedLimit  uint32
 	advertisedWindow uint32
+	advertisedFull   bool // the owner had raised the window to Capacity
 	advertisedKeep   Class
 	ackDue           bool // a message must be sent even if it grants nothing new
 
 	recvClass    Class // the class of the receives that we post
 	maxRecvClass Class // the largest class that memory allows
 	peerWant     Class // the largest class that the peer has asked for since Tick
-	neededClass  Class // what peerWant was when the program last read
+	neededClass  Class // what peerWant was at the last GrowRecvs
 }
 
 // RecvsToPost returns how many more receives should be posted.
@@ -55,11 +56,15 @@ func (m *Machine) PeerEnded() bool { return m.peerEnded }
 // PeerAborted reports whether the peer has reset the connection.
 func (m *Machine) PeerAborted() bool { return m.peerAborted }
 
-// Consumed records that the program read n bytes. Nothing else raises the receive
-// class, so a stalled reader pins no extra memory.
+// Consumed records that the program read n bytes, and lets the receives grow.
 func (m *Machine) Consumed(n int) {
 	m.consumed += uint32(n)
-	m.neededClass = max(m.neededClass, m.peerWant)
+	m.GrowRecvs(Classes - 1)
+}
+
+// GrowRecvs raises the receive class to what the peer has asked for, but not above most.
+func (m *Machine) GrowRecvs(most Class) {
+	m.neededClass = max(m.neededClass, min(m.peerWant, most))
 	m.recvClass = max(m.recvClass, min(m.neededClass, m.maxRecvClass))
 }
 
@@ -79,11 +84,16 @@ func (m *Machine) SetMaxRecvClass(c Class) { m.maxRecvClass, m.recvClass = c, mi
 
 // SetReadBuffer fixes the window at n bytes. If n is 0, the window follows the receive
 // class. A window that was already advertised is never taken back.
-func (m *Machine) SetReadBuffer(n int) { m.readBuffer = min(n, MaxWindow) }
+func (m *Machine) SetReadBuffer(n int) {
+	was := m.Capacity()
+	m.readBuffer = min(n, MaxWindow)
+	// A peer that is out of room must hear of more, however little it is.
+	m.ackDue = m.ackDue || m.Capacity() > was && m.advertisedWindow == m.received
+}
 
-// SetWindowLimit limits the window to n bytes, or removes the limit if n is 0. A
+// SetWindow makes the window n bytes, but at most Capacity, or UsualWindow if n is 0. A
 // window that was already advertised is never taken back.
-func (m *Machine) SetWindowLimit(n int) { m.windowLimit = n }
+func (m *Machine) SetWindow(n int) { m.ownerWindow = n }
 
 // Granted returns how many unread bytes there can be with no further grant.
 func (m *Machine) Granted() int {
@@ -94,14 +104,24 @@ func (m *Machine) Granted() int {
 }
 
 func (m *Machine) windowSize() int {
-	if m.windowLimit > 0 {
-		return min(m.FullWindow(), m.windowLimit)
+	if m.ownerWindow > 0 {
+		return min(m.Capacity(), m.ownerWindow)
 	}
-	return m.FullWindow()
+	return m.UsualWindow()
 }
 
-// FullWindow returns the size that the window would have without SetWindowLimit.
-func (m *Machine) FullWindow() int {
+// Capacity returns the largest window that SetWindow can give.
+func (m *Machine) Capacity() int {
+	if m.readBuffer > 0 {
+		return m.readBuffer
+	}
+	return m.g.Capacity
+}
+
+func (m *Machine) atCapacity() bool { return m.ownerWindow >= m.Capacity() }
+
+// UsualWindow returns the size that the window would have without SetWindow.
+func (m *Machine) UsualWindow() int {
 	if m.readBuffer > 0 {
 		return m.readBuffer
 	}
@@ -129,10 +149,11 @@ func (m *Machine) updateDue() bool {
 		return true
 	case m.advertisedKeep > m.recvClass && anyAbove(m.postedSizes, m.recvClass):
 		return true
-	case m.windowLimit > 0 && m.advertisedWindow == m.received && !m.peerEnded && m.windowIncrement() >= m.g.Payload[0]:
-		// A limit rises in steps that are too small for the rule below, so send
-		// each one as soon as the peer has used up its window.
-		return true
+	case m.ownerWindow > 0 && m.advertisedWindow == m.received && !m.peerEnded && m.windowIncrement() >= m.g.Payload[0]:
+		// The owner moves its window in steps that are too small for the rule below, so
+		// send each one as soon as the peer has used up its room. While the window stays
+		// at its capacity, small reads share an update again.
+		return !m.advertisedFull || !m.atCapacity() || m.windowIncrement() >= m.windowSize()/32
 	}
 	return !m.peerEnded && m.windowIncrement() >= (m.windowSize()+3)/4
 }
@@ -141,6 +162,7 @@ func (m *Machine) updateDue() bool {
 func (m *Machine) grant(h *Header) {
 	m.advertisedWindow += uint32(max(m.windowIncrement(), 0))
 	m.advertisedLimit, m.advertisedKeep, m.ackDue = m.peerSeq+uint32(m.posted), m.recvClass, false
+	m.advertisedFull = m.atCapacity()
 	h.Bufs, h.Ack, h.Sizes = uint16(m.posted), m.peerSeq, m.postedSizes
 	h.Window, h.Keep = m.advertisedWindow, m.recvClass
 }

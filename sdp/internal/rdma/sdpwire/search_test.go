@@ -12,6 +12,7 @@ var tiny = Geometry{
 	Payload:         [Classes]int{1, 2, 2, 2},
 	Depth:           [Classes]int{minBufs, minBufs + 1, minBufs + 1, minBufs + 1},
 	Window:          [Classes]int{3, 4, 4, 4},
+	Capacity:        5,
 	Slots:           4,
 	SignalEvery:     2,
 	CoalesceSlots:   2,

@@ -36,12 +36,14 @@ func randomStep(w *model, r *rand.Rand, scale int) error {
 		return w.probe(i)
 	case n < 195 && e.m.Buffered() == 0:
 		e.m.Reserve(min(size, e.m.Available()))
+	case n == 195:
+		e.m.GrowRecvs(Class(r.IntN(Classes)))
 	case n == 196:
 		e.m.Tick()
 	case n == 197:
 		e.m.SetMaxRecvClass(Class(r.IntN(Classes)))
 	case n == 199:
-		e.m.SetWindowLimit(r.IntN(2) * (1 + r.IntN(e.m.g.Window[0])))
+		e.m.SetWindow(r.IntN(2) * (1 + r.IntN([]int{e.m.g.Window[0], 2 * e.m.g.Capacity}[r.IntN(2)])))
 	case n == 198:
 		e.m.SetReadBuffer(r.IntN(2) * (1 + r.IntN(e.m.g.Window[0])))
 	}
@@ -204,6 +206,33 @@ func TestReceivesFollowTraffic(t *testing.T) {
 	m.Tick()
 	quiesce(t, w)
 	require.Zero(t, m.postedSizes, "an idle reader kept large receives")
+}
+
+func TestUpdatesFromAFullWindow(t *testing.T) {
+	w := idleModel(t)
+	writer, m := &w.ends[0], &w.ends[1].m
+	fill := func() {
+		for quiesce(t, w); writer.m.Available() > 0; quiesce(t, w) {
+			require.NoError(t, w.write(0, 1<<20))
+		}
+	}
+	m.SetMaxRecvClass(0) // deeper receives would call for an update of their own
+	m.SetWindow(Standard.Capacity - 1000)
+	fill()
+	m.SetWindow(2 * Standard.Capacity)
+	fill()
+	require.Equal(t, Standard.Capacity, m.Unread(), "the last small step was not announced")
+
+	before := m.seq
+	for range 100 {
+		require.NoError(t, w.readBytes(1, 1000))
+		fill()
+	}
+	require.Equal(t, before, m.seq, "small reads should share an update")
+
+	m.SetWindow(m.Unread() + 1000)
+	fill()
+	require.Equal(t, Standard.Capacity-99_000, m.Unread(), "a window below the capacity must stay ahead")
 }
 
 func TestAResetCanFollowTheEnd(t *testing.T) {

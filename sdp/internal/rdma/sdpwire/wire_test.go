@@ -23,6 +23,7 @@ func unhex(t testing.TB, s string) []byte {
 const (
 	goldenHello  = "00 00 000c 0000002c 00000000 00000000 00040000 00 00 0000 0000000000000000 5344504e 01 01 00 00 00000000"
 	goldenProbe  = "00 00 0000 0000002c 00000000 00000000 00000000 00 00 0000 0000000000000000 5344504e 01 01 01 00 00000000"
+	goldenDeep   = "00 00 000c 0000002c 00000000 00000000 00040000 00 00 0400 0000000000000000 5344504e 01 01 00 00 00000000"
 	goldenHeader = "02 80 0014 00000020 01020304 05060708 090a0b0c 02 03 0000 000000ffe4000001"
 )
 
@@ -61,6 +62,23 @@ func TestHelloFromANewerPeer(t *testing.T) {
 	b[37] = 2
 	_, err = ParseHello(b, KindHello)
 	require.ErrorIs(t, err, ErrNoCommonVersion)
+}
+
+func TestAPeerThatTakesMoreCreditIsToldThatWeDoNot(t *testing.T) {
+	deep := unhex(t, goldenDeep)
+	hello, err := ParseHello(deep, KindHello)
+	require.NoError(t, err)
+	m := fresh()
+	m.Start(hello)
+	assert.Equal(t, unhex(t, "01"+goldenHello[2:]), m.Hello(KindHelloAck).Bytes())
+
+	// Its own limit does not entitle it to exceed ours.
+	deep[0], deep[3] = byte(KindHelloAck), MaxBufs
+	_, err = ParseHello(deep, KindHelloAck)
+	require.NoError(t, err)
+	deep[3]++
+	_, err = ParseHello(deep, KindHelloAck)
+	require.ErrorContains(t, err, "credit count 33 is over 32")
 }
 
 func TestBadHellos(t *testing.T) {
@@ -116,7 +134,7 @@ func TestBadMessages(t *testing.T) {
 }
 
 func FuzzHello(f *testing.F) {
-	for _, s := range []string{goldenHello, goldenProbe} {
+	for _, s := range []string{goldenHello, goldenDeep, goldenProbe} {
 		f.Add(unhex(f, s))
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
@@ -153,6 +171,7 @@ func FuzzMessages(f *testing.F) {
 			}
 			for p := (Post{}); m.Next(&p, 64); {
 				require.GreaterOrEqual(t, m.credit(), 1, "the credit for the end was spent")
+				require.LessOrEqual(t, ahead(m.seq, m.acked), MaxBufs)
 				m.Completed(p.ID)
 			}
 		}

@@ -47,7 +47,8 @@ func CheckIdle(host *fake.Host) error {
 }
 
 // An Account is a mem.Account that owes nothing to the memory limits under which
-// the tests themselves run. The zero value is that of a process that is not confined.
+// the tests themselves run. The zero value is that of a process that is not confined,
+// and holds 1 GiB until SetLimit.
 type Account struct {
 	confined     bool
 	limit, taken atomic.Int64
@@ -63,10 +64,16 @@ func ConfinedAccount(t testing.TB, limit int64) *Account {
 }
 
 func (a *Account) Confined() bool   { return a.confined }
-func (a *Account) Limit() int64     { return a.limit.Load() }
 func (a *Account) SetLimit(n int64) { a.limit.Store(n) }
 func (a *Account) Taken() int64     { return a.taken.Load() }
 func (a *Account) Return(n int64)   { a.taken.Add(-n) }
+
+func (a *Account) Limit() int64 {
+	if n := a.limit.Load(); n > 0 || a.confined {
+		return n
+	}
+	return 1 << 30
+}
 
 func (a *Account) Take(n int64) bool {
 	if a.taken.Add(n) <= a.Limit() {
