@@ -6,9 +6,11 @@ import (
 	"log/slog"
 	"net"
 	"net/netip"
-	"syscall"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/settings"
+	"github.com/sdpnet/sdpnet/sdp/internal/companion"
+	"github.com/sdpnet/sdpnet/sdp/internal/peers"
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/sdp/internal/spare"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
@@ -18,107 +20,186 @@ import (
 // or because its failure is final.
 var errDriversDecided = errors.New("the dial ended without TCP")
 
+// An attempt is the dial of one address. This file has it choose a driver, and prove.go
+// has what it does with TCP when that driver's listener must first prove itself.
+type attempt struct {
+	*dialCall
+	remote netip.AddrPort
+	text   string // spells remote
+
+	// Trying the drivers gives a connection, a listener that needs TCP to be settled, or an error.
+	chosen  bool
+	fast    *Conn
+	pending *pending
+	why     error
+}
+
 // dialAddr connects to one address, which text spells. It tries the drivers in their
 // order, and then TCP.
 func (d *dialCall) dialAddr(ctx context.Context, remote netip.AddrPort, text string) (net.Conn, error) {
-	var fast *Conn
-	var fastErr error
-	tryDrivers := func() error {
-		realtime.DoContext(ctx, func(ctx context.Context) {
-			fastErr = spare.Retry(func() (err error) {
-				fast, err = d.dialDrivers(ctx, remote)
-				return err
-			})
-		})
-		// A lack of descriptors is no reason to settle for TCP, since it may soon pass.
-		if fastErr == nil || !d.CanFallBack() || spare.OutOfDescriptors(fastErr) || ctx.Err() != nil {
-			return errDriversDecided
-		}
-		return nil
-	}
-
+	a := attempt{dialCall: d, remote: remote, text: text}
 	var tcp net.Conn
 	var err error
-	if plain := d.plain; plain.Control != nil || plain.ControlContext != nil {
-		// Programs use Control to forbid addresses, so it must run first, and only once.
-		// The drivers are therefore tried from inside the TCP dial, before it connects.
-		plain.ControlContext = func(ctx context.Context, network, address string, raw syscall.RawConn) error {
-			if err := d.control(ctx, network, address, raw); err != nil {
-				return err
-			}
-			return tryDrivers()
-		}
-		tcp, err = plain.DialContext(ctx, d.network, text)
-	} else if err = tryDrivers(); err == nil {
-		err = spare.Retry(func() (err error) {
-			tcp, err = plain.DialContext(ctx, d.network, text)
-			return err
-		})
+	// Programs use Control to forbid addresses, so it must run first, and only once. If
+	// there is one, the drivers are therefore tried from inside the TCP dial.
+	if !d.hooked() {
+		err = a.choose(ctx)
 	}
+	switch {
+	case err != nil:
+	case d.hooked() || a.pending != nil:
+		return a.dialAndProve(ctx)
+	default:
+		tcp, err = a.dialTCP(ctx, &d.plain)
+	}
+	return a.result(ctx, tcp, err)
+}
 
+func (d *dialCall) hooked() bool { return d.plain.Control != nil || d.plain.ControlContext != nil }
+
+func (a *attempt) dialTCP(ctx context.Context, dialer *net.Dialer) (tcp net.Conn, err error) {
+	if a.hooked() { // A retry would call the hook again.
+		return dialer.DialContext(ctx, a.network, a.text)
+	}
+	err = spare.Retry(func() (err error) {
+		tcp, err = dialer.DialContext(ctx, a.network, a.text)
+		return err
+	})
+	return tcp, err
+}
+
+// result returns what the attempt has come to, given the outcome of its TCP dial.
+func (a *attempt) result(ctx context.Context, tcp net.Conn, err error) (net.Conn, error) {
 	switch {
 	case err == nil:
-		d.recordFallback(remote, fastErr)
+		a.recordFallback()
 		return tcp, nil
 	case !errors.Is(err, errDriversDecided):
 		return nil, err
-	case fastErr == nil:
-		return fast, nil
+	case a.fast != nil:
+		return a.fast, nil
 	}
 	return nil, &net.OpError{
-		Op: "dial", Net: d.network, Source: d.plain.LocalAddr, Addr: net.TCPAddrFromAddrPort(remote),
-		Err: dialError(ctx, fastErr),
+		Op: "dial", Net: a.network, Source: a.plain.LocalAddr, Addr: net.TCPAddrFromAddrPort(a.remote),
+		Err: dialError(ctx, a.why),
 	}
 }
 
-// control calls whichever of the program's two hooks package net would.
-func (d *dialCall) control(ctx context.Context, network, address string, raw syscall.RawConn) error {
-	if d.plain.ControlContext != nil {
-		return d.plain.ControlContext(ctx, network, address, raw)
-	}
-	return d.plain.Control(network, address, raw)
+// choose tries the drivers. It returns errDriversDecided unless TCP is to be dialled next.
+func (a *attempt) choose(ctx context.Context) error {
+	a.chosen = true
+	return a.tryDrivers(ctx, a.dialConfig(), a.Verify == settings.VerifyRequire || a.CanFallBack())
 }
 
-// dialDrivers returns a connection from the first allowed driver that makes one, or
-// else the error of the last that applies to the address. It must be called outside
-// any synctest bubble.
-func (d *dialCall) dialDrivers(ctx context.Context, remote netip.AddrPort) (_ *Conn, failure error) {
+func (a *attempt) dialConfig() transport.DialConfig {
+	return transport.DialConfig{Config: a.Config, Local: a.local, Remote: a.remote, Hooked: a.hooked()}
+}
+
+func (a *attempt) tryDrivers(ctx context.Context, config transport.DialConfig, wantProof bool) error {
+	realtime.DoContext(ctx, func(ctx context.Context) {
+		a.why = spare.Retry(func() error { return a.dialDrivers(ctx, config, wantProof) })
+	})
+	return a.decided(ctx)
+}
+
+// decided returns errDriversDecided unless TCP is the next thing to try.
+func (a *attempt) decided(ctx context.Context) error {
+	// A lack of descriptors is no reason to settle for TCP, since it may soon pass.
+	if a.pending == nil && (a.fast != nil || !a.CanFallBack() || spare.OutOfDescriptors(a.why) || ctx.Err() != nil) {
+		return errDriversDecided
+	}
+	return nil
+}
+
+// dialDrivers stops at the first allowed driver that finds a listener. If none does, it returns
+// the error of the last that applies to the address. It must be called outside any synctest bubble.
+func (a *attempt) dialDrivers(ctx context.Context, config transport.DialConfig, wantProof bool) (failure error) {
 	if err := ctx.Err(); err != nil {
-		return nil, err
+		return err
 	}
-	if deadline, ok := ctx.Deadline(); ok && d.CanFallBack() {
+	if deadline, ok := ctx.Deadline(); ok && a.CanFallBack() {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, time.Until(deadline)/2) // the other half is kept for TCP
 		defer cancel()
 	}
-	for _, driver := range d.drivers {
-		if d.Allowed&driver.Transports() == 0 {
+	for _, driver := range a.drivers {
+		if a.Allowed&driver.Transports() == 0 {
 			continue
 		}
-		s, err := driver.Dial(ctx, transport.DialConfig{Config: d.Config, Local: d.local, Remote: remote})
-		if err == nil {
-			d.counters.dialed[s.Transport()].Add(1)
-			if d.log.enabled(slog.LevelDebug) {
-				d.log.log(slog.LevelDebug, "sdp: connected", slog.String("peer", remote.String()), slog.String("transport", s.Transport().String()))
-			}
-			return d.newConn(s, d.network, newOptions(d.plain.KeepAlive, d.plain.KeepAliveConfig), addrsOf(s), nil), nil
+		err := a.dialDriver(ctx, driver, config, wantProof)
+		if err == nil || a.pending != nil {
+			return err
 		}
-		if failure == nil || transport.ReasonOf(err) != transport.NotApplicable {
+		// A listener that could not prove itself says more than a driver that found none.
+		if reason := transport.ReasonOf(err); failure == nil || reason != transport.NotApplicable && transport.ReasonOf(failure) != transport.Unproven {
 			failure = err
 		}
-		if spare.OutOfDescriptors(err) || ctx.Err() != nil {
+		if spare.OutOfDescriptors(err) {
+			return err
+		} else if ctx.Err() != nil {
 			break
 		}
 	}
-	return nil, failure
+	return failure
 }
 
-func (d *dialCall) recordFallback(remote netip.AddrPort, why error) {
-	reason := transport.ReasonOf(why)
-	d.counters.dialed[TCP].Add(1)
-	d.counters.fallbacks[reason].Add(1)
-	if d.log.enabled(slog.LevelInfo) {
-		d.log.log(slog.LevelInfo, "sdp: fell back to TCP",
-			slog.String("peer", remote.String()), slog.String("reason", reason.String()), slog.Any("error", why))
+func (a *attempt) dialDriver(ctx context.Context, driver transport.Driver, config transport.DialConfig, wantProof bool) error {
+	claimer, canProve := driver.(transport.Claimer)
+	key := peers.Key{Transport: driver.Transports().First(), Host: a.remote.Addr(), Port: a.remote.Port()}
+	if wantProof = wantProof && canProve; wantProof && a.CanFallBack() {
+		if err := a.peers.Failure(key, 0); err != nil && a.Verify != settings.VerifyOff {
+			return err
+		} else if err != nil {
+			wantProof = false
+		}
+	}
+	if !wantProof {
+		s, err := driver.Dial(ctx, config)
+		if !canProve || !errors.Is(err, transport.ErrProofRequired) || config.Again {
+			return a.connected(s, err)
+		}
+		config.Again = true
+	}
+
+	start := time.Now()
+	claim, err := claimer.Claim(ctx, config)
+	switch unable := errors.Is(err, transport.ErrOldListener) || errors.Is(err, transport.ErrForeignListener); {
+	case unable && a.Verify == settings.VerifyOff:
+		config.Again = true
+		return a.connected(driver.Dial(ctx, config))
+	case unable && a.Verify == settings.VerifyAuto && a.CanFallBack():
+		a.pending = &pending{key: key, start: start}
+	case unable:
+		a.proofFailed(a.remote, &companion.ProofError{Failure: companion.Unsupported})
+	case err != nil:
+	case claim.Channel() == nil:
+		return a.connected(claim.Connect(ctx))
+	default:
+		a.pending = a.newPending(key, start, claim)
+	}
+	return err
+}
+
+// connected makes a Conn of a driver's stream, unless there is an error.
+func (a *attempt) connected(s transport.Stream, err error) error {
+	if err != nil {
+		return err
+	}
+	a.fast = a.newConn(s, a.network, newOptions(a.plain.KeepAlive, a.plain.KeepAliveConfig), addrsOf(s), nil)
+	t := s.Transport()
+	a.counters.dialed[t].Add(1)
+	if a.log.enabled(slog.LevelDebug) {
+		a.log.log(slog.LevelDebug, "sdp: connected", slog.String("peer", a.remote.String()), slog.String("transport", t.String()))
+	}
+	return nil
+}
+
+func (a *attempt) recordFallback() {
+	reason := transport.ReasonOf(a.why)
+	a.counters.dialed[TCP].Add(1)
+	a.counters.fallbacks[reason].Add(1)
+	if a.log.enabled(slog.LevelInfo) {
+		a.log.log(slog.LevelInfo, "sdp: fell back to TCP",
+			slog.String("peer", a.remote.String()), slog.String("reason", reason.String()), slog.Any("error", a.why))
 	}
 }

@@ -55,6 +55,12 @@ func TestConformanceFake(t *testing.T) {
 	}
 }
 
+func TestConformanceFakeWithCompanion(t *testing.T) {
+	fx := fakeSetup{device: fake.Options{Inline: 236, Deferred: true}}.fixture(t, RDMA)
+	fx.allowed = []Transport{RDMA, TCP}
+	fx.conform(t, nil)
+}
+
 func TestConformanceDevice(t *testing.T) { conformOnDevice(t, RDMA) }
 
 // conformOnDevice runs the suite, and checks that it leaves nothing in the kernel.

@@ -181,7 +181,8 @@ func (c *conn) writeFailure(err error) error {
 
 // Close implements [net.Conn]. Bytes that Write accepted still arrive, unless
 // received ones are unread or the linger time is 0, which reset the connection.
-// Over RDMA it waits for the peer's device to take them, for at most 2 s.
+// Over RDMA it may wait for the peer to take them, for at most 2 s: docs/differences.md
+// says when.
 func (c *Conn) Close() error {
 	if !c.ok() {
 		return syscall.EINVAL

@@ -41,7 +41,8 @@ type Dialer struct {
 
 	// Control and ControlContext are called as in [net.Dialer], with a TCP socket,
 	// before any transport is tried. An error from them stops every transport, but
-	// the options that they set matter only if the dial ends up on TCP.
+	// the options that they set matter only while the bytes go over TCP. As in package net,
+	// they are called again if the socket has to be replaced because its port is taken.
 	Control        func(network, address string, c syscall.RawConn) error
 	ControlContext func(ctx context.Context, network, address string, c syscall.RawConn) error
 
@@ -49,6 +50,11 @@ type Dialer struct {
 	Transports []Transport
 	// Devices names the RDMA devices allowed. If empty, SDP_DEVICE decides.
 	Devices []string
+	// Verify says when a connection needs the proof through TCP. If zero, SDP_VERIFY decides.
+	Verify Verify
+	// Stall is the longest pause before a connection leaves RDMA for TCP, from 100 ms to a
+	// minute. If zero, SDP_STALL decides.
+	Stall time.Duration
 
 	stack *stack // nil means the process's
 }
@@ -69,7 +75,7 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 	if !accelerated(network) || address == "" || d.LocalAddr != nil && !isTCP {
 		return plain.DialContext(ctx, network, address) // which also has the errors for those
 	}
-	sc, err := newScope(d.stack, d.Transports, d.Devices)
+	sc, err := newScope(d.stack, overrides{d.Transports, d.Devices, d.Verify, d.Stall})
 	if err != nil {
 		return nil, &net.OpError{Op: "dial", Net: network, Err: err}
 	}

@@ -44,7 +44,7 @@ func TestLocalAddrIsWhatBothEndsSee(t *testing.T) {
 		// Where there is a choice, source is not what the route would give.
 		routed, source := fx.host, fx.host
 		if fx.client.fake != nil {
-			routed, source = clientAddr.String(), "127.77.1.1"
+			routed, source = clientAddr.String(), "127.200.0.1"
 			fx.client.fake.AddDevice("fake1", netip.MustParseAddr(source))
 		} else if fx.host == "127.0.0.1" {
 			source = "127.0.0.9"

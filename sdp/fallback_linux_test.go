@@ -134,9 +134,9 @@ func TestRDMAAloneReportsTheRealError(t *testing.T) {
 	ln := fx.listen(t)
 	d := fx.dialer()
 
-	_, err := d.Dial("tcp", "127.0.0.1:1")
+	_, err := d.Dial("tcp", "127.0.0.2:1")
 	require.ErrorContains(t, err, "use the address of the RDMA interface")
-	_, err = fx.listenConfig().Listen(context.Background(), "tcp", "127.0.0.1:0")
+	_, err = fx.listenConfig().Listen(context.Background(), "tcp", "127.0.0.2:0")
 	require.ErrorContains(t, err, "use the address of the RDMA interface")
 
 	fx.server.fake.LinkDown()
@@ -262,12 +262,12 @@ func TestFallbackReasons(t *testing.T) {
 		setUp  func(t *testing.T, fx *fixture, d *Dialer) string
 	}{
 		"no RDMA on the route": {"no-route", func(t *testing.T, fx *fixture, _ *Dialer) string {
-			fx.client.fake.AddDevice("fake1", netip.MustParseAddr("127.77.1.1")) // or it would have no RDMA at all
+			fx.client.fake.AddDevice("fake1", netip.MustParseAddr("127.200.0.1")) // or it would have no RDMA at all
 			fx.client.fake.RemoveDevice("fake0")
 			return fx.listen(t).Addr().String()
 		}},
 		"loopback": {"no-route", func(t *testing.T, fx *fixture, _ *Dialer) string {
-			fx.host = "127.0.0.1"
+			fx.host = "127.0.0.2"
 			return fx.listen(t).Addr().String()
 		}},
 		"a full backlog": {"refused", func(t *testing.T, fx *fixture, _ *Dialer) string {

@@ -24,10 +24,11 @@ import (
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
-// Fake devices sit on loopback addresses, so that real TCP works beside them.
+// Fake devices sit on loopback addresses, so that real TCP works beside them. The client
+// has the one from which TCP connects, since the proof expects both transports from one address.
 var (
 	serverAddr = netip.MustParseAddr("127.77.0.1")
-	clientAddr = netip.MustParseAddr("127.77.0.2")
+	clientAddr = netip.MustParseAddr("127.0.0.1")
 )
 
 func must[T any](t testing.TB) func(T, error) T {

@@ -13,6 +13,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sdpnet/sdpnet/sdp/internal/companion"
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/sdp/internal/spare"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
@@ -41,6 +42,11 @@ type ListenConfig struct {
 	Transports []Transport
 	// Devices names the RDMA devices allowed. If empty, SDP_DEVICE decides.
 	Devices []string
+	// Verify says when a connection needs the proof through TCP. If zero, SDP_VERIFY decides.
+	Verify Verify
+	// Stall is the longest pause before a connection leaves RDMA for TCP, from 100 ms to a
+	// minute. If zero, SDP_STALL decides.
+	Stall time.Duration
 	// Backlog is how many connections may wait for Accept on each transport. If it
 	// is 0, they are as many as for TCP.
 	Backlog int
@@ -57,7 +63,7 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 	if !accelerated(network) {
 		return plain.Listen(ctx, network, address)
 	}
-	sc, err := newScope(lc.stack, lc.Transports, lc.Devices)
+	sc, err := newScope(lc.stack, overrides{lc.Transports, lc.Devices, lc.Verify, lc.Stall})
 	if err == nil && (lc.Backlog < 0 || lc.MaxConns < 0) {
 		err = fmt.Errorf("%w: Backlog and MaxConns can't be negative", syscall.EINVAL)
 	}
@@ -76,7 +82,7 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 		var again bool
 		realtime.Do(func() {
 			l = lc.newListener(sc, network, host, tcp.(*net.TCPListener))
-			err = l.open(lc.Backlog)
+			err = l.open(tcp.(*net.TCPListener), lc.Backlog)
 			// Each transport has its own ports, and TCP chose without asking the others.
 			if again = anyPort && l.portTaken() && attempt < portAttempts; again || err != nil {
 				l.close()
@@ -98,7 +104,7 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 
 func (lc *ListenConfig) newListener(sc scope, network, host string, tcp *net.TCPListener) *listener {
 	l := &listener{
-		scope: sc, network: network, tcp: tcp, addr: tcp.Addr().(*net.TCPAddr),
+		scope: sc, network: network, tcp: companion.NewListener(tcp, sc.companionConfig()), addr: tcp.Addr().(*net.TCPAddr),
 		options: newOptions(lc.KeepAlive, lc.KeepAliveConfig),
 		results: make(chan acceptResult), done: make(chan struct{}), timedOut: make(chan struct{}),
 	}
@@ -114,8 +120,8 @@ func (lc *ListenConfig) newListener(sc scope, network, host string, tcp *net.TCP
 
 // open has each allowed driver listen beside TCP. It goes on without those that fail,
 // unless that leaves no allowed transport or the cause is a lack of descriptors.
-func (l *listener) open(backlog int) error {
-	raw, err := l.tcp.SyscallConn()
+func (l *listener) open(tcp *net.TCPListener, backlog int) error {
+	raw, err := tcp.SyscallConn()
 	if err == nil && backlog > 0 {
 		err = setBacklog(raw, backlog)
 	}
@@ -124,7 +130,9 @@ func (l *listener) open(backlog int) error {
 	}
 	// Control may have narrowed what the socket serves, and no transport may serve more.
 	v6only, device := socketScope(raw)
-	config := transport.ListenConfig{Config: l.Config, Addr: l.bound, V6Only: v6only || l.network == "tcp6", Backlog: backlog, Limit: l.limit}
+	config := transport.ListenConfig{
+		Config: l.Config, Addr: l.bound, V6Only: v6only || l.network == "tcp6", Backlog: backlog, Limit: l.limit, Prove: l.tcp.Verify,
+	}
 
 	var failures []error
 	for _, driver := range l.drivers {

@@ -1,7 +1,6 @@
 package sdp
 
 import (
-	"cmp"
 	"errors"
 	"net"
 	"net/netip"
@@ -15,6 +14,7 @@ import (
 	"weak"
 
 	"github.com/sdpnet/sdpnet/internal/settings"
+	"github.com/sdpnet/sdpnet/sdp/internal/companion"
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/sdp/internal/spare"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
@@ -40,7 +40,7 @@ type listener struct {
 	bound   netip.AddrPort // addr, as the transports take it
 	options options
 
-	tcp       *net.TCPListener
+	tcp       *companion.Listener
 	listeners []transport.Listener             // of the drivers that could listen
 	missing   [settings.MaxTransport + 1]error // why an allowed transport has none
 
@@ -65,8 +65,7 @@ type acceptResult struct {
 
 func (a acceptResult) reset() {
 	if a.tcp != nil {
-		_ = a.tcp.SetLinger(0)
-		_ = a.tcp.Close()
+		companion.Reset(a.tcp)
 	} else if a.stream != nil {
 		a.stream.Abort()
 	}
@@ -174,9 +173,9 @@ func (l *listener) acceptLoop(accept func() acceptResult) {
 
 func (l *listener) acceptTCP() acceptResult {
 	for {
-		c, err := l.tcp.AcceptTCP()
+		c, err := l.tcp.Accept()
 		if err != nil {
-			return acceptResult{err: cmp.Or(errors.Unwrap(err), err)} // Accept adds an OpError of its own
+			return acceptResult{err: err}
 		}
 		a := acceptResult{tcp: c}
 		if l.Allowed.Has(settings.TCP) && l.limit.Acquire() {

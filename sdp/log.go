@@ -12,7 +12,9 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet/internal/settings"
+	"github.com/sdpnet/sdpnet/sdp/internal/companion"
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // logBurst is how many records of a level go out in a second. A failing device
@@ -76,4 +78,20 @@ func (l *logger) fault(remote netip.AddrPort, err error) {
 	} else {
 		l.log(slog.LevelError, "sdp: RDMA fault", slog.Any("error", err))
 	}
+}
+
+func (s *stack) moved(remote netip.AddrPort, move transport.Move, cause error) {
+	s.counters.moves[move].Add(1)
+	peer, reason := slog.String("peer", remote.String()), slog.String("reason", move.String())
+	if move == transport.Restored {
+		s.log.log(slog.LevelInfo, "sdp: moved back to RDMA", peer, reason)
+	} else {
+		s.log.log(slog.LevelWarn, "sdp: moved to TCP", peer, reason, slog.Any("error", cause))
+	}
+}
+
+func (s *stack) proofFailed(remote netip.AddrPort, err *companion.ProofError) {
+	s.counters.failedProofs[err.Failure].Add(1)
+	s.log.log(slog.LevelInfo, "sdp: proof failed",
+		slog.String("peer", remote.String()), slog.String("reason", err.Failure.String()), slog.Any("error", err))
 }

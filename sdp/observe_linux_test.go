@@ -77,6 +77,7 @@ func TestLoggingIsSilentByDefaultAndRateLimited(t *testing.T) {
 	assert.Contains(t, out.String(), `level=INFO msg="sdp: fell back to TCP" peer=`+plain.Addr().String()+" reason=no-listener")
 
 	t.Setenv("SDP_LOG", "warn")
+	fx.allowed = []Transport{RDMA} // With tcp allowed, the connection would outlive its device.
 	c, _ := fx.connect(t, fx.listen(t), RDMA)
 	fx.client.fake.RemoveDevice("fake0")
 	_, err = c.Read(make([]byte, 1))

@@ -6,8 +6,12 @@ import (
 	"net"
 	"net/netip"
 	"sync"
+	"syscall"
+	"time"
 
 	"github.com/sdpnet/sdpnet/internal/settings"
+	"github.com/sdpnet/sdpnet/sdp/internal/companion"
+	"github.com/sdpnet/sdpnet/sdp/internal/limits"
 	"github.com/sdpnet/sdpnet/sdp/internal/peers"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
@@ -40,31 +44,53 @@ func (s *stack) transports() settings.TransportSet {
 type scope struct {
 	*stack
 	transport.Config
-	env *settings.Settings
+	stall time.Duration
+	env   *settings.Settings
+}
+
+// overrides are the fields that a Dialer and a ListenConfig share, each of which wins
+// over a variable of the environment unless it is zero.
+type overrides struct {
+	transports []Transport
+	devices    []string
+	verify     Verify
+	stall      time.Duration
 }
 
 // newScope reads the environment, and lets the caller's fields override it. A nil
 // stack means the process's.
-func newScope(s *stack, transports []Transport, devices []string) (scope, error) {
+func newScope(s *stack, o overrides) (scope, error) {
 	env, err := settings.Read()
-	if err != nil {
+	switch {
+	case err != nil:
 		return scope{}, err
+	case o.verify > VerifyOff:
+		return scope{}, fmt.Errorf("%w: unknown value %d in Verify", syscall.EINVAL, o.verify)
+	case o.stall != 0 && (o.stall < settings.MinStall || o.stall > settings.MaxStall):
+		return scope{}, fmt.Errorf("%w: Stall is %v, and must be from %v to %v", syscall.EINVAL, o.stall, settings.MinStall, settings.MaxStall)
 	}
-	sc := scope{stack: cmp.Or(s, processStack()), env: env, Config: transport.Config{Allowed: env.Transports, Devices: env.Devices}}
+	sc := scope{
+		stack: cmp.Or(s, processStack()), env: env, stall: cmp.Or(o.stall, env.Stall),
+		Config: transport.Config{Allowed: env.Transports, Devices: env.Devices, Verify: cmp.Or(settings.Verify(o.verify), env.Verify)},
+	}
 	sc.log.env.Store(env)
-	if len(devices) > 0 {
-		sc.Devices = devices
+	if len(o.devices) > 0 {
+		sc.Devices = o.devices
 	}
-	if len(transports) > 0 {
+	if len(o.transports) > 0 {
 		sc.Allowed = 0
 	}
-	for _, t := range transports {
+	for _, t := range o.transports {
 		if !sc.transports().Has(settings.Transport(t)) {
 			return scope{}, fmt.Errorf("unknown transport %d in Transports", uint8(t))
 		}
 		sc.Allowed |= settings.Transport(t).Only()
 	}
 	return sc, nil
+}
+
+func (sc scope) companionConfig() *companion.Config {
+	return &companion.Config{Stall: sc.stall, Account: limits.Memory, Moved: sc.moved, ProofFailed: sc.proofFailed}
 }
 
 // addrPort returns a's address in the form that transports take.

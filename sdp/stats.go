@@ -1,11 +1,13 @@
 package sdp
 
 import (
+	"fmt"
 	"maps"
 	"sync"
 	"sync/atomic"
 
 	"github.com/sdpnet/sdpnet/internal/settings"
+	"github.com/sdpnet/sdpnet/sdp/internal/companion"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
@@ -34,6 +36,12 @@ type Stats struct {
 	// Fallbacks counts the dials that got TCP although a faster transport was
 	// allowed, by reason. docs/configuration.md lists the reasons.
 	Fallbacks map[string]uint64
+	// FailedProofs counts, by reason, the times that a dialler or a listener could not show
+	// that TCP leads to the same program as a faster transport does.
+	FailedProofs map[string]uint64
+	// Moves counts the times that an RDMA connection has moved to TCP, by reason, and under
+	// "restored" the times that one has moved back. It stays under RDMA in Transports.
+	Moves map[string]uint64
 	// PinnedBytes is the registered memory in use, of PinnedBudget.
 	PinnedBytes, PinnedBudget int64
 	// Workers has, for each RDMA device in use, the connections of each worker.
@@ -70,6 +78,8 @@ func (s *ConnStats) add(more ConnStats) {
 type counters struct {
 	dialed, accepted [settings.MaxTransport + 1]atomic.Uint64
 	fallbacks        [transport.Reasons]atomic.Uint64
+	failedProofs     [companion.Failures]atomic.Uint64
+	moves            [transport.Moves]atomic.Uint64
 
 	mu   sync.Mutex
 	live map[*conn]struct{}
@@ -95,15 +105,15 @@ func (k *counters) close(c *conn) {
 
 func (s *stack) stats() Stats {
 	k := &s.counters
-	stats := Stats{Transports: map[Transport]TransportStats{}, Fallbacks: map[string]uint64{}}
+	stats := Stats{
+		Transports:   map[Transport]TransportStats{},
+		Fallbacks:    byName[transport.Reason](k.fallbacks[:]),
+		FailedProofs: byName[companion.Failure](k.failedProofs[:]),
+		Moves:        byName[transport.Move](k.moves[:]),
+	}
 	k.mu.Lock()
 	live, past := maps.Clone(k.live), k.past
 	k.mu.Unlock()
-	for reason := range transport.Reasons {
-		if n := k.fallbacks[reason].Load(); n > 0 {
-			stats.Fallbacks[reason.String()] += n
-		}
-	}
 
 	var open [len(past)]uint64
 	for c := range live {
@@ -121,4 +131,18 @@ func (s *stack) stats() Stats {
 	}
 	stats.PinnedBytes, stats.PinnedBudget, stats.Workers = usage.PinnedBytes, usage.PinnedBudget, usage.Workers
 	return stats
+}
+
+// byName returns the counts that are not 0, under the names of their indexes.
+func byName[Index interface {
+	~uint8
+	fmt.Stringer
+}](counts []atomic.Uint64) map[string]uint64 {
+	named := map[string]uint64{}
+	for i := range counts {
+		if n := counts[i].Load(); n > 0 {
+			named[Index(i).String()] += n
+		}
+	}
+	return named
 }

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/sdpnet/sdpnet/internal/settings"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // A Transport is what carries a connection's bytes. The zero value is none of
@@ -36,7 +37,8 @@ func (t *Transport) UnmarshalText(text []byte) error {
 	return nil
 }
 
-// TransportOf returns the transport of c. It sees through a tls.Conn, and any
+// TransportOf returns the transport that c is using now. An RDMA connection gives TCP
+// for as long as it has moved there. TransportOf sees through a tls.Conn, and any
 // other wrapper that has its NetConn method.
 func TransportOf(c net.Conn) Transport {
 	for {
@@ -44,6 +46,9 @@ func TransportOf(c net.Conn) Transport {
 		case *Conn:
 			if !inner.ok() {
 				return 0
+			}
+			if mover, ok := inner.c.stream.(transport.Mover); ok && mover.OnTCP() {
+				return TCP
 			}
 			return Transport(inner.c.stream.Transport())
 		case *net.TCPConn:

@@ -2,6 +2,7 @@ package settings
 
 import (
 	"iter"
+	"math/bits"
 	"slices"
 )
 
@@ -47,6 +48,9 @@ func (t Transport) Only() TransportSet { return 1 << (t - 1) }
 
 // Has reports whether t is in the set.
 func (s TransportSet) Has(t Transport) bool { return s&t.Only() != 0 }
+
+// First returns the set's transport of the lowest value. The set is not empty.
+func (s TransportSet) First() Transport { return Transport(bits.TrailingZeros8(uint8(s)) + 1) }
 
 // All yields the transports in the set, in order of value.
 func (s TransportSet) All() iter.Seq[Transport] {

@@ -90,7 +90,7 @@ const (
 )
 
 // A cached holds the latest result of read, which also says whether it found a limit.
-type cached[T Quota | memory] struct {
+type cached[T Quota | memory | [2]uint16] struct {
 	read    func(*rootFS) (value T, confined bool)
 	mu      sync.Mutex // held by the goroutine that reads
 	value   atomic.Pointer[T]

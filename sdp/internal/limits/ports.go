@@ -13,6 +13,17 @@ func EphemeralPorts() (low, high uint16) {
 	return 32768, 60999 // Linux's default
 }
 
+var recentPorts = cached[[2]uint16]{read: func(*rootFS) (ports [2]uint16, confined bool) {
+	ports[0], ports[1] = EphemeralPorts()
+	return ports, false
+}}
+
+// RecentEphemeralPorts is EphemeralPorts as it was at most a second ago.
+func RecentEphemeralPorts() (low, high uint16) {
+	ports := recentPorts.get()
+	return ports[0], ports[1]
+}
+
 // A PortPicker hands out source ports in turn, from a random start. Transports use it to
 // keep out of the ephemeral range, so that their clients differ from a listener's TCP clients.
 type PortPicker struct {

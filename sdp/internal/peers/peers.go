@@ -26,6 +26,10 @@ const (
 	// failureLifetime is how long a failure that is cheap to find again is trusted.
 	failureLifetime = time.Second
 
+	// An address whose proof has failed is left alone for failureLifetime, and for twice as
+	// long after each further failure, up to longestBackoff.
+	longestBackoff = 30 * time.Second
+
 	// mtuLifetime is how long a host's smaller MTU is trusted. Finding it again costs
 	// one handshake, and a connection that uses it needlessly is slower for all its life.
 	mtuLifetime = time.Minute
@@ -47,6 +51,7 @@ const (
 type Key struct {
 	Transport settings.Transport
 	Host      netip.Addr
+	Port      uint16 // set for what is known of one listener's proofs
 }
 
 // A Probe returns nil if the host answers a request to the port.
@@ -66,7 +71,8 @@ type entry struct {
 	answered time.Time
 
 	failure error
-	expires time.Time // of the failure, unless the host is silent
+	expires time.Time     // of the failure, unless the host is silent
+	backoff time.Duration // the time for which the last failed proof was remembered
 
 	// A silent host's failure lasts until a probe gets through.
 	nextProbe *time.Timer
@@ -137,6 +143,23 @@ func (t *Table) Failed(k Key, failure error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.put(k, &entry{failure: failure, expires: time.Now().Add(failureLifetime)})
+}
+
+// BackOff records that a proof, which began at start, has failed. It is ignored if another has
+// succeeded since, or if another's failure is still remembered.
+func (t *Table) BackOff(k Key, start time.Time, failure error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	backoff, now := failureLifetime, time.Now()
+	if old := t.entries[k]; old != nil {
+		if old.answered.After(start) || now.Before(old.expires) {
+			return
+		}
+		if now.Sub(old.expires) < forgetAfter {
+			backoff = min(max(2*old.backoff, backoff), longestBackoff)
+		}
+	}
+	t.put(k, &entry{failure: failure, expires: now.Add(backoff), backoff: backoff})
 }
 
 // Silent records that a dial to the port, which began at start, had no answer. Failure

@@ -20,7 +20,7 @@ import (
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 var (
-	peer      = Key{settings.RDMA, netip.MustParseAddr("192.0.2.7")}
+	peer      = Key{Transport: settings.RDMA, Host: netip.MustParseAddr("192.0.2.7")}
 	errSilent = errors.New("silent")
 )
 
@@ -105,7 +105,7 @@ func TestTheTableIsBoundedAndForgets(t *testing.T) {
 			return len(table.entries)
 		}
 		for addr, i := peer.Host, 0; i < maxEntries+100; addr, i = addr.Next(), i+1 {
-			table.Silent(Key{settings.RDMA, addr}, port, time.Now(), errSilent, func(ctx context.Context, _ uint16) error {
+			table.Silent(Key{Transport: settings.RDMA, Host: addr}, port, time.Now(), errSilent, func(ctx context.Context, _ uint16) error {
 				if n := running.Add(1); n > most.Load() {
 					most.Store(n)
 				}
@@ -129,8 +129,8 @@ func TestAFailureLastsASecondForItsTransportAndHost(t *testing.T) {
 		table.Failed(peer, failure)
 		time.Sleep(time.Second - time.Nanosecond)
 		assert.ErrorIs(t, table.Failure(peer, port), failure)
-		assert.NoError(t, table.Failure(Key{settings.SharedMemory, peer.Host}, port))
-		assert.NoError(t, table.Failure(Key{peer.Transport, peer.Host.Next()}, port))
+		assert.NoError(t, table.Failure(Key{Transport: settings.SharedMemory, Host: peer.Host}, port))
+		assert.NoError(t, table.Failure(Key{Transport: peer.Transport, Host: peer.Host.Next()}, port))
 		time.Sleep(time.Nanosecond)
 		assert.NoError(t, table.Failure(peer, port))
 	})

@@ -92,7 +92,7 @@ func TestANewerDiallerIsServed(t *testing.T) {
 	ln := fx.listen(t)
 	p := faketest.NewPeer(t, fx.network, fake.Options{})
 	hello := goodHello(sdpwire.KindHello)
-	hello.Newest, hello.Features = 7, 0xffffffff
+	hello.Newest, hello.Features = 7, 0xffffffff&^sdpwire.FeatureProofOnly
 	reply, err := sdpwire.ParseHello(p.Dial(ln.addr, hello.Bytes()).PrivateData, sdpwire.KindHelloAck)
 	require.NoError(t, err)
 	assert.Equal(t, [3]int{1, 1, sdpwire.FeatureMTU}, [3]int{int(reply.Oldest), int(reply.Newest), int(reply.Features)})

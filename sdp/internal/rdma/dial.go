@@ -25,8 +25,19 @@ const (
 	longestBacklogPause = time.Second
 )
 
-// Dial implements transport.Dialer. It also keeps track of the hosts that RDMA can't reach.
-func (d *Driver) Dial(ctx context.Context, config transport.DialConfig) (s transport.Stream, err error) {
+// Dial implements transport.Dialer.
+func (d *Driver) Dial(ctx context.Context, config transport.DialConfig) (transport.Stream, error) {
+	return d.dial(ctx, config, func(m *cm.Manager, route cm.Route) (transport.Stream, error) {
+		return dialProtocols(ctx, m, route, config)
+	})
+}
+
+// A connectFunc makes one try at a connection.
+type connectFunc func(m *cm.Manager, route cm.Route) (transport.Stream, error)
+
+// dial calls connect with the route and the timeouts that suit the host, and keeps track of the
+// hosts that RDMA can't reach.
+func (d *Driver) dial(ctx context.Context, config transport.DialConfig, connect connectFunc) (s transport.Stream, err error) {
 	remote, table := config.Remote, d.config.Peers
 	if remote.Addr().IsUnspecified() || d.config.Host.IsLoopback(remote.Addr()) {
 		return nil, cm.ErrLoopback
@@ -48,14 +59,17 @@ func (d *Driver) Dial(ctx context.Context, config transport.DialConfig) (s trans
 			}
 		}
 		route.Timeout = func() time.Duration { return table.Timeout(host) }
-		s, err = dialProtocols(ctx, m, route, config.Allowed)
+		s, err = connect(m, route)
 	} else {
-		s, err = dialOrWait(ctx, m, route, config.Allowed)
+		s, err = dialOrWait(ctx, m, route, connect)
 	}
 
 	switch reject := rejection(err); {
-	case err == nil:
+	case err == nil || transport.ReasonOf(err) == transport.Unproven:
 		table.Answered(host)
+	case reject != nil && reject.Reason == cm.ProofRequired:
+		table.Answered(host)
+		err = transport.ErrProofRequired
 	case reject != nil:
 		table.Answered(host)
 		err = &transport.Error{Reason: rejectReason(reject), Err: err}
@@ -85,11 +99,11 @@ func rejectReason(reject *cm.RejectError) transport.Reason {
 }
 
 // dialOrWait waits for room if the backlog is full, as a TCP dial does.
-func dialOrWait(ctx context.Context, m *cm.Manager, route cm.Route, allowed settings.TransportSet) (s transport.Stream, err error) {
+func dialOrWait(ctx context.Context, m *cm.Manager, route cm.Route, connect connectFunc) (s transport.Stream, err error) {
 	// Both protocols share the listener's one backlog.
 	key := backlog.Key{Transport: settings.RDMA, Addr: route.Remote, From: route.Local.Addr()}
 	try := func() (done bool) {
-		s, err = dialProtocols(ctx, m, route, allowed)
+		s, err = connect(m, route)
 		// These are how the kernel gives up on the peer's link-layer address, or on its answer.
 		if errors.Is(err, syscall.ETIMEDOUT) || errors.Is(err, syscall.EHOSTUNREACH) {
 			backlog.Release(key) // or each would wait out the silence in turn
@@ -109,7 +123,9 @@ func dialOrWait(ctx context.Context, m *cm.Manager, route cm.Route, allowed sett
 
 // dialProtocols speaks SDP first. It tries rsockets only if SDP is not allowed, or was
 // rejected by a listener that is not one of ours.
-func dialProtocols(ctx context.Context, m *cm.Manager, route cm.Route, allowed settings.TransportSet) (transport.Stream, error) {
+func dialProtocols(ctx context.Context, m *cm.Manager, route cm.Route, config transport.DialConfig) (transport.Stream, error) {
+	allowed, newRsocket := config.Allowed, rsocketDialler(config.OursOnly)
+	route.Again = config.Again
 	if !allowed.Has(settings.RDMA) {
 		return m.Dial(ctx, route, newRsocket)
 	}
@@ -117,6 +133,7 @@ func dialProtocols(ctx context.Context, m *cm.Manager, route cm.Route, allowed s
 	if reject := rejection(err); reject == nil || !reject.Foreign || !allowed.Has(settings.Rsocket) {
 		return s, err
 	}
+	route.Again = true
 	s, second := m.Dial(ctx, route, newRsocket)
 	if errors.Is(second, rsocket.ErrIWARP) {
 		return nil, err // the reject says more than that we could not try again

@@ -10,6 +10,7 @@ package rdma
 import (
 	"cmp"
 	"errors"
+	"net/netip"
 	"sync/atomic"
 	"syscall"
 
@@ -93,13 +94,30 @@ func (d *Driver) Listen(config transport.ListenConfig) (transport.Listener, erro
 		return nil, err
 	}
 	config.Backlog = cmp.Or(config.Backlog, defaultBacklog)
-	onHello := func(hello []byte) (cm.Conn, cm.Reason) { return answerHello(hello, config.Allowed) }
-	ln, err := m.Listen(config, onHello)
+	ln := &listener{config: config, paths: newPathListener(m, config), fault: d.config.Manager.Fault}
+	ln.Listener, err = m.Listen(config, ln.answerHello)
 	if errors.Is(err, syscall.EADDRINUSE) && config.CloseTCP != nil {
 		_ = config.CloseTCP() // software iWARP runs over that very port
-		return m.Listen(config, onHello)
+		ln.config.Prove = nil
+		ln.Listener, err = m.Listen(config, ln.answerHello)
 	}
-	return ln, err
+	if err != nil {
+		return nil, err
+	}
+	return ln, nil
+}
+
+// A listener serves both protocols on one port.
+type listener struct {
+	transport.Listener
+	config transport.ListenConfig
+	paths  *pathListener
+	fault  func(netip.AddrPort, error)
+}
+
+func (ln *listener) Close() error {
+	defer ln.paths.orphan()
+	return ln.Listener.Close()
 }
 
 func rejection(err error) *cm.RejectError {

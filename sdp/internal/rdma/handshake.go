@@ -13,15 +13,19 @@ import (
 )
 
 // These make a dialler's end of each kind of connection.
-func newSDP() cm.Conn     { return &stream{kind: settings.RDMA, protocol: &sdpConn{}} }
-func newRsocket() cm.Conn { return &stream{kind: settings.Rsocket, protocol: &rsocket.Conn{}} }
-func newProbe() cm.Conn   { return &stream{protocol: &probe{}} }
+func newSDP() cm.Conn   { return newSDPStream(&sdpConn{terms: terms{features: sdpwire.FeatureMTU}}) }
+func newProbe() cm.Conn { return &stream{protocol: &probe{}} }
+
+func rsocketDialler(oursOnly bool) func() cm.Conn {
+	return func() cm.Conn { return &stream{kind: settings.Rsocket, protocol: &rsocket.Conn{OursOnly: oursOnly}} }
+}
 
 // answerHello returns the acceptor's end for a dialler's hello, or why there is none.
-func answerHello(data []byte, allowed settings.TransportSet) (cm.Conn, cm.Reason) {
+func (ln *listener) answerHello(data []byte) (cm.Conn, cm.Reason) {
+	allowed, required := ln.config.Allowed, ln.config.Verify == settings.VerifyRequire
 	if rsocket.IsHello(data) {
 		switch conn, err := rsocket.Accept(data); {
-		case !allowed.Has(settings.Rsocket):
+		case !allowed.Has(settings.Rsocket) || required:
 			return nil, cm.NotOffered
 		case err != nil:
 			return nil, cm.BadHello
@@ -29,8 +33,11 @@ func answerHello(data []byte, allowed settings.TransportSet) (cm.Conn, cm.Reason
 			return &stream{kind: settings.Rsocket, protocol: conn}, 0 // on iWARP its Open fails, and the log says why
 		}
 	}
-	switch hello, err := sdpwire.ParseHello(data, sdpwire.KindHello); {
-	case !allowed.Has(settings.RDMA):
+	hello, err := sdpwire.ParseHello(data, sdpwire.KindHello)
+	proof := err == nil && hello.Features&sdpwire.FeatureProof != 0 && ln.config.Prove != nil
+	proofOnly := hello.Features&sdpwire.FeatureProofOnly != 0 || !allowed.Has(settings.RDMA)
+	switch {
+	case !proof && !allowed.Has(settings.RDMA):
 		return nil, 0 // a reject that isn't ours makes the dialler try rsockets
 	case errors.Is(err, sdpwire.ErrNoCommonVersion):
 		return nil, cm.BadVersion
@@ -38,9 +45,14 @@ func answerHello(data []byte, allowed settings.TransportSet) (cm.Conn, cm.Reason
 		return nil, cm.BadHello
 	case hello.Probe:
 		return nil, cm.ProbeAnswered
-	default:
-		return &stream{kind: settings.RDMA, protocol: &sdpConn{hello: &hello}}, 0
+	case proofOnly && (!allowed.Has(settings.Rsocket) || required):
+		return nil, cm.NotOffered
+	case proof:
+		return ln.newUnproven(&hello, proofOnly), 0
+	case required:
+		return nil, cm.ProofRequired
 	}
+	return newSDPStream(&sdpConn{hello: &hello, terms: terms{features: hello.Features & sdpwire.FeatureMTU}}), 0
 }
 
 // probeHost returns nil if the route's host answers over RDMA, whether or not it has

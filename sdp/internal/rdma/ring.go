@@ -1,6 +1,9 @@
 package rdma
 
-// A ring is a queue with room for every receive of a connection. Its size is a power
+import "iter"
+
+// A ring is a queue with room for every receive of a connection, or every message that it has
+// not had acknowledged. Its size is a power
 // of two, so that the counters may wrap.
 type ring[T any] struct {
 	items      [32]T
@@ -20,4 +23,11 @@ func (r *ring[T]) pop() T {
 	v := *r.first()
 	r.head++
 	return v
+}
+
+func (r *ring[T]) all() iter.Seq[*T] {
+	return func(yield func(*T) bool) {
+		for i := r.head; i != r.tail && yield(&r.items[i%uint32(len(r.items))]); i++ {
+		}
+	}
 }

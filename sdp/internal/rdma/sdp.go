@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/sdpnet/sdpnet/bufpool"
+	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/endpoint"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/mem"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
@@ -22,7 +23,8 @@ type sdpConn struct {
 	mem    *mem.Client
 	m      sdpwire.Machine
 	hello  *sdpwire.Hello // the dialler's, on the acceptor only
-	closed bool           // by the program, so what arrives is dropped
+	terms  terms
+	closed bool // by the program, so what arrives is dropped
 
 	base    bufpool.Buffer
 	small   [baseRecvs + baseSends]buffer // the parts of base
@@ -31,7 +33,19 @@ type sdpConn struct {
 	window window
 	in     inbox
 	out    outbox
+	kept   keeper
+	watch  stallWatch
 }
+
+// terms are what an end says in its hello beyond the grant, and what it asks of the reply.
+type terms struct {
+	features uint32
+	token    sdpwire.Token
+	number   uint32
+	check    func(reply sdpwire.Hello) error // on the dialler, and only if it is set
+}
+
+func newSDPStream(c *sdpConn) *stream { return &stream{kind: settings.RDMA, protocol: c} }
 
 func (c *sdpConn) Open(ctx context.Context, ep *endpoint.Endpoint) (params verbs.ConnParams, err error) {
 	c.ep, c.mem, c.m = ep, ep.Memory(), sdpwire.NewMachine(&sdpwire.Standard)
@@ -45,17 +59,18 @@ func (c *sdpConn) Open(ctx context.Context, ep *endpoint.Endpoint) (params verbs
 	if c.qp, err = ep.NewQP(ctx, nil, verbs.QPConfig{SendDepth: sendSlots, RecvDepth: maxRecvs}); err != nil {
 		return params, err
 	}
-	c.out.inline = min(c.qp.Inline(), len(c.out.scratch))
+	c.out.inline, c.out.scratch = min(c.qp.Inline(), maxInline), c.kept.takeSpare()
 	if err := c.repost(); err != nil {
 		return params, err
 	}
-	kind, features := sdpwire.KindHello, uint32(sdpwire.FeatureMTU)
+	kind := sdpwire.KindHello
 	if c.hello != nil {
-		kind, features = sdpwire.KindHelloAck, features&c.hello.Features
+		kind = sdpwire.KindHelloAck
 		c.m.Start(*c.hello)
 	}
 	hello := c.m.Hello(kind)
-	hello.Features = features
+	hello.Features, hello.Token, hello.Number = c.terms.features, c.terms.token, c.terms.number
+	c.kept.on = hello.Features&sdpwire.FeatureMove != 0
 	// Credits alone prevent overrun, so a missing receive is a fault, and RNRRetry stays 0.
 	return verbs.ConnParams{PrivateData: hello.Bytes(), Retry: endpoint.Retries}, nil
 }
@@ -65,6 +80,9 @@ func (c *sdpConn) Established(reply []byte) error {
 		return nil
 	}
 	hello, err := sdpwire.ParseHello(reply, sdpwire.KindHelloAck)
+	if c.kept.on = c.kept.on && hello.Features&sdpwire.FeatureMove != 0; err == nil && c.terms.check != nil {
+		err = c.terms.check(hello)
+	}
 	if err == nil {
 		c.m.Start(hello)
 	}
@@ -72,6 +90,7 @@ func (c *sdpConn) Established(reply []byte) error {
 }
 
 func (c *sdpConn) Complete(done *verbs.Completion) error {
+	c.watch.completed = true
 	if done.ID == recvID {
 		return c.received(int(done.Len))
 	}

@@ -36,6 +36,10 @@ type buffer struct {
 	lkey   uint32
 	class  sdpwire.Class
 	pooled bufpool.Buffer // unless it is part of the base block, as all of class 0 are
+
+	// A send buffer is in use by the device until it completes, and by the keeper until it is acknowledged.
+	users        int
+	unregistered bool // it is on the heap, for bytes that go inline or have gone
 }
 
 // A bufferCache keeps one direction's free buffers, so that steady traffic never
@@ -176,6 +180,9 @@ func (c *sdpConn) shrink(recall bool) {
 			c.in.cache.release(k)
 		}
 		if recall || !c.out.used[k] || k > c.maxSendClass() {
+			if k > 0 && (recall || !c.mem.Confined()) { // The copies are not on the account.
+				c.evict(k)
+			}
 			c.out.cache.release(k)
 		}
 	}
@@ -189,6 +196,8 @@ func (c *sdpConn) Release() (unread int) {
 		return 0
 	}
 	c.spill()
+	c.evictAll()
+	c.watch.timer.Stop()
 	for c.in.posted.len() > 0 {
 		c.in.cache.push(c.in.posted.pop())
 	}
@@ -197,6 +206,7 @@ func (c *sdpConn) Release() (unread int) {
 			c.out.cache.push(b)
 		}
 	}
+	c.out.open = nil
 	for k := range sdpwire.Class(sdpwire.Classes) {
 		c.in.cache.release(k)
 		c.out.cache.release(k)

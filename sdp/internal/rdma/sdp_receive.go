@@ -22,13 +22,15 @@ const minReadBuffer = 4 << 10
 // An inbox holds unread bytes in three places, oldest first: front, overflow and
 // segments. With a reader that keeps up, they are only ever in segments.
 type inbox struct {
-	cache    bufferCache
-	posted   ring[*buffer]
-	front    segment       // taken out for a loan, so that the rest can be moved
-	overflow chunks.Queue  // moved out of registered memory by spill
-	segments ring[segment] // still in the buffers in which they arrived
-	lent     bool
-	requests [maxRecvs]verbs.RecvRequest
+	cache      bufferCache
+	posted     ring[*buffer]
+	front      segment       // taken out for a loan, so that the rest can be moved
+	overflow   chunks.Queue  // moved out of registered memory by spill
+	segments   ring[segment] // still in the buffers in which they arrived
+	lent       bool
+	total      uint64 // of the bytes that have arrived
+	windowUsed bool   // the last of them left the peer no window
+	requests   [maxRecvs]verbs.RecvRequest
 }
 
 // A segment is the unread part of a message.
@@ -48,11 +50,14 @@ func (c *sdpConn) received(n int) error {
 	if err == nil && c.m.PeerAborted() {
 		err = syscall.ECONNRESET
 	}
+	c.forgetAcknowledged()
 	if err != nil || n == sdpwire.HeaderLen || c.closed {
 		c.recycle(b)
 		return err
 	}
 	c.window.arrived += int64(n - sdpwire.HeaderLen)
+	c.in.total += uint64(n - sdpwire.HeaderLen)
+	c.in.windowUsed = c.m.Granted() == c.m.Unread()
 	c.in.segments.push(segment{b.data[sdpwire.HeaderLen:n], b})
 	return nil
 }

@@ -14,6 +14,13 @@ import (
 // being filled. With fewer, the writer would wait while the send queue has room.
 var maxSendBuffers = sendSlots - sdpwire.Standard.CoalesceSlots + 1
 
+// maxKeptBuffers is the same for a connection that keeps its messages: one for each that the
+// peer's credit allows, so that the peer's usual updates free them in time.
+const maxKeptBuffers = maxRecvs - 2
+
+// maxInline bounds the messages that go inline, where the device would take larger ones.
+const maxInline = 256
+
 // An outbox holds accepted bytes until the device is done with them.
 type outbox struct {
 	cache      bufferCache
@@ -24,10 +31,11 @@ type outbox struct {
 	inFlight   [sendSlots]*buffer // by request id
 	done       uint32             // the id of the last request that has completed
 	lastData   uint32             // the sequence number of the last message with stream bytes
-	needBuffer bool               // the writer is waiting for a completion to free one
+	accepted   uint64             // stream bytes, in all
+	needBuffer bool               // the writer is waiting for a completion or an acknowledgement to free one
 
 	inline  int
-	scratch [256]byte // for messages that go inline at once
+	scratch *buffer // for messages that go inline at once
 	request [1]verbs.SendRequest
 }
 
@@ -62,7 +70,7 @@ func (c *sdpConn) Stall() {
 func (c *sdpConn) Write(p []byte, _ bool) (accepted int, err error) {
 	for room := c.m.Available(); room > 0 && len(p) > 0 && err == nil; room = c.m.Available() {
 		coalescing := c.m.Coalescing()
-		into := c.out.scratch[:c.out.inline]
+		into := c.out.scratch.data[:c.out.inline]
 		if c.out.open == nil && (coalescing || sdpwire.HeaderLen+len(p) > len(into)) {
 			class := c.m.NextClass()
 			if !coalescing {
@@ -84,36 +92,56 @@ func (c *sdpConn) Write(p []byte, _ bool) (accepted int, err error) {
 			remaining += n
 		}
 		c.m.Append(n, remaining, full)
+		c.out.accepted += uint64(n)
 		accepted, p, err = accepted+n, p[n:], c.send()
 	}
 	return accepted, err
 }
 
 // sendBuffer returns a buffer of the class or, for want of memory, a smaller
-// one. It returns nil if a completion that is on its way will free one.
+// one. It returns nil if a completion or an answer that is on its way will free one.
 func (c *sdpConn) sendBuffer(class sdpwire.Class) *buffer {
-	s := &c.out.cache
+	s, most := &c.out.cache, maxSendBuffers
+	if c.kept.on {
+		most = maxKeptBuffers
+	}
 	for class > 0 {
 		c.setHolding(true)
 		if class = min(class, c.maxSendClass()); class == 0 {
 			break
 		}
 		c.out.used[class] = true
-		if b := s.pop(class); b != nil {
-			return b
-		}
 		// Two buffers let copying overlap sending. More must fit in half of the allowance.
-		if owned := s.owned[class]; owned >= maxSendBuffers || owned >= 2 && int64(2*(owned+1)*class.BufferSize()) > c.mem.Allowance() {
-			c.out.needBuffer = true
-			return nil
+		limit := int(min(max(c.mem.Allowance()/int64(2*class.BufferSize()), 2), int64(most)))
+		b := s.pop(class)
+		if b == nil && s.owned[class] < limit {
+			if b = s.grow(class); b == nil {
+				continue
+			}
 		}
-		if b := s.grow(class); b != nil {
-			return b
+		if c.out.needBuffer = b == nil; c.kept.on {
+			c.askIfLow(class, limit, b == nil)
 		}
+		return b
+	}
+	if len(s.free[0]) == 0 {
+		c.evict(0) // Copying so few bytes costs far less than asking for an answer.
 	}
 	b := s.pop(0)
 	c.out.needBuffer = b == nil
 	return b
+}
+
+// letGo ends one use of a send buffer, and frees it after the last.
+func (c *sdpConn) letGo(b *buffer) {
+	switch b.users--; {
+	case b.users > 0:
+	case b.unregistered:
+		c.kept.spares = append(c.kept.spares, b)
+	default:
+		c.freeSend(b)
+		c.out.needBuffer = false
+	}
 }
 
 func (c *sdpConn) freeSend(b *buffer) {
@@ -135,16 +163,20 @@ func (c *sdpConn) send() error {
 		case b != nil:
 			r.Data, r.LKey = b.data[:post.Header.Len], b.lkey
 			c.out.inFlight[post.ID%sendSlots] = b
+			b.users++
 		case post.Inline:
-			r.Data = c.out.scratch[:post.Header.Len]
+			b = c.out.scratch
+			r.Data = b.data[:post.Header.Len]
 		default:
 			r.Data, r.LKey = c.slotHeader(post.ID), c.base.LKey()
 		}
 		post.Header.Put(r.Data)
 		if len(r.Data) > sdpwire.HeaderLen {
-			c.out.lastData = post.Header.Seq
+			if c.out.lastData = post.Header.Seq; c.kept.on {
+				c.keep(&post, b)
+			}
 		}
-		if err := c.qp.PostSend(c.out.request[:]); err != nil {
+		if err := c.post(); err != nil {
 			return err
 		}
 		if post.Inline {
@@ -154,11 +186,18 @@ func (c *sdpConn) send() error {
 	return nil
 }
 
+func (c *sdpConn) post() error {
+	if c.watch.armed {
+		c.startWatch()
+	}
+	return c.qp.PostSend(c.out.request[:])
+}
+
 // freeSlot frees the buffer, if any, of a request that the device is done with.
 func (c *sdpConn) freeSlot(id uint32) {
 	if slot := &c.out.inFlight[id%sendSlots]; *slot != nil {
-		c.freeSend(*slot)
-		*slot, c.out.needBuffer = nil, false
+		c.letGo(*slot)
+		*slot = nil
 	}
 }
 
@@ -179,7 +218,7 @@ func (c *sdpConn) Probe() error {
 		return nil
 	}
 	c.out.request[0] = verbs.SendRequest{ID: uint64(id), Op: verbs.OpWrite, Signal: true}
-	return c.qp.PostSend(c.out.request[:])
+	return c.post()
 }
 
 func (c *sdpConn) Reserve() []byte {
@@ -209,4 +248,5 @@ func (c *sdpConn) Commit(n int) {
 	}
 	c.out.open = b
 	c.m.Append(n, remaining, true)
+	c.out.accepted += uint64(n)
 }

@@ -206,10 +206,14 @@ func (s *stream) Commit(n int) error {
 	if err != nil {
 		n = 0
 	}
+	s.commit(n)
+	return err
+}
+
+func (s *stream) commit(n int) {
 	s.protocol.Commit(n)
 	s.ep.Advance()
 	s.ep.Drop()
-	return err
 }
 
 func (s *stream) CloseWrite() error {

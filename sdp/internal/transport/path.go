@@ -9,12 +9,13 @@ import (
 // it, so that package companion can carry on over TCP if it fails.
 //
 // The methods that it adds may run at any time. Its owner ends it with Detach, reads what is
-// left, and calls Abort. Until Detach, Commit accepts its bytes even if the path has failed.
+// left, and calls Abort, which may then run at any time too, and more than once.
+// Until Detach, Commit accepts its bytes even if the path has failed.
 type Path interface {
 	Stream
 	// Watch has the path fail if it stalls, and report to w from now on.
 	Watch(w Watch)
-	// Unread returns how many bytes have arrived and are neither read nor lent out.
+	// Unread returns how many bytes have arrived and have not been consumed.
 	Unread() int
 	// Flush posts the bytes that wait for more to join them. It returns how many the peer's
 	// library has not acknowledged, and how many of those its device may not have either.

@@ -72,7 +72,7 @@ type Stream interface {
 	// Abort is Close with a reset in any case.
 	Abort()
 
-	// Transport returns the one that carries the stream.
+	// Transport returns the one that the stream was made on. See also [Mover].
 	Transport() settings.Transport
 	// Tune applies the settings that the transport has a use for.
 	Tune(t Tuning)
@@ -81,6 +81,12 @@ type Stream interface {
 	// Addrs returns the IP addresses and ports that the program sees for the two ends,
 	// with no IPv4-mapped ones.
 	Addrs() (local, remote netip.AddrPort)
+}
+
+// A Mover is a [Stream] that can move to TCP and back.
+type Mover interface {
+	// OnTCP reports whether it is there now. It may run at any time.
+	OnTCP() bool
 }
 
 // Tuning holds the settings of a connection.

@@ -64,6 +64,9 @@ func (ln *listener) admit(conn Conn, ep *endpoint.Endpoint) Reason {
 	case !ln.Limit.Acquire():
 		return TooManyConns
 	}
+	if _, ok := conn.(Unproven); ok {
+		ln.Limit.Release()
+	}
 	ln.pending[conn] = ep
 	return 0
 }
@@ -91,7 +94,7 @@ func (ln *listener) reply(id provider.ID, conn Conn, ep *endpoint.Endpoint) erro
 
 // rejectReason reports the failure to open a connection, and returns what the dialler is told of it.
 func (ln *listener) rejectReason(ep *endpoint.Endpoint, err error) Reason {
-	if ln.ctx.Err() != nil {
+	if ln.ctx.Err() != nil || errors.Is(err, ErrDeclined) {
 		return NotOffered
 	}
 	_, remote := ep.Addrs() // zero if the device did not open, which is no fault of this one connection
@@ -113,13 +116,39 @@ func (ln *listener) rejectReason(ep *endpoint.Endpoint, err error) Reason {
 func (ln *listener) onHandshake(conn Conn, result error) {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
-	if result == nil {
-		ln.queue = append(ln.queue, conn)
-		ln.changed.Signal()
-		return
+	switch unproven, ok := conn.(Unproven); {
+	case result == nil && ok:
+		go ln.prove(conn, unproven)
+	case result == nil:
+		ln.enqueue(arrival{conn, conn})
+	case ok:
+		delete(ln.pending, conn)
+	default:
+		delete(ln.pending, conn)
+		ln.Limit.Release()
 	}
-	delete(ln.pending, conn)
-	ln.Limit.Release()
+}
+
+func (ln *listener) enqueue(a arrival) {
+	ln.queue = append(ln.queue, a)
+	ln.changed.Signal()
+}
+
+func (ln *listener) prove(conn Conn, unproven Unproven) {
+	s, err := unproven.Prove(ln.ctx)
+	ln.mu.Lock()
+	queued := err == nil && ln.ctx.Err() == nil && ln.Limit.Acquire()
+	if queued {
+		ln.enqueue(arrival{conn, s})
+	} else {
+		delete(ln.pending, conn)
+	}
+	ln.mu.Unlock()
+	if err != nil {
+		conn.Close() // which delivers the last word of the proof
+	} else if !queued {
+		s.Abort()
+	}
 }
 
 // Accept waits for a connection. An error other than net.ErrClosed says that
@@ -129,10 +158,10 @@ func (ln *listener) Accept() (transport.Stream, error) {
 	defer ln.mu.Unlock()
 	for ; ln.ctx.Err() == nil; ln.changed.Wait() {
 		if len(ln.queue) > 0 {
-			conn := ln.queue[0]
-			ln.queue[0], ln.queue = nil, ln.queue[1:]
-			delete(ln.pending, conn)
-			return conn, nil
+			a := ln.queue[0]
+			ln.queue[0], ln.queue = arrival{}, ln.queue[1:]
+			delete(ln.pending, a.conn)
+			return a.stream, nil
 		}
 		if err := ln.shortage; err != nil {
 			ln.shortage = nil

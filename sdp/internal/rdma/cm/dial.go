@@ -30,6 +30,8 @@ type Route struct {
 	// Timeout is set if the dial can fall back to TCP. It returns how long to wait for
 	// each answer from the network, and is asked again when that time is up, in case it has grown.
 	Timeout func() time.Duration
+	// Again says that an earlier attempt may still hold Local's port, for a moment.
+	Again bool
 	// MaxMTU is the largest path MTU to use, in bytes. 0 means no limit.
 	MaxMTU int
 	// OnLowerMTU, if set, hears of each smaller path MTU that the listener asks for.
@@ -39,7 +41,11 @@ type Route struct {
 // Dial connects a Conn that it gets from newConn. If it fails, the listener's program
 // has seen nothing.
 func (m *Manager) Dial(ctx context.Context, route Route, newConn func() Conn) (Conn, error) {
-	conn, err := m.dialPastStale(ctx, route, newConn)
+	dial := m.dialPastStale
+	if route.Again {
+		dial = m.redial
+	}
+	conn, err := dial(ctx, route, newConn)
 	for route.lowerMTU(err) {
 		conn, err = m.redial(ctx, route, newConn)
 	}

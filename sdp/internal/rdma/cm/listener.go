@@ -44,8 +44,24 @@ type listener struct {
 	mu       sync.Mutex
 	changed  sync.Cond                   // Accept has something to return
 	pending  map[Conn]*endpoint.Endpoint // in their handshake or in the queue; at most Backlog
-	queue    []Conn
+	queue    []arrival
 	shortage error // of descriptors, for Accept to report once
+}
+
+// An arrival is a connection that waits for Accept, and the stream that Accept will return for it.
+type arrival struct {
+	conn   Conn
+	stream transport.Stream
+}
+
+// ListenOnAnyPort is Listen on a port that the kernel chooses. The address must be a wildcard,
+// so that no device's removal can take the port away.
+func (m *Manager) ListenOnAnyPort(config transport.ListenConfig, onHello HelloFunc) (transport.Listener, uint16, error) {
+	ln, err := m.Listen(config, onHello)
+	if err != nil {
+		return nil, 0, err
+	}
+	return ln, ln.(*listener).id.LocalAddr().Port(), nil
 }
 
 // Listen starts a listener. config.Backlog must not be 0.
@@ -134,10 +150,15 @@ func (ln *listener) Close() error {
 	ln.unbind()
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
-	pending := ln.pending
+	pending, queue := ln.pending, ln.queue
 	ln.pending, ln.queue = nil, nil
 	ln.changed.Broadcast()
 	go func() { // each disconnect is a device command, and there may be thousands
+		for _, a := range queue {
+			if _, bare := a.stream.(Conn); !bare {
+				a.stream.Abort() // or it would move to TCP
+			}
+		}
 		for _, ep := range pending {
 			ep.Discard()
 		}

@@ -34,6 +34,17 @@ type Conn interface {
 	Open(ctx context.Context, ep *endpoint.Endpoint) (verbs.ConnParams, error)
 }
 
+// An Unproven is an acceptor's Conn whose dialler has more to show after the handshake. It has
+// a place in the backlog meanwhile. It has none under the limit on connections, since its
+// dialler may end up needing that for TCP.
+type Unproven interface {
+	// Prove returns the stream for Accept. If it fails, the caller closes the Conn.
+	Prove(ctx context.Context) (transport.Stream, error)
+}
+
+// ErrDeclined is for an acceptor's Open to turn a request down, where that is no fault.
+var ErrDeclined = errors.New("the request was declined")
+
 // Config holds the settings of a whole process.
 type Config struct {
 	MaxPinned int64

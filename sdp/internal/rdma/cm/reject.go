@@ -34,6 +34,7 @@ const (
 	NoMemory
 	NoResources
 	MTUTooLarge // the reject also has the largest path MTU that would do
+	ProofRequired
 )
 
 var reasonTexts = map[Reason]string{
@@ -46,6 +47,7 @@ var reasonTexts = map[Reason]string{
 	NoMemory:      "it is out of registered memory",
 	NoResources:   "it could not make a queue pair",
 	MTUTooLarge:   "it takes no path MTU that we offered",
+	ProofRequired: "it takes no connection without the proof through TCP",
 }
 
 func (r Reason) String() string {
@@ -85,5 +87,8 @@ func (e *RejectError) Error() string {
 	}
 	return fmt.Sprintf("connection refused by an RDMA listener that speaks another protocol (status %d)", e.status)
 }
+
+// IWARP reports whether the reject came over iWARP, which gives an errno for its status.
+func (e *RejectError) IWARP() bool { return e.status < 0 }
 
 func (e *RejectError) Unwrap() error { return syscall.ECONNREFUSED }

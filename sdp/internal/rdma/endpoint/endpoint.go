@@ -122,6 +122,7 @@ type Endpoint struct {
 	cq          provider.CQ
 	qp          provider.QP
 	onHandshake func(error)
+	onFailure   func()          // see OnFailure
 	reports     func()          // see report
 	deadline    *realtime.Timer // bounds the states accepting and closing
 	notify      *realtime.Timer // see notifyLater

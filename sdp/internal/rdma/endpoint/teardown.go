@@ -22,6 +22,9 @@ const (
 	lingerTimeout = 60 * time.Second
 )
 
+// ErrDevice is in the error of an endpoint whose device is gone.
+var ErrDevice = errors.New("was removed or has failed")
+
 // errFlushed is all that is known when a queue pair stops for a reason not given.
 var errFlushed error = syscall.ECONNRESET
 
@@ -81,9 +84,11 @@ func (e *Endpoint) Fail(err error) {
 		if _, cause := e.drain(); !discarded && (e.polling.discard || cause != nil && err == errFlushed) {
 			e.err = cause
 		}
-		if !errors.Is(e.err, net.ErrClosed) && !errors.Is(e.err, syscall.ECONNRESET) {
-			e.report(func() { e.group.Fault(e.remote, e.err) })
-		}
+	}
+	if e.onFailure != nil {
+		e.report(e.onFailure)
+	} else if was != connecting && !errors.Is(e.err, net.ErrClosed) && !errors.Is(e.err, syscall.ECONNRESET) {
+		e.report(func() { e.group.Fault(e.remote, e.err) })
 	}
 	switch {
 	case was == accepting && e.handler.Is(Confirmed):
@@ -99,6 +104,14 @@ func (e *Endpoint) Fail(err error) {
 	e.Wake(transport.Out)
 	if e.holds == 0 {
 		realtime.Go(e.teardown)
+	}
+}
+
+// OnFailure has f called without the lock when the endpoint goes down, or at once if it has.
+// That takes the place of Config.Fault, for an owner that outlives the endpoint.
+func (e *Endpoint) OnFailure(f func()) {
+	if e.onFailure = f; e.state >= down {
+		e.report(f)
 	}
 }
 
@@ -191,5 +204,5 @@ func (e *Endpoint) DeviceRemoved() {
 }
 
 func removedError(device string) error {
-	return fmt.Errorf("%w: RDMA device %s was removed or has failed", syscall.ECONNABORTED, device)
+	return fmt.Errorf("%w: RDMA device %s %w", syscall.ECONNABORTED, device, ErrDevice)
 }

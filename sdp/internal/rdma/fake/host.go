@@ -96,10 +96,12 @@ func (n *Network) AddHost(o Options, addrs ...netip.Addr) *Host {
 	return h
 }
 
-// IsLoopback implements provider.Host. Of IPv4's loopback addresses, only 127.0.x.x
-// count as such. A test can give the others to devices, and reach them over real TCP too.
-func (*Host) IsLoopback(a netip.Addr) bool {
-	return a.IsLoopback() && (a.Is6() || a.As4()[1] == 0)
+// IsLoopback implements provider.Host. Of IPv4's loopback addresses, only 127.0.x.x count as
+// such, and only if no device has them. A test can give devices addresses that real TCP has too.
+func (h *Host) IsLoopback(a netip.Addr) bool {
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	return a.IsLoopback() && (a.Is6() || a.As4()[1] == 0) && h.net.owners[canonical(a)] == nil
 }
 
 // SetTiming applies to waits that start afterwards.

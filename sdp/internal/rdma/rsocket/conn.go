@@ -11,6 +11,7 @@ import (
 
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/endpoint"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
@@ -24,6 +25,9 @@ const rnrForEver = 7
 // A Conn is one end of a connection. It implements the protocol interface of package
 // rdma, which has the contract of each method. The zero Conn is a dialler's.
 type Conn struct {
+	// OursOnly makes a dial fail unless the listener is this library's.
+	OursOnly bool
+
 	ledger
 	ep       *endpoint.Endpoint
 	qp       provider.QP
@@ -70,6 +74,9 @@ func (c *Conn) Established(reply []byte) error {
 		return nil
 	}
 	peer, err := parseHello(reply)
+	if err == nil && c.OursOnly && !peer.ours {
+		err = transport.ErrForeignListener
+	}
 	if err == nil {
 		c.ledger, c.started = newLedger(peer), true
 	}

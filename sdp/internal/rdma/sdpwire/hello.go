@@ -10,13 +10,27 @@ import (
 const Version = 1
 
 const (
-	magic     = "SDPN"
-	helloLen  = HeaderLen + 12
-	flagProbe = 0x01
+	magic      = "SDPN"
+	helloLen   = HeaderLen + 12
+	movableLen = helloLen + 12 // all the private data that a request can have
+	flagProbe  = 0x01
 )
 
-// FeatureMTU says that the dialler dials again with a smaller path MTU if a reject asks for one.
-const FeatureMTU = 0x1
+// The feature bits.
+const (
+	// FeatureMTU says that the dialler dials again with a smaller path MTU if a reject asks for one.
+	FeatureMTU = 0x1
+	// FeatureProof says that the stream starts with the proof through TCP.
+	FeatureProof = 0x2
+	// FeatureMove says that the stream can move to TCP and back. The hello then has Token and Number.
+	FeatureMove = 0x4
+	// FeatureProofOnly says that the connection ends after the proof, and that an rsockets
+	// dial follows. A reply may have it although the request does not.
+	FeatureProofOnly = 0x8
+)
+
+// A Token shows that an end of a new path has the secret of the connection.
+type Token [8]byte
 
 // A Hello travels in the private data of a connection request or its reply.
 type Hello struct {
@@ -26,6 +40,10 @@ type Hello struct {
 	Newest, Oldest uint8
 	Probe          bool   // the dialler wants no connection, only to learn that the host has RDMA
 	Features       uint32 // a reply keeps those that both ends know
+	Token          Token  // zero for a connection's first path
+	// Number is that of the path in a request. In the reply for the first path, it is the
+	// port on which the acceptor takes later ones.
+	Number uint32
 }
 
 // ErrNoCommonVersion means that the peer speaks this protocol, but only in versions
@@ -34,8 +52,11 @@ var ErrNoCommonVersion = errors.New("the peer speaks no version of the protocol 
 
 // Bytes encodes h.
 func (h Hello) Bytes() []byte {
-	b := make([]byte, helloLen)
-	h.Len = helloLen
+	b := make([]byte, helloLen, movableLen)
+	if h.Features&FeatureMove != 0 {
+		b = binary.BigEndian.AppendUint32(append(b, h.Token[:]...), h.Number)
+	}
+	h.Len = uint32(len(b))
 	h.Put(b)
 	tail := b[HeaderLen:]
 	copy(tail, magic)
@@ -66,6 +87,9 @@ func ParseHello(data []byte, kind Kind) (Hello, error) {
 	}
 	if err := h.Parse(data[:n]); err != nil {
 		return h, err
+	}
+	if n >= movableLen && h.Features&FeatureMove != 0 {
+		h.Token, h.Number = Token(data[helloLen:]), binary.BigEndian.Uint32(data[helloLen+len(h.Token):])
 	}
 	switch {
 	case h.Kind != kind:

@@ -22,6 +22,9 @@ type sender struct {
 	// included: the last posted, the last signalled and the last completed.
 	posts, signalled, done uint32
 
+	ask    bool // the next message asks for an answer
+	askDue bool // and must be sent even if it has nothing else to say
+
 	ending  bool // End has been called
 	endKind Kind
 	confirm bool
@@ -114,6 +117,25 @@ func (m *Machine) Delivered() bool {
 // Acked reports whether the peer's software has seen message seq.
 func (m *Machine) Acked(seq uint32) bool { return ahead(m.acked, seq) >= 0 }
 
+// EndAcked reports whether the peer's software has seen the end of the stream.
+func (m *Machine) EndAcked() bool { return m.endSent && m.Acked(m.endSeq) }
+
+// Settled reports whether everything that was posted is known to have arrived.
+func (m *Machine) Settled() bool { return !m.InFlight() && (m.done == m.posts || m.acked == m.seq) }
+
+// IsCompleted reports whether a completion has covered request id.
+func (m *Machine) IsCompleted(id uint32) bool { return ahead(m.done, id) >= 0 }
+
+// NextSeq returns the sequence number that the next message will have.
+func (m *Machine) NextSeq() uint32 { return m.seq + 1 }
+
+// DataCredit returns how many more messages with stream bytes the credit allows.
+func (m *Machine) DataCredit() int { return m.credit() - dataCredits + 1 }
+
+// Ask has the next message ask the peer to acknowledge it. With now, an update is sent for that
+// purpose if there is nothing else to send.
+func (m *Machine) Ask(now bool) { m.ask, m.askDue = true, m.askDue || now }
+
 // InFlight reports whether a send completion is on its way.
 func (m *Machine) InFlight() bool { return ahead(m.signalled, m.done) > 0 }
 
@@ -167,9 +189,9 @@ func (m *Machine) Next(p *Post, inline int) bool {
 	m.grant(&p.Header)
 	if kind != KindData {
 		m.endSent, m.endSeq = true, m.seq
-		if m.confirm {
-			p.Header.Flags = flagConfirm
-		}
+	}
+	if m.ask || kind != KindData && m.confirm {
+		p.Header.Flags, m.ask, m.askDue = flagConfirm, false, false
 	}
 	p.ID, p.Inline = m.posts, HeaderLen+m.buffered <= inline
 	// Ask for a completion if something waits for it: Close, a send buffer, bytes
@@ -196,7 +218,8 @@ func (m *Machine) shouldSendUpdate() bool {
 	spare := m.credit() - m.keptForEnd()
 	// The peer gets a large receive back only when a message fills it.
 	drain := spare > 1 && anyAbove(m.sizes, m.peerKeep)
-	if !drain && !m.updateDue() {
+	asking := spare > 1 && m.askDue
+	if !drain && !asking && !m.updateDue() {
 		return false
 	}
 	if m.reserved > 0 {

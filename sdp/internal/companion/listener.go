@@ -1,0 +1,200 @@
+package companion
+
+import (
+	"cmp"
+	"errors"
+	"net"
+	"net/netip"
+	"sync"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/spare"
+)
+
+// maxWaiting is how many ordinary connections may wait for Accept because they came ahead
+// of a companion. They hold descriptors, and unlike those in the kernel's queue they can't
+// pass to another process.
+const maxWaiting = 64
+
+// A Listener takes connections from a TCP listener. It gives the companions to their
+// proofs, and the others to Accept in the order in which they came.
+type Listener struct {
+	tcp    *net.TCPListener
+	config *Config
+	// shared says that the kernel may give a companion to another listener, and deferred that
+	// it keeps a connection back until that has bytes.
+	shared, deferred bool
+
+	mu       sync.Mutex
+	wanted   sync.Cond // wakes run
+	changed  sync.Cond // wakes Accept
+	expected map[addresses]*expectation
+	waiting  []*net.TCPConn
+	inAccept bool
+	err      error // for the Accept that is waiting
+	failing  bool  // the kernel gave an error, and has not been asked since
+	closed   bool
+}
+
+// addresses name a TCP connection. They have no zones, which not every socket reports.
+type addresses struct{ local, remote netip.AddrPort }
+
+func newAddresses(local, remote netip.AddrPort) addresses {
+	bare := func(a netip.AddrPort) netip.AddrPort {
+		return netip.AddrPortFrom(a.Addr().Unmap().WithZone(""), a.Port())
+	}
+	return addresses{bare(local), bare(remote)}
+}
+
+func addrsOf(tcp *net.TCPConn) (local, remote netip.AddrPort) {
+	unmapped := func(a net.Addr) netip.AddrPort {
+		tcp, _ := a.(*net.TCPAddr)
+		return netip.AddrPortFrom(tcp.AddrPort().Addr().Unmap(), tcp.AddrPort().Port())
+	}
+	return unmapped(tcp.LocalAddr()), unmapped(tcp.RemoteAddr())
+}
+
+// An expectation is a companion that has been announced.
+type expectation struct {
+	addresses
+	tcp     *net.TCPConn // set before arrived is closed
+	arrived chan struct{}
+}
+
+// NewListener takes over tcp. It must be called outside any synctest bubble.
+func NewListener(tcp *net.TCPListener, config *Config) *Listener {
+	l := &Listener{tcp: tcp, config: config, expected: map[addresses]*expectation{}}
+	l.wanted.L, l.changed.L = &l.mu, &l.mu
+	l.shared, l.deferred = listenerOptions(tcp)
+	go l.run()
+	return l
+}
+
+// run takes connections from the kernel for as long as somebody is waiting for one.
+func (l *Listener) run() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for !l.closed {
+		if !l.taking() {
+			l.wanted.Wait()
+			continue
+		}
+		l.mu.Unlock()
+		var tcp *net.TCPConn
+		err := spare.Retry(func() (err error) {
+			tcp, err = l.tcp.AcceptTCP()
+			return err
+		})
+		l.mu.Lock()
+		switch {
+		case err == nil:
+			l.sort(tcp)
+		case errors.Is(err, net.ErrClosed):
+			l.shut()
+		default:
+			if l.failing = true; l.inAccept {
+				l.err = cmp.Or(errors.Unwrap(err), err) // The caller adds an OpError of its own.
+				l.changed.Signal()
+			}
+		}
+	}
+}
+
+func (l *Listener) taking() bool {
+	return !l.failing && (l.inAccept && len(l.waiting) == 0 || len(l.expected) > 0 && len(l.waiting) < maxWaiting)
+}
+
+func (l *Listener) sort(tcp *net.TCPConn) {
+	if len(l.expected) > 0 {
+		if e := l.expected[newAddresses(addrsOf(tcp))]; e != nil {
+			delete(l.expected, e.addresses)
+			e.tcp = tcp
+			close(e.arrived)
+			return
+		}
+	}
+	l.offer(tcp)
+}
+
+func (l *Listener) offer(tcp *net.TCPConn) {
+	if l.closed {
+		Reset(tcp)
+		return
+	}
+	l.waiting = append(l.waiting, tcp)
+	l.changed.Signal()
+}
+
+// Accept waits for a connection that is no companion, for one caller at a time.
+func (l *Listener) Accept() (*net.TCPConn, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.inAccept, l.failing, l.err = true, false, nil
+	defer func() { l.inAccept = false }()
+	for l.wanted.Signal(); !l.closed && len(l.waiting) == 0 && l.err == nil; {
+		l.changed.Wait()
+	}
+	switch {
+	case l.closed:
+		return nil, net.ErrClosed
+	case len(l.waiting) == 0:
+		return nil, l.err
+	}
+	tcp := l.waiting[0]
+	l.waiting[0], l.waiting = nil, l.waiting[1:]
+	return tcp, nil
+}
+
+// Close closes the TCP listener, and resets the connections that Accept has not returned.
+func (l *Listener) Close() error {
+	err := l.tcp.Close()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.shut()
+	return err
+}
+
+func (l *Listener) shut() {
+	for _, tcp := range l.waiting {
+		Reset(tcp)
+	}
+	l.closed, l.waiting = true, nil
+	l.wanted.Signal()
+	l.changed.Signal()
+}
+
+// expect has the connection with these addresses held when it comes. It returns nil if
+// that can't be done.
+func (l *Listener) expect(a addresses) *expectation {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.closed || l.deferred || len(l.waiting) >= maxWaiting {
+		return nil
+	}
+	// Two processes may pick one port, and only one of them will connect. If that is the
+	// earlier, it ends up on TCP.
+	e := &expectation{addresses: a, arrived: make(chan struct{})}
+	l.expected[a], l.failing = e, false
+	l.wanted.Signal()
+	return e
+}
+
+// release ends an expectation, which may be nil, and gives its connection to Accept.
+func (l *Listener) release(e *expectation) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	switch {
+	case e == nil:
+	case e.tcp != nil:
+		l.offer(e.tcp)
+	case l.expected[e.addresses] == e:
+		delete(l.expected, e.addresses)
+	}
+}
+
+// behind reports whether the kernel has connections that are about to be taken.
+func (l *Listener) behind() bool {
+	l.mu.Lock()
+	taking := l.taking()
+	l.mu.Unlock()
+	return taking && readable(l.tcp)
+}

@@ -1,0 +1,190 @@
+package companion
+
+import (
+	"context"
+	"errors"
+	"net"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/limits"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
+)
+
+const (
+	// MaxPatience is the longest that a dialler may wait for an answer.
+	MaxPatience = 5 * time.Second
+	// maxWriteDelay is how long after Connected a dialler may still write the proof, if its
+	// process was held up. The listener holds the connection for much longer.
+	maxWriteDelay = 2 * MaxPatience
+	// maxPorts is how many source ports a dial may announce.
+	maxPorts = 16
+)
+
+// A Proof is a dialler's side of one proof. Its methods must be called outside any
+// synctest bubble.
+type Proof struct {
+	channel  transport.Channel
+	patience time.Duration
+	state    diallerState
+	ports    int  // how many have been announced
+	picked   bool // the last of them was our choice, and not the program's
+
+	number, secret random
+	passing        bool
+	failure        Failure
+}
+
+// NewProof returns a proof that waits for each answer for as long as patience.
+func NewProof(channel transport.Channel, patience time.Duration) *Proof {
+	return &Proof{channel: channel, patience: min(patience, MaxPatience)}
+}
+
+func (p *Proof) step(e event, port uint16) {
+	if p.state >= proved {
+		return
+	}
+	var reply event
+	p.state, reply = p.state.step(e, p.channel.Vouched())
+	p.failure = e.failure()
+	send(p.channel, message{kind: reply, port: port})
+}
+
+// await leaves half of the dial's time for what must follow if there is no answer.
+func (p *Proof) await(ctx context.Context) message {
+	timeout := p.patience
+	if deadline, ok := ctx.Deadline(); ok {
+		timeout = min(timeout, time.Until(deadline)/2)
+	}
+	return receive(ctx, p.channel, timeout)
+}
+
+// Err returns why the proof has failed, or nil if it has not so far.
+func (p *Proof) Err() *ProofError {
+	if p.state <= proved {
+		return nil
+	}
+	return &ProofError{Failure: p.failure, Passing: p.passing && (p.failure == NotHeld || p.failure == Busy)}
+}
+
+// Announce tells the listener which source port a TCP socket will have, and arranges for
+// the socket to have it. It is for a dial's Control hook. port is the one that the program
+// chose, or 0.
+//
+// If package net is going to bind the socket, bindTo is the address, in which Announce sets the
+// port. If the proof fails here, the socket is left to connect as it would have.
+func (p *Proof) Announce(ctx context.Context, raw syscall.RawConn, port uint16, bindTo *net.TCPAddr) error {
+	if p.ports == maxPorts {
+		p.passing = true
+		p.step(noRoom, 0)
+	}
+	if p.picked = false; p.Err() != nil {
+		return nil
+	}
+	if port == 0 {
+		port = boundPort(raw)
+	}
+	picked := port == 0
+	if picked {
+		port = nextPort(p.ports > 0)
+	}
+	p.ports++
+	p.step(portChosen, port)
+	answer := p.await(ctx)
+	p.number, p.passing = answer.value, answer.passing
+	p.step(answer.kind, 0)
+	switch p.picked = picked && p.Err() == nil; {
+	case !p.picked:
+		return nil
+	case bindTo != nil:
+		bindTo.Port = int(port)
+		return nil
+	}
+	return requestPort(raw, port)
+}
+
+// PortTaken reports whether a TCP dial has failed because of the port that Announce
+// picked. It should then be made again.
+func (p *Proof) PortTaken(err error) bool {
+	return p.picked && (errors.Is(err, syscall.EADDRNOTAVAIL) || errors.Is(err, syscall.EADDRINUSE))
+}
+
+// Abandon tells the listener that no proof will come, since the TCP dial has failed.
+func (p *Proof) Abandon() { p.step(timedOut, 0) }
+
+// Finish does the rest of the proof, once tcp has connected. If that fails, Err says
+// why, and untouched says whether tcp can still be used.
+func (p *Proof) Finish(ctx context.Context, tcp *net.TCPConn) (untouched bool) {
+	start := time.Now()
+	if p.step(tcpConnected, 0); p.state == connected {
+		e := p.await(ctx).kind
+		if e == msgHeld && readable(tcp) {
+			e = serverSpoke
+		} else if time.Since(start) > maxWriteDelay {
+			e = timedOut
+		}
+		p.step(e, 0)
+	}
+	if p.state == writing {
+		p.secret = newRandom()
+		answer := message{kind: channelBroke}
+		if _, err := tcp.Write(proofBytes(p.number, p.secret)); err == nil {
+			answer = p.await(ctx)
+		}
+		if answer.kind == msgSecret && answer.value != p.secret {
+			answer.kind = garbled
+		}
+		p.step(answer.kind, 0)
+	}
+	return p.state == declined
+}
+
+// Connect finishes the dial of a claim that Finish has proved, and takes tcp over.
+func (p *Proof) Connect(ctx context.Context, claim transport.Claim, tcp *net.TCPConn, config *Config) (transport.Stream, error) {
+	if p.channel.Vouched() {
+		Reset(tcp)
+		return claim.Connect(ctx)
+	}
+	// If this fails the listener has closed, which the stream will find as TCP would.
+	_, _ = tcp.Write(frame{kind: frameMove}.append(nil))
+	s, err := claim.Connect(ctx)
+	if path, ok := s.(transport.Path); ok {
+		return newStream(path, tcp, p.secret, true, config), nil
+	}
+	_ = tcp.Close() // A reset could overtake a confirmation that has to be sent again.
+	return s, err
+}
+
+// Reset closes a TCP connection with a reset, which leaves nothing of it in either kernel.
+func Reset(tcp *net.TCPConn) {
+	_ = tcp.SetLinger(0)
+	_ = tcp.Close()
+}
+
+// AwaitReset reports whether the peer resets a new connection within the timeout, having
+// sent nothing. It takes nothing from a connection for which it reports false.
+func AwaitReset(ctx context.Context, tcp *net.TCPConn, timeout time.Duration) bool {
+	if deadline, ok := ctx.Deadline(); ok {
+		timeout = min(timeout, time.Until(deadline)/2)
+	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	var first [1]byte
+	n, err := peek(ctx, tcp, first[:], func(int) bool { return true })
+	return n == 0 && errors.Is(err, syscall.ECONNRESET)
+}
+
+var lastPort atomic.Uint32
+
+// nextPort returns a port of the ephemeral range. Taking them in turn keeps a process's
+// dials from clashing with each other. After a clash it moves on at random, since another
+// process has then probably taken the next ones too.
+func nextPort(clashed bool) uint16 {
+	if clashed || lastPort.Load() == 0 {
+		r := newRandom()
+		lastPort.Store(1 + uint32(r[0])<<8 + uint32(r[1]))
+	}
+	low, high := limits.RecentEphemeralPorts()
+	return low + uint16(lastPort.Add(1)%(uint32(high-low)+1))
+}

@@ -1,0 +1,199 @@
+package companion
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net"
+	"net/netip"
+	"syscall"
+	"time"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
+)
+
+const (
+	// holdTimeout is how long a listener waits for the proof, and then for the confirmation.
+	holdTimeout = 3 * maxWriteDelay
+
+	// The last packet of TCP's handshake leaves before Connected does, but may take another
+	// queue. A listener looks for it twice, this far apart. On a shared port most companions
+	// go to other listeners, and their dials must not wait as long.
+	lookInterval       = 50 * time.Millisecond
+	sharedLookInterval = 2 * time.Millisecond
+)
+
+// A verifier is a listener's side of one proof.
+type verifier struct {
+	*Listener
+	channel        transport.Channel
+	companion      *expectation // nil until a port is announced
+	ports          int
+	number, secret random
+	channelGone    bool
+}
+
+// Verify is a [transport.VerifyFunc].
+func (l *Listener) Verify(ctx context.Context, channel transport.Channel, path transport.Path) (transport.Stream, error) {
+	v := verifier{Listener: l, channel: channel, number: newRandom()}
+	var state listenerState
+	var e, reply event
+	for state < verified {
+		e = v.await(ctx, state)
+		state, reply = state.step(e, channel.Vouched())
+		send(channel, v.message(reply))
+	}
+	switch {
+	case state == verified && path != nil:
+		return newStream(path, v.companion.tcp, v.secret, false, l.config), nil
+	case state == released:
+		l.release(v.companion)
+	default:
+		Reset(v.companion.tcp)
+	}
+	if state == verified {
+		return nil, nil
+	}
+	err := &ProofError{Failure: e.failure()}
+	if _, remote := channel.Addrs(); ctx.Err() == nil {
+		l.config.ProofFailed(remote, err)
+	}
+	return nil, err
+}
+
+func (v *verifier) message(kind event) message {
+	switch kind {
+	case msgExpecting:
+		return message{kind: kind, value: v.number, passing: v.shared}
+	case msgBusy:
+		return message{kind: kind, passing: !v.deferred}
+	case msgSecret:
+		return message{kind: kind, value: v.secret}
+	}
+	return message{kind: kind}
+}
+
+// await waits for the next event that matters in the state.
+func (v *verifier) await(ctx context.Context, state listenerState) event {
+	switch state {
+	case looking:
+		return v.awaitConnection(ctx)
+	case holding:
+		return v.awaitProof(ctx)
+	case answered:
+		return v.awaitConfirmation(ctx)
+	}
+	m := receive(ctx, v.channel, MaxPatience)
+	if m.kind != msgExpect {
+		return m.kind
+	}
+	if v.ports++; v.ports > maxPorts {
+		return garbled
+	}
+	v.release(v.companion)
+	local, remote := v.channel.Addrs()
+	if v.companion = v.expect(newAddresses(local, netip.AddrPortFrom(remote.Addr(), m.port))); v.companion == nil {
+		return noRoom
+	}
+	return msgExpect
+}
+
+// awaitConnection gives up only when it has twice found that the kernel has nothing for
+// us, so that a listener on a busy host does not blame the network for its own delay.
+func (v *verifier) awaitConnection(ctx context.Context) event {
+	interval := lookInterval
+	if v.shared {
+		interval = sharedLookInterval
+	}
+	for start, empty := time.Now(), 0; empty < 2 && time.Since(start) < MaxPatience; {
+		select {
+		case <-v.companion.arrived:
+			return tcpArrived
+		case <-ctx.Done():
+			return timedOut
+		case <-time.After(interval):
+		}
+		if !v.behind() {
+			empty++
+		}
+	}
+	select {
+	case <-v.companion.arrived:
+		return tcpArrived
+	default:
+		return tcpAbsent
+	}
+}
+
+// awaitProof watches TCP and the channel at once. It has stopped reading the channel when
+// it returns, since the stream's own bytes may follow there.
+func (v *verifier) awaitProof(ctx context.Context) event {
+	ctx, cancel := context.WithTimeout(ctx, holdTimeout)
+	defer cancel()
+	heard := make(chan event, 1)
+	if v.channelGone {
+		heard <- timedOut
+	} else {
+		go func() {
+			heard <- receive(ctx, v.channel, holdTimeout).kind
+			cancel()
+		}()
+	}
+
+	var b [proofLen]byte
+	var judged event
+	n, err := peek(ctx, v.companion.tcp, b[:], func(n int) bool {
+		judged, v.secret = parseProof(b[:n], v.number)
+		return judged != 0
+	})
+	interrupted := ctx.Err() != nil
+	cancel()
+	switch said := <-heard; {
+	case judged != 0:
+		return judged
+	case errors.Is(err, syscall.ECONNRESET) && n == 0:
+		return tcpReset
+	case said == channelBroke && interrupted:
+		v.channelGone = true
+		return said
+	case said != timedOut && said != channelBroke:
+		return said
+	case n > 0:
+		return garbled // a proof that was never finished
+	case interrupted:
+		return timedOut
+	}
+	return otherBytes
+}
+
+func (v *verifier) awaitConfirmation(ctx context.Context) event {
+	ctx, cancel := context.WithTimeout(ctx, holdTimeout)
+	defer cancel()
+	defer interruptReads(ctx, v.companion.tcp)()
+	var b [proofLen + frameLen]byte // The proof has only been peeked at.
+	switch _, err := io.ReadFull(v.companion.tcp, b[:]); {
+	case ctx.Err() != nil:
+		return timedOut
+	case err != nil:
+		return tcpReset
+	}
+	if f, err := parseFrame([frameLen]byte(b[proofLen:])); err != nil || f != (frame{kind: frameMove}) {
+		return garbled
+	}
+	return confirmed
+}
+
+// interruptReads makes reads fail when the context ends, until stop is called.
+func interruptReads(ctx context.Context, tcp *net.TCPConn) (stop func()) {
+	done := make(chan struct{})
+	cancel := context.AfterFunc(ctx, func() {
+		_ = tcp.SetReadDeadline(time.Unix(1, 0))
+		close(done)
+	})
+	return func() {
+		if !cancel() {
+			<-done
+			_ = tcp.SetReadDeadline(time.Time{})
+		}
+	}
+}

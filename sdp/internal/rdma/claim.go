@@ -1,0 +1,178 @@
+package rdma
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"github.com/sdpnet/sdpnet/internal/settings"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/endpoint"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
+	"github.com/sdpnet/sdpnet/verbs"
+)
+
+// This file has both ends of a connection that is waiting for the proof through TCP. The
+// proof's messages are the first bytes of an SDP stream. Rsockets has no room for them, so
+// there an SDP connection is made for the proof alone, and the rsockets dial follows it.
+
+var (
+	errRsocketUnproven = transport.NewError(transport.Refused, "SDP_VERIFY=require rules out rsocket, which can't carry the proof")
+	errOnlyRsocket     = &transport.Error{Reason: transport.Refused, Err: &cm.RejectError{Reason: cm.NotOffered}}
+	errProofOnly       = errors.New("the connection was for the proof alone")
+)
+
+// A claim is the dialler's end. It implements transport.Claim.
+type claim struct {
+	*path
+	features uint32 // of the reply
+}
+
+// Claim implements transport.Claimer.
+func (d *Driver) Claim(ctx context.Context, config transport.DialConfig) (transport.Claim, error) {
+	features := uint32(sdpwire.FeatureMTU | sdpwire.FeatureProof)
+	rsocket := config.Allowed.Has(settings.Rsocket) && config.Verify != settings.VerifyRequire
+	switch {
+	case !config.Allowed.Has(settings.RDMA) && !rsocket:
+		return nil, errRsocketUnproven
+	case !config.Allowed.Has(settings.RDMA):
+		features |= sdpwire.FeatureProofOnly
+	case config.CanFallBack():
+		features |= sdpwire.FeatureMove
+	}
+	o := &origin{driver: d, config: config}
+	newClaim := func() cm.Conn {
+		c := &claim{path: newPath(&sdpConn{terms: terms{features: features}}, o)}
+		c.c.terms.check = func(reply sdpwire.Hello) error { return c.checkReply(reply, rsocket) }
+		return c
+	}
+	s, err := d.dial(ctx, config, func(m *cm.Manager, route cm.Route) (transport.Stream, error) {
+		return m.Dial(ctx, route, newClaim)
+	})
+	if reject := rejection(err); reject != nil && reject.Foreign && rsocket && !reject.IWARP() {
+		return nil, transport.ErrForeignListener
+	}
+	c, _ := s.(transport.Claim)
+	return c, err
+}
+
+// checkReply fails the handshake, before the listener's program can see it, unless the
+// listener will do the proof or is to be trusted without.
+func (c *claim) checkReply(reply sdpwire.Hello, rsocket bool) error {
+	o := c.origin
+	c.features = reply.Features & (c.c.terms.features | sdpwire.FeatureProofOnly)
+	if c.features&sdpwire.FeatureProof == 0 {
+		c.features, c.c.kept.on = 0, false
+		// Software iWARP has the TCP port itself, and is dialled only if the user has named the device.
+		trusted := o.config.Verify == settings.VerifyOff || c.ep.Device().IWARP() && o.config.Verify != settings.VerifyRequire
+		if !trusted || !o.config.Allowed.Has(settings.RDMA) {
+			return transport.ErrOldListener
+		}
+	}
+	if c.proofOnly() && !rsocket || !c.proofOnly() && !o.config.Allowed.Has(settings.RDMA) {
+		return errOnlyRsocket
+	}
+	if c.features&sdpwire.FeatureMove != 0 && !c.proofOnly() {
+		o.config.Remote = netip.AddrPortFrom(o.config.Remote.Addr(), uint16(reply.Number))
+		o.config.Local = netip.AddrPortFrom(o.config.Local.Addr(), 0)
+	}
+	return nil
+}
+
+func (c *claim) proofOnly() bool { return c.features&sdpwire.FeatureProofOnly != 0 }
+
+func (c *claim) Channel() transport.Channel {
+	if c.features&sdpwire.FeatureProof == 0 {
+		return nil
+	}
+	return channel{c.stream}
+}
+
+func (c *claim) Connect(ctx context.Context) (transport.Stream, error) {
+	switch o := c.origin; {
+	case c.proofOnly():
+		c.Cancel()
+		return o.driver.dial(ctx, o.config, func(m *cm.Manager, route cm.Route) (transport.Stream, error) {
+			route.Again = true
+			return m.Dial(ctx, route, rsocketDialler(true))
+		})
+	case c.features&sdpwire.FeatureMove != 0:
+		return c.path, nil
+	}
+	return c.stream, nil
+}
+
+func (c *claim) Cancel() { go c.Close() }
+
+// An unproven is the acceptor's end. It implements cm.Unproven.
+type unproven struct {
+	*path
+	ln *listener
+}
+
+func (ln *listener) newUnproven(hello *sdpwire.Hello, proofOnly bool) unproven {
+	features := hello.Features & (sdpwire.FeatureMTU | sdpwire.FeatureProof)
+	if proofOnly {
+		features |= sdpwire.FeatureProofOnly
+	} else if ln.config.CanFallBack() {
+		features |= hello.Features & sdpwire.FeatureMove
+	}
+	return unproven{newPath(&sdpConn{hello: hello, terms: terms{features: features}}, &origin{listener: ln.paths}), ln}
+}
+
+// Open implements cm.Conn.
+func (u unproven) Open(ctx context.Context, ep *endpoint.Endpoint) (verbs.ConnParams, error) {
+	if u.c.terms.features&sdpwire.FeatureMove != 0 {
+		port, err := u.ln.paths.open()
+		if err != nil {
+			u.ln.fault(netip.AddrPort{}, fmt.Errorf("a connection that moves to TCP won't be able to move back: %w", err))
+		}
+		u.c.terms.number = uint32(port)
+	}
+	return u.path.Open(ctx, ep)
+}
+
+func (u unproven) Prove(ctx context.Context) (transport.Stream, error) {
+	var movable transport.Path
+	if u.c.terms.features&sdpwire.FeatureMove != 0 {
+		movable = u.path
+	}
+	switch s, err := u.ln.config.Prove(ctx, channel{u.stream}, movable); {
+	case err != nil || s != nil:
+		return s, err
+	case u.c.terms.features&sdpwire.FeatureProofOnly != 0:
+		return nil, errProofOnly
+	}
+	return u.stream, nil
+}
+
+// A channel is a stream whose calls wait. It implements transport.Channel.
+type channel struct{ *stream }
+
+func (channel) Vouched() bool { return false }
+
+func (c channel) Send(ctx context.Context, p []byte) error {
+	return c.transfer(ctx, transport.Out, p, c.Write)
+}
+
+func (c channel) Receive(ctx context.Context, p []byte) error {
+	return c.transfer(ctx, transport.In, p, c.Read)
+}
+
+func (c channel) transfer(ctx context.Context, side transport.Side, p []byte, try func([]byte) (int, error)) error {
+	defer context.AfterFunc(ctx, func() { c.Wake(side) })()
+	for {
+		n, err := try(p)
+		switch p = p[n:]; {
+		case len(p) == 0:
+			return nil
+		case err != nil:
+			return err
+		case ctx.Err() != nil:
+			return ctx.Err()
+		}
+		c.Wait(side)
+	}
+}

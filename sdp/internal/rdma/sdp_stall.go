@@ -1,0 +1,105 @@
+package rdma
+
+import (
+	"fmt"
+	"syscall"
+	"time"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
+)
+
+// A device takes about 4 s to give up on a dead link, and never gives up on one that loses
+// packets. So while a send is outstanding, a timer watches for completions. Acknowledgements
+// would not do, since a stopped peer sends none.
+//
+// A tick that has seen no completion adds stalledTick to a score, and any other takes 1 off.
+// A path that is dead reaches maxScore in six ticks. With one tick before that to ask for a
+// completion, that leaves one for the move. A path that is stalled for more than a fifth of
+// the time gets there in the end.
+const (
+	ticksPerStall = 8
+	stalledTick   = 4
+	maxScore      = (ticksPerStall - 2) * stalledTick
+)
+
+var errStalled = fmt.Errorf("%w: sends over RDMA have stalled", syscall.ETIMEDOUT)
+
+type stallWatch struct {
+	interval time.Duration // 0 if the connection is not watched
+	active   func()
+	timer    *realtime.Timer
+	armed    bool // the next post must start the timer
+	score    int
+
+	// These say what has happened since the last tick.
+	awaited   bool // it left a completion due
+	completed bool
+	accepted  uint64 // the count of accepted bytes at that tick
+}
+
+func (c *sdpConn) watchForStalls(stall time.Duration, active func()) {
+	c.watch = stallWatch{interval: stall / ticksPerStall, active: active, armed: true, accepted: c.out.accepted}
+	if !c.m.Settled() {
+		c.startWatch()
+	}
+}
+
+func (c *sdpConn) startWatch() {
+	w := &c.watch
+	if w.armed, w.awaited = false, false; w.timer == nil {
+		w.timer = realtime.AfterFunc(w.interval, c.onWatchTick)
+	} else {
+		w.timer.Reset(w.interval)
+	}
+}
+
+func (c *sdpConn) onWatchTick() {
+	var active bool
+	c.ep.Do(func() {
+		// Poll first, since it may be our own process that was held up.
+		if c.ep.Poll(); c.ep.Err() == nil {
+			active = c.watchTick()
+		}
+	})
+	if active {
+		c.watch.active()
+	}
+}
+
+// watchTick reports whether the program's bytes have been getting through.
+func (c *sdpConn) watchTick() (active bool) {
+	w := &c.watch
+	if !w.awaited || w.completed {
+		w.score = max(w.score-1, 0)
+	} else if w.score += stalledTick; w.score >= maxScore {
+		c.ep.Fail(errStalled)
+		return false
+	}
+	writing := w.accepted != c.out.accepted
+	active = writing && w.completed
+
+	// A peer that has gone quiet would leave large buffers with us for good. One that is stopped
+	// can't answer, and must not hold up a writer that still has credit.
+	if !w.completed && c.out.needBuffer && !c.mem.Confined() {
+		for class := range sdpwire.Class(sdpwire.Classes) {
+			c.evict(class)
+		}
+	}
+	holding := c.kept.holdsGrowth()
+	if holding && !writing && !c.kept.asking {
+		c.ask(true)
+	}
+	if c.ep.Advance(); c.ep.Err() == nil && !c.m.Settled() {
+		c.ep.Check(c.Probe())
+	}
+
+	mayGoQuiet := holding && (writing || w.completed)
+	if w.armed = c.m.Settled() && !mayGoQuiet; w.armed {
+		c.kept.trim()
+	} else {
+		w.timer.Reset(w.interval)
+	}
+	w.awaited, w.completed, w.accepted = c.m.InFlight(), false, c.out.accepted
+	return active
+}
