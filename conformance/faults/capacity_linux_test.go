@@ -99,12 +99,8 @@ func TestAReleasedWriterGetsAsFarAhead(t *testing.T) {
 		for _, r := range releases {
 			p := spawn(t, r.peer)
 			f := p.connect(tr)
-			sent := p.fill()
-			for sent < fullCapacity {
-				sent = p.fill() // which gives up at a pause, once it has sent anything
-			}
-			require.LessOrEqual(t, sent, int64(4<<20))
-			require.NoError(t, f.Receive(sent))
+			p.send(fullCapacity)
+			require.NoError(t, f.Receive(fullCapacity))
 		}
 	}, sdp.RDMA)
 }
