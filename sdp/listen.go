@@ -131,7 +131,8 @@ func (l *listener) open(tcp *net.TCPListener, backlog int) error {
 	// Control may have narrowed what the socket serves, and no transport may serve more.
 	v6only, device := socketScope(raw)
 	config := transport.ListenConfig{
-		Config: l.Config, Addr: l.bound, V6Only: v6only || l.network == "tcp6", Backlog: backlog, Limit: l.limit, Prove: l.tcp.Verify,
+		Config: l.Config, Addr: l.bound, V6Only: v6only || l.network == "tcp6", Backlog: backlog, Limit: l.limit,
+		Prove: l.tcp.Verify, SharedPort: l.tcp.Shared(),
 	}
 
 	var failures []error

@@ -69,6 +69,9 @@ func NewListener(tcp *net.TCPListener, config *Config) *Listener {
 	return l
 }
 
+// Shared reports whether other listeners may share the TCP port.
+func (l *Listener) Shared() bool { return l.shared }
+
 // run takes connections from the kernel for as long as somebody is waiting for one.
 func (l *Listener) run() {
 	l.mu.Lock()
