@@ -119,7 +119,7 @@ func (a *attempt) dialDrivers(ctx context.Context, config transport.DialConfig, 
 	}
 	if deadline, ok := ctx.Deadline(); ok && a.CanFallBack() {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, time.Until(deadline)/2) // the other half is kept for TCP
+		ctx, cancel = context.WithTimeout(ctx, max(time.Until(deadline)/2, companion.LeastWait)) // the other half is kept for TCP
 		defer cancel()
 	}
 	for _, driver := range a.drivers {

@@ -1,7 +1,6 @@
 package sdp
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"net"
@@ -43,7 +42,8 @@ func (a *attempt) newPending(key peers.Key, start time.Time, claim transport.Cla
 	if !a.CanFallBack() {
 		patience = companion.MaxPatience
 	}
-	return &pending{key: key, start: start, claim: claim, proof: companion.NewProof(claim.Channel(), patience), patience: patience}
+	fallback := a.CanFallBack() && a.Verify != settings.VerifyOff
+	return &pending{key: key, start: start, claim: claim, proof: companion.NewProof(claim.Channel(), patience, fallback), patience: patience}
 }
 
 // dialAndProve dials TCP, and settles on it or on the pending listener. It takes a copy of
@@ -154,26 +154,21 @@ func (a *attempt) take(ctx context.Context, next step, tcp net.Conn, err error) 
 // finishProof takes the result of the TCP dial. It must be called outside any synctest bubble.
 func (a *attempt) finishProof(ctx context.Context, conn net.Conn, err error) step {
 	p, trusting := a.pending, a.Verify == settings.VerifyOff
-	tcp, untouched := conn.(*net.TCPConn)
-	if err == nil {
-		if untouched = p.proof.Finish(ctx, tcp); p.proof.Err() == nil {
+	var usable bool
+	if tcp, _ := conn.(*net.TCPConn); err == nil {
+		if usable = p.proof.Finish(ctx, tcp); p.proof.Err() == nil {
 			a.peers.Answered(p.key)
 			a.why = a.connected(p.proof.Connect(ctx, p.claim, tcp, a.companionConfig()))
 			return redialTCP
 		}
 	}
-	usable := untouched && a.CanFallBack() && !trusting && ctx.Err() == nil
-	if err == nil && !usable {
-		companion.Reset(tcp)
-	}
-	failure := p.proof.Err()
 	p.proof.Abandon()
 	p.claim.Cancel()
 	// Where the TCP dial has failed by itself, that is the answer.
 	if err != nil && !errors.Is(err, errDriversDecided) && !trusting {
 		return useTCP
 	}
-	failure = cmp.Or(failure, p.proof.Err())
+	failure := p.proof.Err()
 	if a.why = failure; ctx.Err() == nil {
 		a.backOff(failure)
 	}

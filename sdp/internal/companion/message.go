@@ -13,8 +13,8 @@ import (
 )
 
 const (
-	messageLen  = 20
-	flagPassing = 0x01
+	messageLen = 20
+	flagFirst  = 0x01
 
 	// proofMagic starts with a byte that no text protocol does, so that an ordinary
 	// client's first byte tells it from a proof.
@@ -32,23 +32,25 @@ func newRandom() (r random) {
 
 // A message is what the two ends say on the channel.
 type message struct {
-	kind    event
-	passing bool
-	port    uint16
-	value   random
+	kind event
+	// flag says in Expecting and Busy that a failure may not recur, and in Decline that the
+	// dialler has no use for the TCP connection.
+	flag  bool
+	port  uint16
+	value random
 }
 
 func (m message) bytes() []byte {
 	b := []byte{byte(m.kind), 0}
-	if m.passing {
-		b[1] = flagPassing
+	if m.flag {
+		b[1] = flagFirst
 	}
 	return append(binary.BigEndian.AppendUint16(b, m.port), m.value[:]...)
 }
 
 // parseMessage gives the kind garbled to what is no message.
 func parseMessage(b [messageLen]byte) message {
-	m := message{kind: event(b[0]), passing: b[1]&flagPassing != 0, port: binary.BigEndian.Uint16(b[2:]), value: random(b[4:])}
+	m := message{kind: event(b[0]), flag: b[1]&flagFirst != 0, port: binary.BigEndian.Uint16(b[2:]), value: random(b[4:])}
 	if m.kind < msgExpect || m.kind > msgDecline || m.kind == msgExpect && m.port == 0 {
 		return message{kind: garbled}
 	}

@@ -18,6 +18,9 @@ const (
 	// maxWriteDelay is how long after Connected a dialler may still write the proof, if its
 	// process was held up. The listener holds the connection for much longer.
 	maxWriteDelay = 2 * MaxPatience
+	// LeastWait is how long a dialler waits for an answer even if that leaves no time for TCP. It
+	// is several times what a proof takes on one host, so that no dial ends up on TCP by a hair.
+	LeastWait = 10 * time.Millisecond
 	// maxPorts is how many source ports a dial may announce.
 	maxPorts = 16
 )
@@ -27,6 +30,7 @@ const (
 type Proof struct {
 	channel  transport.Channel
 	patience time.Duration
+	fallback bool // the dial will use TCP if the proof fails
 	state    diallerState
 	ports    int  // how many have been announced
 	picked   bool // the last of them was our choice, and not the program's
@@ -36,9 +40,10 @@ type Proof struct {
 	failure        Failure
 }
 
-// NewProof returns a proof that waits for each answer for as long as patience.
-func NewProof(channel transport.Channel, patience time.Duration) *Proof {
-	return &Proof{channel: channel, patience: min(patience, MaxPatience)}
+// NewProof returns a proof that waits for each answer for as long as patience. fallback says
+// that the dial will use its TCP connection if the proof fails.
+func NewProof(channel transport.Channel, patience time.Duration, fallback bool) *Proof {
+	return &Proof{channel: channel, patience: min(patience, MaxPatience), fallback: fallback}
 }
 
 func (p *Proof) step(e event, port uint16) {
@@ -48,16 +53,21 @@ func (p *Proof) step(e event, port uint16) {
 	var reply event
 	p.state, reply = p.state.step(e, p.channel.Vouched())
 	p.failure = e.failure()
-	send(p.channel, message{kind: reply, port: port})
+	send(p.channel, message{kind: reply, port: port, flag: reply == msgDecline && !p.fallback})
 }
 
 // await leaves half of the dial's time for what must follow if there is no answer.
 func (p *Proof) await(ctx context.Context) message {
 	timeout := p.patience
 	if deadline, ok := ctx.Deadline(); ok {
-		timeout = min(timeout, time.Until(deadline)/2)
+		timeout = min(timeout, max(time.Until(deadline)/2, LeastWait))
 	}
-	return receive(ctx, p.channel, timeout)
+	m := receive(ctx, p.channel, timeout)
+	if m.kind == timedOut {
+		p.passing = timeout < p.patience // A dial in a hurry says nothing of the listener.
+		p.fallback = p.fallback && ctx.Err() == nil
+	}
+	return m
 }
 
 // Err returns why the proof has failed, or nil if it has not so far.
@@ -65,7 +75,7 @@ func (p *Proof) Err() *ProofError {
 	if p.state <= proved {
 		return nil
 	}
-	return &ProofError{Failure: p.failure, Passing: p.passing && (p.failure == NotHeld || p.failure == Busy)}
+	return &ProofError{Failure: p.failure, Passing: p.passing && p.failure != BadMessage}
 }
 
 // Announce tells the listener which source port a TCP socket will have, and arranges for
@@ -92,7 +102,7 @@ func (p *Proof) Announce(ctx context.Context, raw syscall.RawConn, port uint16, 
 	p.ports++
 	p.step(portChosen, port)
 	answer := p.await(ctx)
-	p.number, p.passing = answer.value, answer.passing
+	p.number, p.passing = answer.value, p.passing || answer.flag
 	p.step(answer.kind, 0)
 	switch p.picked = picked && p.Err() == nil; {
 	case !p.picked:
@@ -111,11 +121,14 @@ func (p *Proof) PortTaken(err error) bool {
 }
 
 // Abandon tells the listener that no proof will come, since the TCP dial has failed.
-func (p *Proof) Abandon() { p.step(timedOut, 0) }
+func (p *Proof) Abandon() {
+	p.fallback = false
+	p.step(timedOut, 0)
+}
 
 // Finish does the rest of the proof, once tcp has connected. If that fails, Err says
-// why, and untouched says whether tcp can still be used.
-func (p *Proof) Finish(ctx context.Context, tcp *net.TCPConn) (untouched bool) {
+// why, and Finish resets tcp unless it reports that the dial should use it.
+func (p *Proof) Finish(ctx context.Context, tcp *net.TCPConn) (useTCP bool) {
 	start := time.Now()
 	if p.step(tcpConnected, 0); p.state == connected {
 		e := p.await(ctx).kind
@@ -137,7 +150,10 @@ func (p *Proof) Finish(ctx context.Context, tcp *net.TCPConn) (untouched bool) {
 		}
 		p.step(answer.kind, 0)
 	}
-	return p.state == declined
+	if useTCP = p.state == declined && p.fallback; !useTCP && p.state != proved {
+		Reset(tcp)
+	}
+	return useTCP
 }
 
 // Connect finishes the dial of a claim that Finish has proved, and takes tcp over.
@@ -168,11 +184,15 @@ func AwaitReset(ctx context.Context, tcp *net.TCPConn, timeout time.Duration) bo
 	if deadline, ok := ctx.Deadline(); ok {
 		timeout = min(timeout, time.Until(deadline)/2)
 	}
+	return errors.Is(awaitFirstByte(ctx, tcp, timeout), syscall.ECONNRESET)
+}
+
+// awaitFirstByte returns nil if the stream has one, which it leaves there.
+func awaitFirstByte(ctx context.Context, tcp *net.TCPConn, timeout time.Duration) error {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	var first [1]byte
-	n, err := peek(ctx, tcp, first[:], func(int) bool { return true })
-	return n == 0 && errors.Is(err, syscall.ECONNRESET)
+	_, err := peek(ctx, tcp, make([]byte, 1), func(int) bool { return true })
+	return err
 }
 
 var lastPort atomic.Uint32

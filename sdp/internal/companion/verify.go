@@ -31,6 +31,7 @@ type verifier struct {
 	ports          int
 	number, secret random
 	channelGone    bool
+	abandoned      bool // the dialler has said that it has closed the TCP connection
 }
 
 // Verify is a [transport.VerifyFunc].
@@ -46,7 +47,7 @@ func (l *Listener) Verify(ctx context.Context, channel transport.Channel, path t
 	switch {
 	case state == verified && path != nil:
 		return newStream(path, v.companion.tcp, v.secret, false, l.config), nil
-	case state == released:
+	case state == released && !v.dropped(ctx):
 		l.release(v.companion)
 	default:
 		Reset(v.companion.tcp)
@@ -64,9 +65,9 @@ func (l *Listener) Verify(ctx context.Context, channel transport.Channel, path t
 func (v *verifier) message(kind event) message {
 	switch kind {
 	case msgExpecting:
-		return message{kind: kind, value: v.number, passing: v.shared}
+		return message{kind: kind, value: v.number, flag: v.shared}
 	case msgBusy:
-		return message{kind: kind, passing: !v.deferred}
+		return message{kind: kind, flag: !v.deferred}
 	case msgSecret:
 		return message{kind: kind, value: v.secret}
 	}
@@ -84,7 +85,7 @@ func (v *verifier) await(ctx context.Context, state listenerState) event {
 		return v.awaitConfirmation(ctx)
 	}
 	m := receive(ctx, v.channel, MaxPatience)
-	if m.kind != msgExpect {
+	if v.abandoned = m.kind == msgDecline && m.flag; m.kind != msgExpect {
 		return m.kind
 	}
 	if v.ports++; v.ports > maxPorts {
@@ -125,6 +126,16 @@ func (v *verifier) awaitConnection(ctx context.Context) event {
 	}
 }
 
+// dropped reports whether the connection is one that its dialler gave up and closed, which no
+// program need see. We check that it has ended, since a liar could name another's.
+func (v *verifier) dropped(ctx context.Context) bool {
+	if !v.abandoned || v.companion == nil || v.awaitConnection(ctx) != tcpArrived {
+		return false
+	}
+	err := awaitFirstByte(ctx, v.companion.tcp, lookInterval)
+	return errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET)
+}
+
 // awaitProof watches TCP and the channel at once. It has stopped reading the channel when
 // it returns, since the stream's own bytes may follow there.
 func (v *verifier) awaitProof(ctx context.Context) event {
@@ -135,7 +146,9 @@ func (v *verifier) awaitProof(ctx context.Context) event {
 		heard <- timedOut
 	} else {
 		go func() {
-			heard <- receive(ctx, v.channel, holdTimeout).kind
+			m := receive(ctx, v.channel, holdTimeout)
+			v.abandoned = m.kind == msgDecline && m.flag
+			heard <- m.kind
 			cancel()
 		}()
 	}
