@@ -87,7 +87,8 @@ func (a *attempt) dialAnnounced(ctx context.Context) (net.Conn, error) {
 		}
 		realtime.DoContext(ctx, func(ctx context.Context) { err = p.proof.Announce(ctx, raw, a.local.Port(), bindTo) })
 		trusting := a.Verify == settings.VerifyOff
-		if p.proof.Err() != nil && (trusting || !a.CanFallBack()) {
+		// Package net would connect before it looks at the context, and the program would accept that.
+		if p.proof.Err() != nil && (trusting || !a.CanFallBack() || ctx.Err() != nil) {
 			return errDriversDecided
 		}
 		if trusting && timer == nil { // TCP may be shut, and the dial does not depend on it.
