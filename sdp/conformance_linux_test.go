@@ -20,7 +20,11 @@ import (
 )
 
 func (fx *fixture) conform(t *testing.T, differences map[string]string) {
-	conformance.Run(t, conformance.Network{
+	conformance.Run(t, fx.conformanceNetwork(differences))
+}
+
+func (fx *fixture) conformanceNetwork(differences map[string]string) conformance.Network {
+	return conformance.Network{
 		Listen: func(network, address string) (net.Listener, error) {
 			return fx.listenConfig().Listen(context.Background(), network, address)
 		},
@@ -29,7 +33,7 @@ func (fx *fixture) conform(t *testing.T, differences map[string]string) {
 		Check:       func(t *testing.T, c net.Conn) { require.Equal(t, fx.want.String(), TransportOf(c).String()) },
 		Slow:        testkit.InGuest(),
 		Differences: differences,
-	})
+	}
 }
 
 func TestConformanceTCP(t *testing.T) {

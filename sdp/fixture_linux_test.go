@@ -52,6 +52,7 @@ type fixture struct {
 	host           string
 	want           Transport
 	allowed        []Transport
+	stall          time.Duration
 }
 
 // fakeSetup says how the nodes of a fake fixture are made.
@@ -130,10 +131,12 @@ func deviceFixture(t testing.TB, want Transport, variable string) *fixture {
 }
 
 func (fx *fixture) listenConfig() *ListenConfig {
-	return &ListenConfig{Transports: fx.allowed, stack: fx.server.stack}
+	return &ListenConfig{Transports: fx.allowed, Stall: fx.stall, stack: fx.server.stack}
 }
 
-func (fx *fixture) dialer() *Dialer { return &Dialer{Transports: fx.allowed, stack: fx.client.stack} }
+func (fx *fixture) dialer() *Dialer {
+	return &Dialer{Transports: fx.allowed, Stall: fx.stall, stack: fx.client.stack}
+}
 
 func (fx *fixture) listen(t testing.TB) *Listener { return fx.listenWith(t, fx.listenConfig()) }
 
@@ -176,6 +179,7 @@ func (fx *fixture) pair(t testing.TB) (client, server *Conn) {
 func eachFixture(t *testing.T, test func(t *testing.T, fx *fixture)) {
 	t.Run("shm", func(t *testing.T) { test(t, localFixture(SharedMemory)) })
 	t.Run("fake", func(t *testing.T) { test(t, fakeSetup{device: ordinary}.fixture(t, RDMA)) })
+	t.Run("fake with companion", func(t *testing.T) { test(t, fakeSetup{device: ordinary}.fixture(t, RDMA).allowing(RDMA, TCP)) })
 	t.Run("device", func(t *testing.T) { test(t, deviceFixture(t, RDMA, "SDP_TEST_ADDR")) })
 }
 

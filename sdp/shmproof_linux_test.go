@@ -18,10 +18,15 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
-// A proofCounter is the shm driver, with a count of the proofs that its listeners have begun.
+// A proofCounter is a driver with a count of the proofs that its listeners have begun.
 type proofCounter struct {
-	shm.Driver
+	transport.Driver
+	transport.Claimer
 	proofs atomic.Int32
+}
+
+func countProofs(d transport.Driver) *proofCounter {
+	return &proofCounter{Driver: d, Claimer: d.(transport.Claimer)}
 }
 
 func (d *proofCounter) Listen(config transport.ListenConfig) (transport.Listener, error) {
@@ -36,7 +41,7 @@ func (d *proofCounter) Listen(config transport.ListenConfig) (transport.Listener
 // shmAndTCP returns a fixture that has counters and back-offs of its own.
 func shmAndTCP() (*fixture, *proofCounter) {
 	n := node{stack: &stack{}}
-	driver := &proofCounter{Driver: shm.Driver{Peers: &n.peers}}
+	driver := countProofs(shm.Driver{Peers: &n.peers})
 	n.drivers = []transport.Driver{driver}
 	return &fixture{server: n, client: n, host: "127.0.0.1", want: SharedMemory, allowed: []Transport{SharedMemory, TCP}}, driver
 }

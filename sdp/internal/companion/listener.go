@@ -194,10 +194,10 @@ func (l *Listener) release(e *expectation) {
 	}
 }
 
-// behind reports whether the kernel has connections that are about to be taken.
-func (l *Listener) behind() bool {
+// backlog reports whether the kernel has connections for us, and if so whether they are being taken.
+func (l *Listener) backlog() (queued, taking bool) {
 	l.mu.Lock()
-	taking := l.taking()
+	taking = l.taking()
 	l.mu.Unlock()
-	return taking && readable(l.tcp)
+	return readable(l.tcp), taking
 }

@@ -26,7 +26,7 @@ const (
 	serverSpoke // TCP has bytes to read, or has ended
 
 	// These happen to the listener.
-	noRoom // an Expect has come that it can't serve
+	noRoom // for the connections that come ahead of the companion, or no descriptor
 	tcpArrived
 	tcpAbsent
 	rightProof
@@ -91,7 +91,7 @@ func (s listenerState) step(e event, vouched bool) (listenerState, event) {
 		return s, 0
 	case e == msgExpect && s <= expecting:
 		return expecting, msgExpecting
-	case e == noRoom && s <= expecting:
+	case e == noRoom && s <= looking:
 		return released, msgBusy
 	case e == msgConnected && s == expecting:
 		return looking, 0

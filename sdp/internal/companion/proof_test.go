@@ -184,6 +184,7 @@ func (c proofCase) next(w proofWorld, yield func(string, proofWorld)) (moved boo
 	}
 	try("the listener finds it", w.listener == looking && w.arrived, listener(tcpArrived))
 	try("the listener finds nothing", w.listener == looking && c.elsewhere, listener(tcpAbsent))
+	fault("the listener runs out of room", w.listener == looking, listener(noRoom))
 	fault("the listener gives up looking", w.listener == looking && !w.arrived, listener(tcpAbsent))
 	fault("the listener times out", w.listener <= expecting || w.listener == answered, listener(timedOut))
 	try("the hold ends", w.listener == holding && w.dialler >= proved && !w.hasProof && !w.wasReset && w.broken, listener(timedOut))

@@ -131,7 +131,9 @@ func (p *Proof) Abandon() {
 func (p *Proof) Finish(ctx context.Context, tcp *net.TCPConn) (useTCP bool) {
 	start := time.Now()
 	if p.step(tcpConnected, 0); p.state == connected {
-		e := p.await(ctx).kind
+		answer := p.await(ctx)
+		e := answer.kind
+		p.passing = p.passing || e == msgBusy && answer.flag
 		if e == msgHeld && readable(tcp) {
 			e = serverSpoke
 		} else if time.Since(start) > maxWriteDelay {

@@ -106,6 +106,7 @@ func (v *verifier) awaitConnection(ctx context.Context) event {
 	if v.shared {
 		interval = sharedLookInterval
 	}
+	absent := tcpAbsent
 	for start, empty := time.Now(), 0; empty < 2 && time.Since(start) < MaxPatience; {
 		select {
 		case <-v.companion.arrived:
@@ -114,15 +115,18 @@ func (v *verifier) awaitConnection(ctx context.Context) event {
 			return timedOut
 		case <-time.After(interval):
 		}
-		if !v.behind() {
+		if queued, taking := v.backlog(); !queued {
 			empty++
+		} else if !taking {
+			absent = noRoom
+			break
 		}
 	}
 	select {
 	case <-v.companion.arrived:
 		return tcpArrived
 	default:
-		return tcpAbsent
+		return absent
 	}
 }
 

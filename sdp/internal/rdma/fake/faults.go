@@ -87,3 +87,17 @@ func (h *Host) SetMaxPinned(limit int64) {
 	defer h.net.mu.Unlock()
 	h.maxPinned = limit
 }
+
+// BreakQPs puts the host's connected queue pairs in the error state, as a fault of the
+// device's firmware would. Their peers hear nothing.
+func (h *Host) BreakQPs() {
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	for q := range h.qps {
+		q.connMu.Lock()
+		if q.state == ready {
+			q.failAsync(verbs.AsyncQPFatal)
+		}
+		q.connMu.Unlock()
+	}
+}
