@@ -126,26 +126,38 @@ func (g guest) inBothRoles(t *testing.T, s script, run goEnd) {
 		run(t, c, false, rstream)
 	})
 	t.Run("C server", func(t *testing.T) {
-		const port = "7471"
-		host := os.Getenv("SDP_TEST_PEER")
-		rstream := g.Spawn(t, s.command("-b", host, "-p", port)...)
-		// The SDP hello goes first, and rstream has to reject it.
-		d := sdp.Dialer{Transports: []sdp.Transport{sdp.RDMA, sdp.Rsocket}, Timeout: testkit.Timeout}
-		var c net.Conn
-		var err error
-		// rstream doesn't say when it is listening.
-		testkit.Eventually(t, "rstream to listen", func() bool {
-			c, err = d.Dial("tcp", net.JoinHostPort(host, port))
-			return !errors.Is(err, syscall.ECONNREFUSED)
-		})
-		run(t, ownRsocket(t, c, err), true, rstream)
+		c, rstream := g.dialTo(t, s, sdp.RDMA, sdp.Rsocket)
+		run(t, c, true, rstream)
 	})
+}
+
+// dialTo starts rstream as a server, and returns a connection to it.
+func (g guest) dialTo(t *testing.T, s script, allowed ...sdp.Transport) (*sdp.Conn, *agent.Program) {
+	const port = "7471"
+	host := os.Getenv("SDP_TEST_PEER")
+	rstream := g.Spawn(t, s.command("-b", host, "-p", port)...)
+	// The SDP hello goes first, and rstream has to reject it.
+	d := sdp.Dialer{Transports: allowed, Timeout: testkit.Timeout}
+	var c net.Conn
+	var err error
+	// rstream doesn't say when it is listening.
+	testkit.Eventually(t, "rstream to listen", func() bool {
+		c, err = d.Dial("tcp", net.JoinHostPort(host, port))
+		return !errors.Is(err, syscall.ECONNREFUSED)
+	})
+	return ownRsocket(t, c, err), rstream
 }
 
 func (g guest) testRstream(t *testing.T) {
 	for _, s := range []script{{64, 2000, 2}, {4096, 400, 2}, {65536, 24, 2}, {100003, 1, 16}, {1 << 20, 2, 2}} {
 		t.Run(strconv.Itoa(s.size), func(t *testing.T) { g.inBothRoles(t, s, s.run) })
 	}
+	// With tcp allowed, a C server is used only because nothing has its TCP port.
+	t.Run("TCP refuses", func(t *testing.T) {
+		s := script{4096, 10, 2}
+		c, rstream := g.dialTo(t, s)
+		s.run(t, c, true, rstream)
+	})
 	t.Run("a wrong byte fails", func(t *testing.T) {
 		c, rstream := g.acceptFrom(t, script{64, 1, 1}.client)
 		p := newRunner(c, 64)
