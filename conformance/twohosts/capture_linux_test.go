@@ -31,6 +31,7 @@ const (
 
 	headerLen   = 32         // SDP's base header and our extension
 	udpOverhead = 8 + 12 + 4 // UDP's header, the transport header and the CRC
+	proofLen    = 5 * 20     // the messages of a proof that succeeds
 	psnMask     = 1<<24 - 1
 )
 
@@ -40,13 +41,15 @@ func TestCapture(t *testing.T) {
 	p := boot(t, "--pcap", capture)
 	var written uint64
 	ran := t.Run("HTTP", func(t *testing.T) {
+		// Only the connection over IPv6 has a companion.
+		alone := p.b.spawn(t, withoutTCP...)
 		server, client := p.spawnUnprivileged(t)
 		l := server.listenHTTP(t)
-		client.meet(t, server, a4, a6)
-		for _, host := range []netip.Addr{a4, a6} {
+		for host, client := range map[netip.Addr]*process{a4: alone, a6: client} {
+			client.meet(t, server, host)
 			client.postOverRDMA(t, Post{Address: l.at(host).Address, Up: mib, Down: 2 * mib})
 		}
-		for _, end := range []*process{client, server} {
+		for _, end := range []*process{alone, client, server} {
 			var stats sdp.TransportStats
 			testkit.Eventually(t, "the connections are closed", func() bool {
 				stats = agent.Measure.Call(t, end, agent.None{}).Stats.Transports[sdp.RDMA]
@@ -77,7 +80,10 @@ func TestCapture(t *testing.T) {
 			payload += m.length - headerLen
 		}
 		// Clients close first, so a server may find the connection gone before it sends DisConn.
-		if f.source == b4 || f.source == b6 {
+		switch {
+		case f.source == b6 && payload >= mib:
+			require.Zero(t, ends, "%v: DisConn messages, where the companion carries the end", f)
+		case f.source == b4 || f.source == b6:
 			require.Equal(t, 1, ends, "%v: DisConn messages", f)
 		}
 		if payload >= mib {
@@ -87,7 +93,7 @@ func TestCapture(t *testing.T) {
 		carried += uint64(payload)
 	}
 	require.ElementsMatch(t, []netip.Addr{a4, a6, b4, b6}, bulk)
-	require.Equal(t, written, carried, "the bytes that the programs wrote, and those in Data messages")
+	require.Equal(t, written+proofLen, carried, "the bytes that the programs and the proof wrote, and those in Data messages")
 }
 
 // A flow is one direction of a connection.

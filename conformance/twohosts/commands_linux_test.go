@@ -9,6 +9,8 @@ import (
 	"net/http/httptrace"
 	"os"
 	"strconv"
+	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -50,11 +52,42 @@ var serveHTTP = agent.DefineAction("ServeHTTP", func(id agent.ID) error {
 		w.Header().Set("Content-Length", fmt.Sprint(size))
 		_, _ = io.CopyN(w, new(testkit.Stream), size) // the client counts them
 	})
-	server := http.Server{Handler: mux, ConnContext: func(ctx context.Context, c net.Conn) context.Context {
+	server := &http.Server{Handler: mux, ConnContext: func(ctx context.Context, c net.Conn) context.Context {
 		return context.WithValue(ctx, transportKey{}, sdp.TransportOf(c))
 	}}
+	httpServers.Store(id, server)
 	go server.Serve(agent.ListenerOf(id)) //nolint:errcheck // it ends when the listener is closed
 	return nil
+})
+
+var httpServers sync.Map // by the ID of the listener
+
+// A Timed is a listener or a connection, and the time allowed for something on it.
+type Timed struct {
+	ID    agent.ID
+	Limit time.Duration
+}
+
+// shutdown calls Shutdown on the server that serveHTTP started.
+var shutdown = agent.DefineAction("Shutdown", func(listener Timed) error {
+	ctx, cancel := context.WithTimeout(context.Background(), listener.Limit)
+	defer cancel()
+	server, _ := httpServers.Load(listener.ID)
+	return server.(*http.Server).Shutdown(ctx)
+})
+
+// get makes a request on a connection, which the HTTP client then keeps.
+var get = agent.DefineAction("Get", func(c Timed) error {
+	client := http.Client{Timeout: c.Limit, Transport: &http.Transport{
+		DialContext: func(context.Context, string, string) (net.Conn, error) { return agent.FlowOf(c.ID).Conn, nil },
+	}}
+	response, err := client.Get("http://server.invalid/100")
+	if err != nil {
+		return err
+	}
+	defer response.Body.Close()
+	_, err = io.Copy(new(testkit.Stream), response.Body)
+	return err
 })
 
 // A Post is an HTTP request, with the sizes of its body and of the response's.

@@ -78,7 +78,12 @@ type link struct {
 // dial requires success, and that this is the listener's very next connection.
 func (p *process) dial(t *testing.T, l *listener, e agent.Endpoint) link {
 	t.Helper()
-	d := agent.Dial.Start(p, e).Wait(t)
+	return p.dialWith(t, agent.Dial, l, e)
+}
+
+func (p *process) dialWith(t *testing.T, dial agent.Command[agent.Endpoint, agent.Conn], l *listener, e agent.Endpoint) link {
+	t.Helper()
+	d := dial.Start(p, e).Wait(t)
 	accepted := agent.Accept.Call(t, l.p, l.id)
 	l.expected++
 	require.Equal(t, d.Value.Transport, accepted.Transport, "the two ends' transports")

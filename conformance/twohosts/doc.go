@@ -1,6 +1,7 @@
 // Package twohosts tests package sdp between two hosts: real programs' traffic,
-// the choice of transport, and faults of the link, the peer and its device. It
-// exports nothing.
+// the choice of transport, NAT and firewalls, and faults of the link, the peer and
+// its device. Where TCP defines what is right, package net goes through the same
+// steps as a control. It exports nothing.
 //
 // The tests boot two Soft-RoCE guests with conformance/guest/run, and need tshark
 // and curl besides. They run on Linux, and only when asked:

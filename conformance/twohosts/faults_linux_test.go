@@ -1,6 +1,7 @@
 package twohosts
 
 import (
+	"errors"
 	"net"
 	"syscall"
 	"testing"
@@ -8,13 +9,17 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/internal/testkit/agent"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
+// withoutTCP starts an agent whose connections have no companion, and so live and die with RDMA.
+var withoutTCP = []string{"env", "SDP_TRANSPORTS=rdma"}
+
 // serverAndClient returns a new server, and a new client that has met it.
-func (p *pair) serverAndClient(t *testing.T) (*listener, *process) {
-	server, client := p.a.spawn(t), p.b.spawn(t)
+func (p *pair) serverAndClient(t *testing.T, wrapper ...string) (*listener, *process) {
+	server, client := p.a.spawn(t, wrapper...), p.b.spawn(t, wrapper...)
 	client.meet(t, server, a4)
 	return server.listen(t, anywhere), client
 }
@@ -22,7 +27,7 @@ func (p *pair) serverAndClient(t *testing.T) (*listener, *process) {
 func (p *pair) testLoss(t *testing.T) {
 	const size = 8 * mib // The chance that none of these 2,048 packets is lost is one in 10^9.
 	p.emulate(t)
-	l, client := p.serverAndClient(t)
+	l, client := p.serverAndClient(t, withoutTCP...)
 	k := client.connect(t, l, a4, sdp.RDMA)
 	p.lose(t, 1)
 	t.Logf("%d MiB each way took %v", size/mib, k.exchange(t, size))
@@ -97,15 +102,15 @@ func (p *pair) testExitAfterClose(t *testing.T) {
 	})
 }
 
-// testLinkCut cuts the link under connections in every state at once, so that
+// testLinkCutWithoutTCP cuts the link under connections in every state at once, so that
 // their timeouts overlap.
-func (p *pair) testLinkCut(t *testing.T) {
+func (p *pair) testLinkCutWithoutTCP(t *testing.T) {
 	const (
 		defaultIdle = 15 * time.Second
 		closeBound  = 2 * time.Second
 	)
 	p.emulate(t)
-	l, client := p.serverAndClient(t)
+	l, client := p.serverAndClient(t, withoutTCP...)
 	connect := func() link { return client.connect(t, l, a4, sdp.RDMA) }
 	noKeepAlive := connect() // This is the oldest, so with keepalive on it would fail first.
 	noKeepAlive.client.setKeepAlive(t, net.KeepAliveConfig{Enable: false})
@@ -143,11 +148,11 @@ func (p *pair) testLinkCut(t *testing.T) {
 	p.lose(t, 0)
 	noKeepAlive.server.send(1, agent.StayOpen).Wait(t)
 	require.Empty(t, noKeepAliveRead.Reply(t).Err, "with keepalive off, a connection outlasts the cut")
-	client.connectAfresh(t, l, a4).exchange(t, mib)
+	client.connect(t, l, a4, sdp.RDMA).exchange(t, mib)
 }
 
-func (p *pair) testDeviceRemovedUnderTraffic(t *testing.T) {
-	l, client := p.serverAndClient(t)
+func (p *pair) testDeviceRemovedWithoutTCP(t *testing.T) {
+	l, client := p.serverAndClient(t, withoutTCP...)
 	up, down := client.connect(t, l, a4, sdp.RDMA), client.connect(t, l, a4, sdp.RDMA)
 	writing, peerReading := flood(t, up.client, up.server)
 	peerWriting, reading := flood(t, down.server, down.client)
@@ -164,5 +169,13 @@ func (p *pair) testDeviceRemovedUnderTraffic(t *testing.T) {
 	}
 
 	restore()
-	client.awaitRDMA(t, l, a4).exchange(t, mib)
+	// The listener takes a moment to come back on the new device.
+	testkit.EventuallyNoError(t, func() error {
+		if d := agent.Dial.Start(client, l.at(a4)).Reply(t); d.Err != "" {
+			return errors.New(d.Err)
+		}
+		return nil
+	})
+	agent.Accept.Call(t, l.p, l.id)
+	client.connect(t, l, a4, sdp.RDMA).exchange(t, mib)
 }

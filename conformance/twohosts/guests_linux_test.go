@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -29,6 +30,8 @@ var (
 type pair struct {
 	a, b *guest
 	stop func() // shuts them down, if they still run
+
+	addresses, tables atomic.Int32 // how many have been handed out
 }
 
 // A guest is reached through its first agent, which runs as root and uses no RDMA.
@@ -86,6 +89,7 @@ func boot(t *testing.T, options ...string) *pair {
 type process struct {
 	*agent.Client
 	program *agent.Program
+	output  string // what it printed, once it has ended
 }
 
 // prepare makes an agent's mailbox, and returns the command that starts the agent.
@@ -100,7 +104,7 @@ func (g *guest) prepare(t *testing.T) (*agent.Client, []string) {
 // one is given. A new agent knows nothing yet about the other host.
 func (g *guest) spawn(t *testing.T, wrapper ...string) *process {
 	client, command := g.prepare(t)
-	p := &process{client, g.Spawn(t, slices.Concat(wrapper, command)...)}
+	p := &process{Client: client, program: g.Spawn(t, slices.Concat(wrapper, command)...)}
 	t.Cleanup(func() {
 		switch {
 		case p.program.Ended:
@@ -124,8 +128,8 @@ func (p *process) kill(t *testing.T) {
 func (p *process) wait(t *testing.T) syscall.WaitStatus {
 	t.Helper()
 	ending := p.program.Wait(t)
-	if ending.Output != "" {
-		t.Logf("an agent said: %s", ending.Output)
+	if p.output = ending.Output; p.output != "" {
+		t.Logf("an agent said: %s", p.output)
 	}
 	return ending.Status
 }

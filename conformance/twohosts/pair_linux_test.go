@@ -26,7 +26,22 @@ func TestPair(t *testing.T) {
 	t.Run("Loss", p.testLoss)
 	t.Run("PeerKilled", p.testPeerKilled)
 	t.Run("ExitAfterClose", p.testExitAfterClose)
-	t.Run("LinkCut", p.testLinkCut)
-	t.Run("DeviceRemovedUnderTraffic", p.testDeviceRemovedUnderTraffic)
+	t.Run("LinkCutWithoutTCP", p.testLinkCutWithoutTCP)
+	t.Run("DeviceRemovedWithoutTCP", p.testDeviceRemovedWithoutTCP)
 	t.Run("DeviceGone", p.testDeviceGone)
+
+	// These mostly wait, and each has an address of its own for its faults.
+	together(t, cases{"Outage": p.testOutage, "SameProgram": p.testSameProgram, "FloatingAddress": p.testFloatingAddress})
+	together(t, cases{"AddressRemoved": p.testAddressRemoved, "LargePacketsDropped": p.testLargePacketsDropped, "Verify": p.testVerify})
+	// These time something, fill the wire or change a whole host, so they run alone.
+	t.Run("RDMACut", p.testRDMACut)
+	t.Run("DeviceReset", p.testDeviceReset)
+	t.Run("LinkChanged", p.testLinkChanged)
+	t.Run("MTUMismatch", p.testMTUMismatch)
+	t.Run("PoorPath", p.testPoorPath)
+	t.Run("SlowPath", p.testSlowPath)
+	t.Run("PeerUnreachable", p.testPeerUnreachable)
+	t.Run("Capacity", p.testCapacity)
+	t.Run("Ports", p.testPorts)
+	t.Run("Soak", p.testSoak)
 }
