@@ -20,6 +20,10 @@ import (
 // or because its failure is final.
 var errDriversDecided = errors.New("the dial ended without TCP")
 
+// leastShare is how much of a dial's time the drivers may take even if that leaves none for TCP,
+// which would not get far in less.
+const leastShare = time.Millisecond
+
 // An attempt is the dial of one address. This file has it choose a driver, and prove.go
 // has what it does with TCP when that driver's listener must first prove itself.
 type attempt struct {
@@ -119,7 +123,7 @@ func (a *attempt) dialDrivers(ctx context.Context, config transport.DialConfig, 
 	}
 	if deadline, ok := ctx.Deadline(); ok && a.CanFallBack() {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, max(time.Until(deadline)/2, companion.LeastWait)) // the other half is kept for TCP
+		ctx, cancel = context.WithTimeout(ctx, max(time.Until(deadline)/2, leastShare)) // the other half is kept for TCP
 		defer cancel()
 	}
 	for _, driver := range a.drivers {

@@ -262,15 +262,18 @@ func TestATranslatedAddressEndsOnTCP(t *testing.T) {
 func TestTheCompanionIsTheProgramsOwnTCPDial(t *testing.T) {
 	fx := fakeSetup{device: ordinary}.twoHosts(t)
 	ln := fx.listen(t)
-	d, calls := fx.dialer(), 0
+	d, seen := fx.dialer(), map[uint64]bool{}
 	var companionFD int
 	d.KeepAlive = 7 * time.Second
 	d.Control = func(_, _ string, raw syscall.RawConn) error {
-		calls++
-		return raw.Control(func(fd uintptr) { companionFD = int(fd) })
+		return raw.Control(func(fd uintptr) {
+			var socket unix.Stat_t
+			assert.NoError(t, unix.Fstat(int(fd), &socket))
+			assert.False(t, seen[socket.Ino], "Control saw one socket twice") // It sees another if the port is taken.
+			seen[socket.Ino], companionFD = true, int(fd)
+		})
 	}
 	c := connectBy(t, d, ln, RDMA).(*Conn)
-	assert.Equal(t, 1, calls)
 	assert.Equal(t, portOf(c.LocalAddr()), must[unix.Sockaddr](t)(unix.Getsockname(companionFD)).(*unix.SockaddrInet4).Port)
 	idle := func() int { return must[int](t)(unix.GetsockoptInt(companionFD, unix.IPPROTO_TCP, unix.TCP_KEEPIDLE)) }
 	assert.Equal(t, 7, idle())

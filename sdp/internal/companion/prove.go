@@ -18,9 +18,9 @@ const (
 	// maxWriteDelay is how long after Connected a dialler may still write the proof, if its
 	// process was held up. The listener holds the connection for much longer.
 	maxWriteDelay = 2 * MaxPatience
-	// LeastWait is how long a dialler waits for an answer even if that leaves no time for TCP. It
+	// leastWait is how long a dialler waits for an answer even if that leaves no time for TCP. It
 	// is several times what a proof takes on one host, so that no dial ends up on TCP by a hair.
-	LeastWait = 10 * time.Millisecond
+	leastWait = 10 * time.Millisecond
 	// maxPorts is how many source ports a dial may announce.
 	maxPorts = 16
 )
@@ -60,7 +60,7 @@ func (p *Proof) step(e event, port uint16) {
 func (p *Proof) await(ctx context.Context) message {
 	timeout := p.patience
 	if deadline, ok := ctx.Deadline(); ok {
-		timeout = min(timeout, max(time.Until(deadline)/2, LeastWait))
+		timeout = min(timeout, max(time.Until(deadline)/2, leastWait))
 	}
 	m := receive(ctx, p.channel, timeout)
 	if m.kind == timedOut {

@@ -23,6 +23,10 @@ const (
 	knownTimeout = 5 * time.Second
 	recently     = time.Minute
 
+	// leastSilence is about as soon as a host can answer. A dial that gave up before then
+	// starts a probe, but sends no other dial to TCP until that has failed too.
+	leastSilence = 5 * time.Millisecond
+
 	// failureLifetime is how long a failure that is cheap to find again is trusted.
 	failureLifetime = time.Second
 
@@ -173,6 +177,9 @@ func (t *Table) Silent(k Key, port uint16, start time.Time, failure error, probe
 		return
 	}
 	e, interval := &entry{failure: failure, asked: time.Now(), port: port}, firstInterval
+	if time.Since(start) < leastSilence {
+		e.failure = nil
+	}
 	e.nextProbe = time.AfterFunc(0, func() {
 		port, ok := t.startProbe(k, e)
 		if !ok {
@@ -188,6 +195,7 @@ func (t *Table) Silent(k Key, port uint16, start time.Time, failure error, probe
 		if err == nil {
 			t.put(k, &entry{answered: time.Now()})
 		} else if t.entries[k] == e {
+			e.failure = failure
 			e.nextProbe.Reset(interval)
 			interval = min(2*interval, lastInterval)
 		}
