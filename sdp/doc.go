@@ -10,6 +10,9 @@
 // rsockets protocol towards a C program, and plain TCP with anything else.
 // [TransportOf] tells which a connection got, and [ReadStats] why some fell back.
 //
+// A dial checks with a TCP connection that it has found the program that net.Dial
+// would. An RDMA connection keeps that one, and carries on over it while RDMA is down.
+//
 // Connections behave as TCP's do, and addresses and errors have package net's
 // types. The networks "tcp", "tcp4" and "tcp6" are accelerated. Any other goes to
 // package net unchanged.

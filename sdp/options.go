@@ -117,9 +117,9 @@ func (c *Conn) SetKeepAlivePeriod(d time.Duration) error {
 	return c.set(func(o *options) { o.keepAlive.Idle = keepAliveTime(o.keepAlive.Idle, d) })
 }
 
-// SetKeepAliveConfig sets how the peer's host is probed. A probe goes out after
-// Idle. The connection fails when the device gives up on it, which takes about
-// 4 s, or after Count times Interval if that is sooner.
+// SetKeepAliveConfig sets how the peer's host is probed. An RDMA connection that can
+// move to TCP is probed there, by the kernel. Any other is probed after Idle, and fails
+// when the device gives up, which takes about 4 s, or after Count times Interval if that is sooner.
 func (c *Conn) SetKeepAliveConfig(config net.KeepAliveConfig) error {
 	return c.set(func(o *options) { o.setKeepAlive(config) })
 }

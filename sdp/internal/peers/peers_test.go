@@ -150,3 +150,41 @@ func TestAnMTUIsRememberedForAMinute(t *testing.T) {
 		assert.Zero(t, table.MTU(peer), "using the limit must not prolong it")
 	})
 }
+
+func TestADialInAHurryDemotesNoHostUntilItsProbeFails(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var table Table
+		table.Silent(peer, port, time.Now(), errSilent, func(ctx context.Context, _ uint16) error {
+			<-ctx.Done()
+			return errSilent
+		})
+		time.Sleep(probeTimeout / 2)
+		assert.NoError(t, table.Failure(peer, port))
+		time.Sleep(probeTimeout)
+		assert.ErrorIs(t, table.Failure(peer, port), errSilent)
+		time.Sleep(2 * forgetAfter)
+	})
+}
+
+func TestFailedProofsBackOff(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var table Table
+		backoff := func() (seconds int) {
+			table.BackOff(peer, time.Now(), errSilent)
+			table.BackOff(peer, time.Now(), errSilent) // from a dial that ran at the same time
+			for ; table.Failure(peer, port) != nil; seconds++ {
+				time.Sleep(time.Second)
+			}
+			return seconds
+		}
+		for _, want := range []int{1, 2, 4, 8, 16, 30, 30} {
+			assert.Equal(t, want, backoff())
+		}
+		start := time.Now()
+		time.Sleep(time.Second)
+		table.Answered(peer)
+		table.BackOff(peer, start, errSilent)
+		assert.NoError(t, table.Failure(peer, port), "a later proof has succeeded")
+		assert.Equal(t, 1, backoff())
+	})
+}

@@ -2,6 +2,8 @@
 // and rsocket. Both have the same stream, in stream.go, over a protocol: SDP's is in the
 // sdp files, and the other in package rsocket. This package also decides which one a
 // dial speaks, and what it does when the peer is silent or its backlog is full.
+// For package companion it has the channel of the proof (claim), and the streams that can
+// fail without losing a byte (path and successors).
 //
 // The layers below are package cm, which connects; package endpoint, which runs one
 // queue pair; package mem, which shares out memory; and package provider, the device.
