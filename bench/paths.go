@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"sync"
 
 	"github.com/sdpnet/sdpnet/sdp"
 )
@@ -23,11 +24,12 @@ const (
 )
 
 // transports leaves shared memory to the default settings. The others have to
-// be asked for, or two processes on one host would get shared memory too.
+// be asked for, or two processes on one host would get shared memory too. RDMA has TCP beside
+// it, as it does by default, and so has a companion.
 func (p path) transports() []sdp.Transport {
 	switch p {
 	case viaRDMA:
-		return []sdp.Transport{sdp.RDMA}
+		return []sdp.Transport{sdp.RDMA, sdp.TCP}
 	case viaRsocket:
 		return []sdp.Transport{sdp.Rsocket}
 	}
@@ -60,8 +62,23 @@ func (p path) dialContext(ctx context.Context, address string) (net.Conn, error)
 	case viaTCP, viaUnix:
 		return p.check(new(net.Dialer).DialContext(ctx, string(p), address))
 	}
+	if p == viaRDMA {
+		meeting.Do(func() { meet(ctx, address) })
+	}
 	dialer := sdp.Dialer{Transports: p.transports()}
 	return p.check(dialer.DialContext(ctx, "tcp", address))
+}
+
+var meeting sync.Once
+
+// meet has the address's host refuse a dial over RDMA. Under emulation a process's first dial
+// can take so long that one which may use TCP would give the host up.
+func meet(ctx context.Context, address string) {
+	host, _, _ := net.SplitHostPort(address)
+	dialer := sdp.Dialer{Transports: []sdp.Transport{sdp.RDMA}}
+	if c, err := dialer.DialContext(ctx, "tcp", net.JoinHostPort(host, "1")); err == nil {
+		c.Close()
+	}
 }
 
 // check passes on a connection only if it took this path.

@@ -74,8 +74,15 @@ func TestSteadyTrafficAllocatesNothing(t *testing.T) {
 
 func total(c fake.Calls) int { return c.PostSend + c.PostRecv + c.Poll + c.Arm }
 
-func TestASmallWriteIsOneVerbsCall(t *testing.T) {
-	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
+// withAndWithoutCompanion runs a test on a connection that keeps what it has sent, and on one that does not.
+func withAndWithoutCompanion(t *testing.T, test func(t *testing.T, fx *fixture)) {
+	t.Run("alone", func(t *testing.T) { test(t, fakeSetup{device: ordinary}.fixture(t, RDMA)) })
+	t.Run("with companion", func(t *testing.T) { test(t, fakeSetup{device: ordinary}.twoHosts(t)) })
+}
+
+func TestASmallWriteIsOneVerbsCall(t *testing.T) { withAndWithoutCompanion(t, testASmallWrite) }
+
+func testASmallWrite(t *testing.T, fx *fixture) {
 	c, s := fx.pair(t)
 	b := make([]byte, 64)
 	const rounds = 1000
@@ -103,8 +110,37 @@ func TestASmallWriteIsOneVerbsCall(t *testing.T) {
 	assert.Less(t, end.PostRecv-start.PostRecv, rounds/2)
 }
 
-func TestWritesThatOutrunTheNetworkAreJoined(t *testing.T) {
-	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
+// A stream that is kept until it is acknowledged must need no more answers than the peer sends
+// anyway. Where memory is short it asks for some, but copies nothing out of its buffers.
+func TestKeepingAStreamCostsNoMessageOrCopy(t *testing.T) {
+	const size, writes = 64 << 10, 400
+	measure := func(budget int64, allowed ...Transport) (answers int, allocs float64) {
+		fx := fakeSetup{device: ordinary, budget: budget}.fixture(t, RDMA).allowing(allowed...)
+		c, s := fx.pair(t)
+		var reader sync.WaitGroup
+		reader.Go(func() { _, _ = io.Copy(io.Discard, s) })
+		defer reader.Wait()
+		defer c.Close()
+		write := func() { must[int](t)(c.Write(testkit.PatternAt(0, size))) }
+		for range writes {
+			write()
+		}
+		before := fx.server.fake.Calls().Sent
+		allocs = testing.AllocsPerRun(writes, write)
+		return fx.server.fake.Calls().Sent - before, allocs
+	}
+	alone, _ := measure(0, RDMA)
+	kept, allocs := measure(0, RDMA, TCP)
+	t.Logf("%d answers alone, and %d with a companion", alone, kept)
+	assert.Less(t, kept, writes/4, "the peer answers an eighth of them for credit, and at most as many for window")
+	assert.Zero(t, allocs)
+	_, allocs = measure(1<<20, RDMA, TCP)
+	assert.Zero(t, allocs)
+}
+
+func TestWritesThatOutrunTheNetworkAreJoined(t *testing.T) { withAndWithoutCompanion(t, testJoining) }
+
+func testJoining(t *testing.T, fx *fixture) {
 	c, s := fx.pair(t)
 	testkit.Eventually(t, "large receives", func() bool {
 		transfer(t, c, s, 4<<20)
@@ -212,7 +248,7 @@ func bareVerbs(b *testing.B, fx *fixture) func() {
 // BenchmarkFakeCardOwnCPU times a 64-byte Write and its Read. For our own part
 // it takes off the time of the fake device alone, measured in turn with it.
 func BenchmarkFakeCardOwnCPU(b *testing.B) {
-	fx := fakeSetup{device: fake.Options{Inline: 236, Unchecked: true}}.fixture(b, RDMA)
+	fx := fakeSetup{device: fake.Options{Inline: 236, Unchecked: true}}.fixture(b, RDMA).allowing(RDMA, TCP)
 	c, s := fx.pair(b)
 	buf, bare := make([]byte, 64), bareVerbs(b, fx)
 	const batch = 1000
