@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -28,12 +29,26 @@ func (fx *fixture) conformanceNetwork(differences map[string]string) conformance
 		Listen: func(network, address string) (net.Listener, error) {
 			return fx.listenConfig().Listen(context.Background(), network, address)
 		},
-		Dial:        fx.dialer().DialContext,
+		Dial:        fx.dialUnhurried,
 		Host:        fx.host,
 		Check:       func(t *testing.T, c net.Conn) { require.Equal(t, fx.want.String(), TransportOf(c).String()) },
 		Slow:        testkit.InGuest(),
 		Differences: differences,
 	}
+}
+
+// dialUnhurried turns a dial that settled for TCP, because a near deadline cut the wait for its
+// proof short, into one that ran out of time. The suite then gives the next dial longer.
+func (fx *fixture) dialUnhurried(ctx context.Context, network, address string) (net.Conn, error) {
+	deadline, limited := ctx.Deadline()
+	hurried := limited && time.Until(deadline)/2 < proofPatience
+	c, err := fx.dialer().DialContext(ctx, network, address)
+	if err != nil || !hurried || fx.want == TCP || TransportOf(c) != TCP {
+		return c, err
+	}
+	_ = c.Close()
+	<-ctx.Done()
+	return nil, ctx.Err()
 }
 
 func TestConformanceTCP(t *testing.T) {
