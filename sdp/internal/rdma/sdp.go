@@ -90,10 +90,11 @@ func (c *sdpConn) Established(reply []byte) error {
 }
 
 func (c *sdpConn) Complete(done *verbs.Completion) error {
-	c.watch.completed = true
 	if done.ID == recvID {
+		c.watch.received = true
 		return c.received(int(done.Len))
 	}
+	c.watch.completed = true
 	c.sent(uint32(done.ID))
 	return nil
 }

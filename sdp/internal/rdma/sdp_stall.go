@@ -10,8 +10,8 @@ import (
 )
 
 // A device takes about 4 s to give up on a dead link, and never gives up on one that loses
-// packets. So while a send is outstanding, a timer watches for completions. Acknowledgements
-// would not do, since a stopped peer sends none.
+// packets. So while a send is outstanding, a timer watches for send completions. The peer's
+// messages would not do: a stopped peer sends none, and they may get through while ours don't.
 //
 // A tick that has seen no completion adds stalledTick to a score, and any other takes 1 off.
 // A path that is dead reaches maxScore in six ticks. With one tick before that to ask for a
@@ -34,7 +34,8 @@ type stallWatch struct {
 
 	// These say what has happened since the last tick.
 	awaited   bool // it left a completion due
-	completed bool
+	completed bool // a send did
+	received  bool
 	accepted  uint64 // the count of accepted bytes at that tick
 }
 
@@ -67,21 +68,29 @@ func (c *sdpConn) onWatchTick() {
 	}
 }
 
+// stalled scores a tick, and reports whether the path must be left.
+func (w *stallWatch) stalled() bool {
+	if !w.awaited || w.completed {
+		w.score = max(w.score-1, 0)
+	} else {
+		w.score += stalledTick
+	}
+	return w.score >= maxScore
+}
+
 // watchTick reports whether the program's bytes have been getting through.
 func (c *sdpConn) watchTick() (active bool) {
 	w := &c.watch
-	if !w.awaited || w.completed {
-		w.score = max(w.score-1, 0)
-	} else if w.score += stalledTick; w.score >= maxScore {
+	if w.stalled() {
 		c.ep.Fail(errStalled)
 		return false
 	}
-	writing := w.accepted != c.out.accepted
-	active = writing && w.completed
+	writing, heard := w.accepted != c.out.accepted, w.completed || w.received
+	active = writing && heard
 
 	// A peer that has gone quiet would leave large buffers with us for good. One that is stopped
 	// can't answer, and must not hold up a writer that still has credit.
-	if !w.completed && c.out.needBuffer && !c.mem.Confined() {
+	if !heard && c.out.needBuffer && !c.mem.Confined() {
 		for class := range sdpwire.Class(sdpwire.Classes) {
 			c.evict(class)
 		}
@@ -94,12 +103,12 @@ func (c *sdpConn) watchTick() (active bool) {
 		c.ep.Check(c.Probe())
 	}
 
-	mayGoQuiet := holding && (writing || w.completed)
+	mayGoQuiet := holding && (writing || heard)
 	if w.armed = c.m.Settled() && !mayGoQuiet; w.armed {
 		c.kept.trim()
 	} else {
 		w.timer.Reset(w.interval)
 	}
-	w.awaited, w.completed, w.accepted = c.m.InFlight(), false, c.out.accepted
+	w.awaited, w.completed, w.received, w.accepted = c.m.InFlight(), false, false, c.out.accepted
 	return active
 }
