@@ -250,9 +250,18 @@ func TestAPathThatDropsLargePacketsComesBackWithSmallerOnes(t *testing.T) {
 	}
 }
 
+// stoppablePair returns a pair whose server finds no stalls. A stopped fake host hides its
+// completions, but unlike a stopped process it still runs its timers.
+func (fx *fixture) stoppablePair(t *testing.T) (client, server net.Conn) {
+	t.Helper()
+	config := fx.listenConfig()
+	config.Stall = settings.MaxStall
+	return fx.connect(t, fx.listenWith(t, config), RDMA)
+}
+
 func TestAStoppedPeerIsNoStall(t *testing.T) {
 	fx := fakeSetup{device: ordinary, budget: 1 << 20}.movable(t)
-	c, s := fx.pair(t)
+	c, s := fx.stoppablePair(t)
 	transfer(t, c, s, 1<<20)
 	fx.server.fake.Stop()
 	require.NoError(t, c.SetWriteDeadline(time.Now().Add(3*fx.stall)))
@@ -263,6 +272,22 @@ func TestAStoppedPeerIsNoStall(t *testing.T) {
 	must[int](t)(io.ReadFull(s, got))
 	require.NoError(t, testkit.Check(0, got))
 	assert.Empty(t, fx.client.stats().Moves)
+}
+
+// All its sends have completed, and the update that it waits for is lost with the link.
+func TestASenderWithNoCreditFindsACutLink(t *testing.T) {
+	fx := fakeSetup{device: ordinary}.movable(t)
+	c, s := fx.stoppablePair(t)
+	fx.server.fake.Stop()
+	require.NoError(t, c.SetWriteDeadline(time.Now().Add(3*fx.stall)))
+	n, err := c.Write(testkit.Pattern(0, 1<<20))
+	require.ErrorIs(t, err, os.ErrDeadlineExceeded)
+	fx.client.fake.LinkDown()
+	fx.server.fake.Continue()
+	awaitTransport(t, TCP, c)
+	got := make([]byte, n)
+	must[int](t)(io.ReadFull(s, got))
+	require.NoError(t, testkit.Check(0, got))
 }
 
 func TestCallsAndEndsBehaveAcrossAMove(t *testing.T) {

@@ -99,12 +99,15 @@ func (c *sdpConn) watchTick() (active bool) {
 	if holding && !writing && !c.kept.asking {
 		c.ask(true)
 	}
-	if c.ep.Advance(); c.ep.Err() == nil && !c.m.Settled() {
+	c.ep.Advance()
+	// Credit comes back at once unless the peer is stopped, so its update may have been lost.
+	unsure := !c.m.Settled() || c.m.DataCredit() <= 0
+	if unsure && c.ep.Err() == nil {
 		c.ep.Check(c.Probe())
 	}
 
 	mayGoQuiet := holding && (writing || heard)
-	if w.armed = c.m.Settled() && !mayGoQuiet; w.armed {
+	if w.armed = !unsure && !mayGoQuiet; w.armed {
 		c.kept.trim()
 	} else {
 		w.timer.Reset(w.interval)
