@@ -31,6 +31,10 @@ type end struct {
 	read     int
 	gotFirst bool
 	stopped  bool // the process is frozen; its device is not
+
+	asked    uint32 // the message that asks for an answer, while asking
+	asking   bool
+	askedNow bool // it must be sent even with nothing else to say
 }
 
 type packet struct {
@@ -167,6 +171,9 @@ func (w *model) pollReceive(i int) error {
 		return err
 	}
 	e.gotFirst = true
+	if e.asking && e.m.Acked(e.asked) {
+		e.asked, e.asking, e.askedNow = 0, false, false
+	}
 	if p.offset != e.got {
 		return fmt.Errorf("bytes from %d arrived at %d", p.offset, e.got)
 	}
@@ -240,6 +247,14 @@ func (w *model) probe(i int) error {
 	return nil
 }
 
+func (w *model) ask(i int, now bool) error {
+	e := &w.ends[i]
+	e.askedNow = now || e.askedNow && e.asked == e.m.NextSeq()
+	e.asked, e.asking = e.m.NextSeq(), true
+	e.m.Ask(now)
+	return w.postDue(i)
+}
+
 // A transition is a step that a device or a worker takes without the program.
 type transition struct {
 	can func(w *model, i int) bool
@@ -293,6 +308,8 @@ func (w *model) checkIdle() error {
 			return fmt.Errorf("end %d: deadlock, with no room although all is read", i)
 		case e.m.credit()-e.m.keptForEnd() < dataCredits:
 			return fmt.Errorf("end %d is idle with %d credits", i, e.m.credit())
+		case e.asking && (e.askedNow || e.asked != e.m.NextSeq()):
+			return fmt.Errorf("end %d asked for an answer, and got none", i)
 		case anyAbove(e.m.postedSizes, e.m.recvClass):
 			return fmt.Errorf("end %d is idle with receives above its class", i)
 		}

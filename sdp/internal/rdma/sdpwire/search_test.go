@@ -21,9 +21,9 @@ var tiny = Geometry{
 
 // A quota is what one end's program and timers may still do.
 type quota struct {
-	bytes, chunk, ticks, probes, reservations, flushes int8
-	end                                                bool
-	lateAcks                                           bool // send completions take their time too, at a great cost in states
+	bytes, chunk, ticks, probes, reservations, flushes, asks int8
+	end                                                      bool
+	lateAcks                                                 bool // send completions take their time too, at a great cost in states
 }
 
 type state struct {
@@ -86,6 +86,9 @@ func (p state) successors(visit func(state, error)) (busy bool) {
 			w.ends[i].m.Reserve(e.m.Available())
 			return nil
 		})
+		for _, now := range []bool{false, true} {
+			try(left.asks > 0, func(w *model, left *quota) error { left.asks--; return w.ask(i, now) })
+		}
 		try(left.end && e.m.Started(), func(w *model, left *quota) error {
 			*left = quota{ticks: left.ticks, lateAcks: left.lateAcks}
 			w.ends[i].m.End(KindDisConn, w.confirm)
@@ -106,6 +109,9 @@ func (w *model) rebase() {
 			m.endSeq = mine
 		}
 		m.seq, m.acked, m.limit, m.endSeq = m.seq-mine, 0, m.limit-mine, m.endSeq-mine
+		if e.asking {
+			e.asked -= mine
+		}
 		m.peerSeq, m.advertisedLimit = m.peerSeq-theirs, m.advertisedLimit-theirs
 		m.posts, m.signalled, m.done, e.completed = m.posts-done, m.signalled-done, 0, 0
 		for range e.acks.len() {
@@ -159,6 +165,8 @@ func TestEveryOrderOfEvents(t *testing.T) {
 		"ends are confirmed":           {confirm: true, left: [2]quota{{bytes: 1, chunk: 1, end: true}, {bytes: 1, chunk: 1, end: true}}},
 		"grow and shrink":              {left: [2]quota{{bytes: 2, chunk: 2}, {ticks: 1}}},
 		"probes and the end":           {left: [2]quota{{bytes: 3, chunk: 1, probes: 1, end: true, lateAcks: true}, {}}},
+		"both ask for an answer":       {left: [2]quota{{bytes: 2, chunk: 1, asks: 1}, {asks: 1}}},
+		"an answer after the end":      {left: [2]quota{{bytes: 2, chunk: 1, asks: 1}, {end: true}}},
 		"updates during a reservation": {left: [2]quota{{bytes: 1, chunk: 1, reservations: 1}, {bytes: 3, chunk: 1}}},
 	} {
 		t.Run(name, func(t *testing.T) {

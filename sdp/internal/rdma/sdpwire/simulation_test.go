@@ -24,6 +24,8 @@ func randomStep(w *model, r *rand.Rand, scale int) error {
 		return nil
 	case e.stopped:
 		return nil
+	case n < 124:
+		return w.ask(i, r.IntN(2) == 0)
 	case n < 160:
 		return w.write(i, size)
 	case n < 180:

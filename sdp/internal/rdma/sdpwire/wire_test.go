@@ -24,6 +24,7 @@ const (
 	goldenHello  = "00 00 000c 0000002c 00000000 00000000 00040000 00 00 0000 0000000000000000 5344504e 01 01 00 00 00000000"
 	goldenProbe  = "00 00 0000 0000002c 00000000 00000000 00000000 00 00 0000 0000000000000000 5344504e 01 01 01 00 00000000"
 	goldenDeep   = "00 00 000c 0000002c 00000000 00000000 00040000 00 00 0400 0000000000000000 5344504e 01 01 00 00 00000000"
+	goldenMove   = "00 00 000c 00000038 00000000 00000000 00040000 00 00 0000 0000000000000000 5344504e 01 01 00 00 00000005 0102030405060708 090a0b0c"
 	goldenHeader = "02 80 0014 00000020 01020304 05060708 090a0b0c 02 03 0000 000000ffe4000001"
 )
 
@@ -50,6 +51,24 @@ func TestGoldenBytes(t *testing.T) {
 	var got Header
 	require.NoError(t, got.Parse(b))
 	assert.Equal(t, want, got)
+}
+
+func TestGoldenHelloOfAPath(t *testing.T) {
+	m := fresh()
+	want := m.Hello(KindHello)
+	want.Features, want.Token, want.Number = FeatureMTU|FeatureMove, Token{1, 2, 3, 4, 5, 6, 7, 8}, 0x090a0b0c
+	b := unhex(t, goldenMove)
+	assert.Equal(t, b, want.Bytes())
+	got, err := ParseHello(b, KindHello)
+	require.NoError(t, err)
+	want.Len = movableLen
+	assert.Equal(t, want, got)
+
+	b[7] = helloLen // What follows is then padding.
+	got, err = ParseHello(b, KindHello)
+	require.NoError(t, err)
+	assert.Zero(t, got.Token)
+	assert.Zero(t, got.Number)
 }
 
 func TestHelloFromANewerPeer(t *testing.T) {
@@ -134,14 +153,16 @@ func TestBadMessages(t *testing.T) {
 }
 
 func FuzzHello(f *testing.F) {
-	for _, s := range []string{goldenHello, goldenDeep, goldenProbe} {
+	for _, s := range []string{goldenHello, goldenDeep, goldenProbe, goldenMove, strings.Replace(goldenMove, "00000038", "00000034", 1)} {
 		f.Add(unhex(f, s))
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
 		if h, err := ParseHello(data, KindHello); err == nil {
 			again, err := ParseHello(h.Bytes(), KindHello)
 			require.NoError(t, err)
-			h.Len = helloLen
+			if h.Len = helloLen; h.Features&FeatureMove != 0 {
+				h.Len = movableLen
+			}
 			require.Equal(t, h, again)
 		}
 	})
