@@ -54,6 +54,7 @@ func (s *stream) dropSpentSources() {
 		spent := !s.isUp(c) && c.unread() == 0
 		if spent && c.path != nil {
 			c.path.Abort()
+			s.in.drained.Signal() // A Read that chose the path before we left it has told nobody.
 		}
 		return spent
 	})
