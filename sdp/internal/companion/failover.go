@@ -170,9 +170,10 @@ func (s *stream) redial(successors transport.Successors, pause time.Duration) {
 }
 
 // wants reports whether the connection would take a new path. Each brings a window of its
-// own, so a program that is not reading must not get one after another.
+// own, so a program that is not reading must not get one after another. Nor must a peer that
+// is not reading the companion, since each leaves bytes for us to send there.
 func (s *stream) wants(number uint32) bool {
-	return s.successors != nil && s.m.mayAdopt(number) && s.held() <= capacity && len(s.in.sources) < maxSources
+	return s.successors != nil && s.m.mayAdopt(number) && max(s.held(), len(s.out.backlog)) <= capacity && len(s.in.sources) < maxSources
 }
 
 // onOffer takes a new path, if it is wanted. That the dialler makes one shows the acceptor

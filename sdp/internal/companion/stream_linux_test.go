@@ -3,6 +3,8 @@ package companion
 import (
 	"testing"
 
+	"github.com/stretchr/testify/require"
+
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
@@ -18,4 +20,22 @@ func TestAReadThatRacesAMoveMakesRoomForTheCompanion(t *testing.T) {
 		r.await("the frame to wait for room", func() bool { return r.m.payload > 0 })
 	}
 	r.requireStream("full again")
+}
+
+func TestAPeerThatNeverReadsTheCompanionGetsNoEndlessPaths(t *testing.T) {
+	r := newRig(t, newConfig(t))
+	require.NoError(t, r.socket.tcp.SetWriteBuffer(64<<10))
+	require.NoError(t, r.peer.SetReadBuffer(64<<10))
+	megabyte := make([]byte, 1<<20)
+	for number := uint32(1); ; number++ {
+		n, err := r.Write(megabyte)
+		require.NoError(t, err)
+		require.Len(t, megabyte, n)
+		if r.offer(number) == nil {
+			break
+		}
+		require.Less(t, number, uint32(8), "each path leaves a megabyte in our memory")
+		r.say(header(frameMove, number, 0))
+		r.await("the move", func() bool { return r.m.sending })
+	}
 }
