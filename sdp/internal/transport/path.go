@@ -32,7 +32,7 @@ type Path interface {
 type Watch struct {
 	// Stall is the longest time for which the path may hold sends up before it fails.
 	Stall time.Duration
-	// Failed is called once, when the path has failed or has been detached.
+	// Failed is called once, if the path fails before Detach.
 	Failed func()
 	// Active is called now and then while the path is delivering the program's bytes.
 	Active func()
