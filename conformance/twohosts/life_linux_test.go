@@ -197,6 +197,24 @@ func (p *pair) testAddressRemoved(t *testing.T) {
 	}})
 }
 
+// testOtherDevice takes the client's device away for good, and gives its route another.
+func (p *pair) testOtherDevice(t *testing.T) {
+	// Each interface must speak only for its own addresses, since they share the wire.
+	p.b.change(t, "sysctl net.ipv4.conf.all.arp_ignore=1 net.ipv4.conf.all.arp_announce=2",
+		"sysctl net.ipv4.conf.all.arp_ignore=0 net.ipv4.conf.all.arp_announce=0")
+	p.b.change(t, "ip link add other link eth0 up type macvlan", "ip link del other")
+	p.b.run(t, fmt.Sprintf("ip address add %v/32 dev other", p.newAddress(a4)))
+	s := p.newService(t, a4)
+	s.survive(t, fault{tcpWorks: true, begin: func() func() {
+		p.b.removeDevice(t)
+		return func() {
+			p.b.run(t, fmt.Sprintf("ip route add %v dev other", s.host))
+			p.b.change(t, "rdma link add rxe1 type rxe netdev other", "rdma link del rxe1")
+		}
+	}})
+	require.Contains(t, s.client.stats(t).Workers, "rxe1")
+}
+
 // testLinkChanged gives the server another MAC address and a smaller MTU, for good.
 func (p *pair) testLinkChanged(t *testing.T) {
 	// The server announces its new address, as a host does when a bond fails over.

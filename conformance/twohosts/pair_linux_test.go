@@ -36,6 +36,7 @@ func TestPair(t *testing.T) {
 	// These time something, fill the wire or change a whole host, so they run alone.
 	t.Run("RDMACut", p.testRDMACut)
 	t.Run("DeviceReset", p.testDeviceReset)
+	t.Run("OtherDevice", p.testOtherDevice)
 	t.Run("LinkChanged", p.testLinkChanged)
 	t.Run("MTUMismatch", p.testMTUMismatch)
 	t.Run("PoorPath", p.testPoorPath)
