@@ -322,6 +322,47 @@ func TestCallsAndEndsBehaveAcrossAMove(t *testing.T) {
 	require.ErrorIs(t, err, syscall.ECONNRESET)
 }
 
+// The fixture checks that no memory is used after it is freed, and that none is left.
+func TestLoansOutliveAMoveAndAClose(t *testing.T) {
+	for _, closing := range []bool{false, true} {
+		for _, lender := range []Transport{RDMA, TCP} {
+			t.Run(fmt.Sprintf("from %v, closing: %v", lender, closing), func(t *testing.T) {
+				fx := fakeSetup{device: ordinary}.movable(t)
+				c, s := fx.pair(t)
+				transfer(t, c, s, 1<<20)
+				transfer(t, s, c, 1<<20)
+				restore := func() {}
+				if lender == TCP {
+					restore = fx.keepOnTCP(t, c, s)
+				}
+				must[int](t)(c.Write([]byte("?")))
+				question, room := must[[]byte](t)(s.c.peek()), must[[]byte](t)(s.c.reserve())
+				if lender == RDMA {
+					restore = fx.keepOnTCP(t, c, s)
+				}
+				restore()
+				awaitTransport(t, RDMA, c)
+				if closing {
+					require.NoError(t, s.Close())
+				}
+
+				assert.Equal(t, "?", string(question))
+				s.c.consume(1)
+				want, err := "!", s.c.commit(copy(room, "!"))
+				if closing {
+					require.ErrorIs(t, err, net.ErrClosed)
+					want = ""
+				} else {
+					require.NoError(t, err)
+					awaitTransport(t, RDMA, s)
+					require.NoError(t, s.CloseWrite())
+				}
+				assert.Equal(t, want, string(must[[]byte](t)(io.ReadAll(c))))
+			})
+		}
+	}
+}
+
 func TestCloseDeliversOverTCPWhatRDMACant(t *testing.T) {
 	fx := fakeSetup{device: ordinary}.movable(t)
 	fx.stall = time.Minute

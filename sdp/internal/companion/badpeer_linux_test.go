@@ -150,7 +150,7 @@ func FuzzFrames(f *testing.F) {
 			require.Equal(t, "true", got[:4])
 			if err == io.EOF {
 				require.True(t, m.ended)
-				require.EqualValues(t, m.length, len(got), "a clean end at the wrong offset")
+				require.Len(t, got, int(m.length), "a clean end at the wrong offset")
 			}
 			return fmt.Sprintf("%q, then %v", got, err)
 		}
