@@ -137,11 +137,15 @@ func (l *listener) open(tcp *net.TCPListener, backlog int) error {
 
 	var failures []error
 	for _, driver := range l.drivers {
-		err := l.openDriver(driver, config, device)
+		ln, err := l.openDriver(driver, config, device)
 		if spare.OutOfDescriptors(err) {
 			return descriptorError("socket", err)
 		}
 		for t := range (l.Allowed & driver.Transports()).All() {
+			err := err
+			if partial, ok := ln.(transport.PartialListener); ok && err == nil {
+				err = partial.TransportErr(t)
+			}
 			if l.missing[t] = err; err != nil && !slices.ContainsFunc(failures, func(e error) bool { return errors.Is(e, err) }) {
 				failures = append(failures, fmt.Errorf("%v: %w", t, err))
 			}
@@ -155,12 +159,12 @@ func (l *listener) open(tcp *net.TCPListener, backlog int) error {
 
 // openDriver does nothing unless one of the driver's transports is allowed. device is
 // the interface that the TCP socket is bound to, if any.
-func (l *listener) openDriver(driver transport.Driver, config transport.ListenConfig, device string) error {
+func (l *listener) openDriver(driver transport.Driver, config transport.ListenConfig, device string) (transport.Listener, error) {
 	switch {
 	case l.Allowed&driver.Transports() == 0:
-		return nil
+		return nil, nil
 	case device != "":
-		return fmt.Errorf("only TCP can be bound to interface %s; listen on its address instead", device)
+		return nil, fmt.Errorf("only TCP can be bound to interface %s; listen on its address instead", device)
 	}
 	if l.Allowed&^driver.Transports() == 0 {
 		config.CloseTCP = l.tcp.Close
@@ -169,7 +173,7 @@ func (l *listener) openDriver(driver transport.Driver, config transport.ListenCo
 	if err == nil {
 		l.listeners = append(l.listeners, ln)
 	}
-	return err
+	return ln, err
 }
 
 // portTaken reports whether another program has the port on one of the transports.

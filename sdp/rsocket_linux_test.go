@@ -124,3 +124,18 @@ func TestRsocketRoundTripsAreCheap(t *testing.T) {
 		require.NoError(t, err)
 	}
 }
+
+func TestAListenerThatRequiresTheProofSaysThatItLacksRsocket(t *testing.T) {
+	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
+	lc := fx.listenConfig()
+	lc.Verify = VerifyRequire
+	for _, other := range []Transport{RDMA, TCP} {
+		lc.Transports = []Transport{Rsocket, other}
+		ln := fx.listenWith(t, lc)
+		require.NoError(t, ln.TransportErr(other))
+		require.ErrorContains(t, ln.TransportErr(Rsocket), "SDP_VERIFY=require")
+	}
+	lc.Transports = []Transport{Rsocket}
+	_, err := lc.Listen(t.Context(), "tcp", fx.host+":0")
+	require.ErrorContains(t, err, "SDP_VERIFY=require")
+}

@@ -95,6 +95,9 @@ func (d *Driver) Listen(config transport.ListenConfig) (transport.Listener, erro
 	if err != nil {
 		return nil, err
 	}
+	if config.Verify == settings.VerifyRequire && !config.Allowed.Has(settings.RDMA) {
+		return nil, errRsocketUnproven
+	}
 	config.Backlog = cmp.Or(config.Backlog, defaultBacklog)
 	ln := &listener{config: config, paths: newPathListener(m, config), fault: d.config.Manager.Fault}
 	ln.Listener, err = m.Listen(config, ln.answerHello)
@@ -115,6 +118,14 @@ type listener struct {
 	config transport.ListenConfig
 	paths  *pathListener
 	fault  func(netip.AddrPort, error)
+}
+
+// TransportErr implements transport.PartialListener.
+func (ln *listener) TransportErr(t settings.Transport) error {
+	if t == settings.Rsocket && ln.config.Verify == settings.VerifyRequire {
+		return errRsocketUnproven
+	}
+	return nil
 }
 
 func (ln *listener) Close() error {

@@ -45,6 +45,12 @@ type Listener interface {
 	Close() error
 }
 
+// A PartialListener is a [Listener] that may lack some of its driver's allowed transports.
+type PartialListener interface {
+	// TransportErr says why it lacks t, or returns nil if it has it.
+	TransportErr(t settings.Transport) error
+}
+
 // Config holds the settings that a dial and a listener have in common.
 type Config struct {
 	// Allowed has at least one of the driver's transports.
