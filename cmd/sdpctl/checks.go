@@ -50,7 +50,17 @@ func checkSettings() check {
 	if !env.Transports.Has(settings.RDMA) {
 		return fail(fmt.Sprintf("SDP_TRANSPORTS=%q rules rdma out", os.Getenv("SDP_TRANSPORTS")), "unset SDP_TRANSPORTS")
 	}
-	return pass("the SDP_ variables allow rdma")
+	detail := "the SDP_ variables allow rdma"
+	if !env.Transports.Has(settings.TCP) {
+		detail += "; without tcp, a connection ends when RDMA fails"
+	}
+	switch env.Verify {
+	case settings.VerifyRequire:
+		detail += "; SDP_VERIFY=require needs the peer's TCP port open, and rules out rsocket and the first release"
+	case settings.VerifyOff:
+		detail += "; SDP_VERIFY=off trusts any listener that answers"
+	}
+	return pass(detail)
 }
 
 func checkBuild() check {

@@ -1,8 +1,11 @@
 package main
 
 import (
+	"cmp"
 	"flag"
+	"maps"
 	"net"
+	"slices"
 	"time"
 
 	"github.com/sdpnet/sdpnet/sdp"
@@ -12,7 +15,8 @@ const probeHelp = `Usage: sdpctl probe HOST:PORT [FLAG]...
 
 Connects over each transport in turn, and shows how long that took or why it
 failed. Then it dials as a program would, under SDP_TRANSPORTS, and shows which
-transport that got. The server sees connections that close with nothing sent.
+transport that got, and why if the proof through TCP failed. The server sees
+connections that close with nothing sent.
 
   sdpctl probe 192.0.2.1:8080 --expect rdma
 
@@ -33,6 +37,17 @@ type attempt struct {
 	OK        bool          `json:"ok"`
 	Time      time.Duration `json:"time_ns"`
 	Error     string        `json:"error,omitempty"`
+	// FailedProof is why a dial that found a faster listener got TCP. It is a key of
+	// sdp.Stats.FailedProofs.
+	FailedProof string `json:"failed_proof,omitempty"`
+}
+
+var proofFailures = map[string]string{
+	"not-held":    "TCP leads to another program, or through NAT or a proxy",
+	"busy":        "the listener has TCP_DEFER_ACCEPT, no descriptor, or many clients waiting",
+	"no-answer":   "the listener fell silent",
+	"bad-message": "the listener sent a wrong message",
+	"unsupported": "the listener is of the first release, or is another program's",
 }
 
 func defineProbe(flags *flag.FlagSet) action {
@@ -48,15 +63,31 @@ func defineProbe(flags *flag.FlagSet) action {
 		if err := settingsErr(); err != nil {
 			return err
 		}
+		// Under SDP_VERIFY=require the rows do proofs too, and the last dial does not repeat one that has failed.
+		before := sdp.ReadStats()
 		for _, t := range allTransports {
 			a := try(r.Address, *timeout, t)
 			a.Transport = t
 			r.Transports = append(r.Transports, a)
 		}
 		r.Dial = try(r.Address, *timeout)
+		r.Dial.FailedProof = failedProof(before, sdp.ReadStats())
 		r.OK = r.Dial.OK && (r.Expect == 0 || r.Expect == r.Dial.Transport)
 		return out.finish(r, r.OK)
 	}
+}
+
+// failedProof returns the reason, if a dial between the two snapshots fell back for want of a proof.
+func failedProof(before, after sdp.Stats) string {
+	if after.Fallbacks["unproven"] == before.Fallbacks["unproven"] {
+		return ""
+	}
+	for _, reason := range slices.Sorted(maps.Keys(after.FailedProofs)) {
+		if after.FailedProofs[reason] > before.FailedProofs[reason] {
+			return reason
+		}
+	}
+	return ""
 }
 
 func dial(address string, timeout time.Duration, transports ...sdp.Transport) (net.Conn, error) {
@@ -85,12 +116,16 @@ func (r probeReport) printText(out *output) {
 		rows = append(rows, []string{a.Transport.String(), formatTime(a.Time), result})
 	}
 	out.table(rows)
+	var why string
+	if reason := r.Dial.FailedProof; reason != "" {
+		why = " The proof failed: " + cmp.Or(proofFailures[reason], reason) + "."
+	}
 	switch {
 	case !r.Dial.OK:
 		out.printf("\nDial fails: %s\n", r.Dial.Error)
 	case !r.OK:
-		out.printf("\nDial uses %v, not %v.\n", r.Dial.Transport, r.Expect)
+		out.printf("\nDial uses %v, not %v.%s\n", r.Dial.Transport, r.Expect, why)
 	default:
-		out.printf("\nDial uses %v.\n", r.Dial.Transport)
+		out.printf("\nDial uses %v.%s\n", r.Dial.Transport, why)
 	}
 }

@@ -57,13 +57,6 @@ func TestProbeOfAPlainListener(t *testing.T) {
 	got = runInProcess("probe", address)
 	assert.Equal(t, exitFailed, got.status)
 	assert.Contains(t, got.stdout, "Dial fails: ")
-
-	t.Setenv("SDP_TRANSPORTS", "pigeon")
-	for _, name := range []string{"probe", "bench"} {
-		got = runInProcess(name, address)
-		assert.Equal(t, exitUsage, got.status)
-		assert.Contains(t, got.stderr, `SDP_TRANSPORTS="pigeon" is not valid`)
-	}
 }
 
 func TestProbeOutput(t *testing.T) {

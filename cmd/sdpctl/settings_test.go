@@ -2,6 +2,7 @@ package main
 
 import (
 	"net"
+	"slices"
 	"strings"
 	"testing"
 
@@ -90,4 +91,66 @@ func TestDeviceListsAreReadAsPackageSDPDoes(t *testing.T) {
 		t.Setenv("SDP_DEVICE", value)
 		assert.Equal(t, listenErr(t, host, sdp.RDMA) == nil, deviceAllowed(name), "%q", value)
 	}
+}
+
+func TestEveryCommandNamesABadVariable(t *testing.T) {
+	ln, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	defer ln.Close()
+	address := ln.Addr().String()
+	for variable, value := range map[string]string{"SDP_TRANSPORTS": "pigeon", "SDP_VERIFY": "on", "SDP_STALL": "5ms"} {
+		t.Run(variable, func(t *testing.T) {
+			t.Setenv(variable, value)
+			complaint := variable + `="` + value + `" is not valid`
+			for _, args := range [][]string{{"probe", address}, {"bench", address}, {"bench", "--listen", "127.0.0.1:0"}} {
+				got := runInProcess(args...)
+				assert.Equal(t, exitUsage, got.status)
+				assert.Contains(t, got.stderr, complaint)
+			}
+			c := checkSettings()
+			assert.Equal(t, statusFail, c.Status)
+			assert.Contains(t, c.Detail, complaint)
+			assert.Equal(t, []string{"unset " + variable}, c.Fix)
+		})
+	}
+}
+
+func TestDoctorSaysWhatTheSettingsGiveUp(t *testing.T) {
+	assert.Equal(t, pass("the SDP_ variables allow rdma"), checkSettings())
+	for setting, want := range map[string]string{
+		"SDP_TRANSPORTS=rdma": "ends when RDMA fails", "SDP_VERIFY=require": "rules out rsocket", "SDP_VERIFY=off": "trusts any listener",
+	} {
+		t.Run(setting, func(t *testing.T) {
+			variable, value, _ := strings.Cut(setting, "=")
+			t.Setenv(variable, value)
+			c := checkSettings()
+			assert.Equal(t, statusOK, c.Status)
+			assert.Contains(t, c.Detail, want)
+		})
+	}
+}
+
+func TestCommandsWhenTheProofIsRequired(t *testing.T) {
+	t.Setenv("SDP_VERIFY", "require")
+	atEachSite(t, func(t *testing.T, s site) {
+		server := startServer(t, s.host)
+		probed := decode[probeReport](t, sdpctl(t, "probe", server.Address, "--json").stdout)
+		got := sdpctl(t, "bench", server.Address, "--json", "--duration", "10ms")
+		assert.Equal(t, exitOK, got.status, got)
+		measured := decode[benchReport](t, got.stdout)
+		for i, transport := range allTransports {
+			works := slices.Contains(s.transports, transport) && transport != sdp.Rsocket
+			assert.Equal(t, works, server.Transports[i].OK, "%+v", server.Transports[i])
+			assert.Equal(t, works, probed.Transports[i].OK, "%+v", probed.Transports[i])
+			assert.Equal(t, works, measured.Results[i].OK, "%+v", measured.Results[i])
+			if transport == sdp.Rsocket {
+				assert.Contains(t, probed.Transports[i].Error, "SDP_VERIFY=require")
+			}
+		}
+		assert.Equal(t, sdp.SharedMemory, probed.Dial.Transport)
+		if slices.Contains(s.transports, sdp.RDMA) {
+			got = sdpctl(t, "doctor")
+			assert.Equal(t, exitOK, got.status, got)
+		}
+	})
 }

@@ -77,6 +77,19 @@ func TestTransportsFollowTheEnvironment(t *testing.T) {
 	assert.Contains(t, out, "SDP_TRANSPORTS")
 }
 
+func TestRequiredProofLeavesOutRsocket(t *testing.T) {
+	t.Setenv("SDP_VERIFY", "require")
+	out, status := run(t, "")
+	assert.Zero(t, status, out)
+	if runtime.GOOS == "linux" {
+		assert.Regexp(t, worked("shm"), out)
+	}
+	if os.Getenv("SDP_TEST_ADDR") != "" {
+		assert.Regexp(t, worked("rdma"), out)
+		assert.Regexp(t, missing("rsocket")+".*require", out)
+	}
+}
+
 func TestAddressFollowsTheDevice(t *testing.T) {
 	if !testkit.InGuest() {
 		t.Skip("adds an RDMA device, which only a guest permits")

@@ -21,7 +21,12 @@ const (
 	sumHeader = "X-Sha256"
 )
 
-type transportKey struct{}
+type connKey struct{}
+
+// transportOf asks anew for each request, since a connection can move between RDMA and TCP.
+func transportOf(r *http.Request) sdp.Transport {
+	return sdp.TransportOf(r.Context().Value(connKey{}).(net.Conn))
+}
 
 func runServer(address string, logger *log.Logger) error {
 	ln, err := sdp.Listen("tcp", address) // was net.Listen
@@ -36,16 +41,16 @@ func runServer(address string, logger *log.Logger) error {
 func newServer(logger *log.Logger) *http.Server {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /{$}", func(w http.ResponseWriter, r *http.Request) {
-		fmt.Fprintln(w, "hello over", r.Context().Value(transportKey{}))
+		fmt.Fprintln(w, "hello over", transportOf(r))
 	})
 	mux.HandleFunc("GET /bytes", serveBytes)
 
 	return &http.Server{
 		ConnContext: func(ctx context.Context, c net.Conn) context.Context {
-			return context.WithValue(ctx, transportKey{}, sdp.TransportOf(c))
+			return context.WithValue(ctx, connKey{}, c)
 		},
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			logger.Println(r.Context().Value(transportKey{}), r.RemoteAddr, r.Method, r.URL)
+			logger.Println(transportOf(r), r.RemoteAddr, r.Method, r.URL)
 			mux.ServeHTTP(w, r)
 		}),
 		ReadHeaderTimeout: time.Minute,
