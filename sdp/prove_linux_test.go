@@ -206,7 +206,7 @@ func TestVerifyAndTransportsAtEachEnd(t *testing.T) {
 		{rsocket, all, VerifyAuto, VerifyRequire, 0, false},
 		{rsocket, all, VerifyRequire, VerifyAuto, 0, false},
 	} {
-		t.Run(fmt.Sprint(c.dialler, c.dials, c.listener, c.listens), func(t *testing.T) {
+		t.Run(fmt.Sprintf("%v %d to %v %d", c.dialler, c.dials, c.listener, c.listens), func(t *testing.T) {
 			t.Parallel()
 			fx := fakeSetup{device: ordinary}.twoHosts(t)
 			proofs := countProofs(fx.server.drivers[1])

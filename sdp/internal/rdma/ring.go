@@ -14,9 +14,11 @@ func (r *ring[T]) len() int { return int(r.tail - r.head) }
 
 func (r *ring[T]) first() *T { return &r.items[r.head%uint32(len(r.items))] }
 
-func (r *ring[T]) push(v T) {
-	r.items[r.tail%uint32(len(r.items))] = v
+// push adds an item, for the caller to fill in. On the data path that is much quicker than
+// building a struct and copying it, which stalls the processor's loads behind its stores.
+func (r *ring[T]) push() *T {
 	r.tail++
+	return &r.items[(r.tail-1)%uint32(len(r.items))]
 }
 
 func (r *ring[T]) pop() T {

@@ -37,7 +37,7 @@ type buffer struct {
 	class  sdpwire.Class
 	pooled bufpool.Buffer // unless it is part of the base block, as all of class 0 are
 
-	// A send buffer is in use by the device until it completes, and by the keeper until it is acknowledged.
+	// A registered send buffer is in use by the device until it completes, and by the keeper until it is acknowledged.
 	users        int
 	unregistered bool // it is on the heap, for bytes that go inline or have gone
 }

@@ -20,7 +20,10 @@ type keeper struct {
 	on       bool
 	messages ring[keptMessage]
 	spares   []*buffer // unregistered, for inline messages and for copies of small ones
-	rest     []byte    // accepted bytes that were never posted, once their buffer has been freed
+	// urgent says that messages must be forgotten as soon as they are acknowledged, since some
+	// may have registered buffers. Otherwise all went inline, and can wait for the next.
+	urgent bool
+	rest   []byte // accepted bytes that were never posted, once their buffer has been freed
 
 	asked   uint32 // the sequence number of the last message that asked for an answer
 	asking  bool   // that has not been acknowledged
@@ -51,28 +54,48 @@ func (k *keeper) trim() {
 
 // keep holds on to a message that is about to be posted from b.
 func (c *sdpConn) keep(post *sdpwire.Post, b *buffer) {
-	if b.users++; b == c.out.scratch {
-		c.out.scratch = c.kept.takeSpare()
+	k := &c.kept
+	switch {
+	case b != c.out.scratch:
+		c.forgetAcknowledged()
+		b.users++
+		k.urgent = true
+	case !k.urgent && k.messages.len() > 0 && c.m.Acked(k.messages.first().seq):
+		// In an exchange of small messages, each takes over the buffer of an earlier one.
+		c.out.scratch = k.messages.first().buf
+		k.messages.head++
+	default:
+		c.out.scratch = k.takeSpare()
 	}
-	c.kept.messages.push(keptMessage{post.Header.Seq, post.ID, b.data[sdpwire.HeaderLen:post.Header.Len], b})
+	m := k.messages.push()
+	m.seq, m.id, m.data, m.buf = post.Header.Seq, post.ID, b.data[sdpwire.HeaderLen:post.Header.Len], b
 }
 
-// forgetAcknowledged frees the messages that the peer's last header has acknowledged.
+// forgetAcknowledged frees the messages that the peer has acknowledged.
 func (c *sdpConn) forgetAcknowledged() {
-	for k := &c.kept; k.messages.len() > 0 && c.m.Acked(k.messages.first().seq); {
-		m := k.messages.first()
-		k.largest = max(k.largest, len(m.data))
-		if m.buf != nil {
-			c.letGo(m.buf)
-		}
-		*m = keptMessage{}
-		k.messages.pop()
+	k := &c.kept
+	for k.messages.len() > 0 && c.m.Acked(k.messages.first().seq) {
+		c.forgetFirst()
 	}
-	c.kept.asking = c.kept.asking && !c.m.Acked(c.kept.asked)
+	k.asking = k.asking && !c.m.Acked(k.asked)
+	k.urgent = k.urgent && k.messages.len() > 0 || k.asking
+}
+
+func (c *sdpConn) forgetFirst() {
+	k, m := &c.kept, c.kept.messages.first()
+	switch k.largest = max(k.largest, len(m.data)); {
+	case m.buf == nil:
+	case m.buf.unregistered:
+		k.spares = append(k.spares, m.buf)
+	default:
+		c.letGo(m.buf)
+	}
+	m.data, m.buf = nil, nil
+	k.messages.head++
 }
 
 func (c *sdpConn) ask(now bool) {
-	c.kept.asked, c.kept.asking = c.m.NextSeq(), true
+	c.kept.asked, c.kept.asking, c.kept.urgent = c.m.NextSeq(), true, true
 	c.m.Ask(now)
 }
 
@@ -108,7 +131,6 @@ func (c *sdpConn) evict(class sdpwire.Class) {
 			continue
 		case class == 0:
 			m.buf = c.kept.takeSpare()
-			m.buf.users++
 			m.data = m.buf.data[:copy(m.buf.data, m.data)]
 		default:
 			m.buf, m.data = nil, bytes.Clone(m.data)
@@ -128,6 +150,7 @@ func (c *sdpConn) pending() []byte {
 // unacknowledged returns how many accepted bytes the peer's library may lack, and how many
 // of those its device may.
 func (c *sdpConn) unacknowledged() (all, undelivered int) {
+	c.forgetAcknowledged()
 	for m := range c.kept.messages.all() {
 		if all += len(m.data); !c.m.IsCompleted(m.id) {
 			undelivered += len(m.data)
@@ -150,12 +173,9 @@ func (c *sdpConn) evictAll() {
 func (c *sdpConn) takeUnacknowledged() []byte {
 	size, _ := c.unacknowledged()
 	all := make([]byte, 0, size)
-	for k := &c.kept; k.messages.len() > 0; k.messages.pop() {
-		m := k.messages.first()
-		if all = append(all, m.data...); m.buf != nil {
-			c.letGo(m.buf)
-		}
-		*m = keptMessage{}
+	for c.kept.messages.len() > 0 {
+		all = append(all, c.kept.messages.first().data...)
+		c.forgetFirst()
 	}
 	all = append(all, c.pending()...)
 	c.kept.on, c.kept.rest, c.kept.spares = false, nil, nil

@@ -50,7 +50,9 @@ func (c *sdpConn) received(n int) error {
 	if err == nil && c.m.PeerAborted() {
 		err = syscall.ECONNRESET
 	}
-	c.forgetAcknowledged()
+	if c.kept.urgent {
+		c.forgetAcknowledged()
+	}
 	if err != nil || n == sdpwire.HeaderLen || c.closed {
 		c.recycle(b)
 		return err
@@ -58,7 +60,8 @@ func (c *sdpConn) received(n int) error {
 	c.window.arrived += int64(n - sdpwire.HeaderLen)
 	c.in.total += uint64(n - sdpwire.HeaderLen)
 	c.in.windowUsed = c.m.Granted() == c.m.Unread()
-	c.in.segments.push(segment{b.data[sdpwire.HeaderLen:n], b})
+	s := c.in.segments.push()
+	s.data, s.buf = b.data[sdpwire.HeaderLen:n], b
 	return nil
 }
 
@@ -90,8 +93,10 @@ func (c *sdpConn) repost() error {
 			}
 		}
 		c.m.Posted(class)
-		c.in.posted.push(b)
-		requests = append(requests, verbs.RecvRequest{ID: recvID, Data: b.data, LKey: b.lkey})
+		*c.in.posted.push() = b
+		requests = requests[:len(requests)+1]
+		r := &requests[len(requests)-1]
+		r.ID, r.Data, r.LKey = recvID, b.data, b.lkey
 	}
 	if len(requests) == 0 {
 		return nil
@@ -167,7 +172,7 @@ func (c *sdpConn) Consume(n int) {
 		c.mem.LowerCharge(int64(c.m.Unread())) // nothing more can arrive
 		return
 	}
-	if c.window.arrived >= freeAfter {
+	if !c.window.free && c.window.arrived >= freeAfter {
 		c.window.free = !c.mem.Confined()
 	}
 	if c.m.NeedsLargeRecvs() {

@@ -68,7 +68,11 @@ func (c *sdpConn) Stall() {
 }
 
 func (c *sdpConn) Write(p []byte, _ bool) (accepted int, err error) {
-	for room := c.m.Available(); room > 0 && len(p) > 0 && err == nil; room = c.m.Available() {
+	for len(p) > 0 && err == nil {
+		room := c.m.Available()
+		if room <= 0 {
+			break
+		}
 		coalescing := c.m.Coalescing()
 		into := c.out.scratch.data[:c.out.inline]
 		if c.out.open == nil && (coalescing || sdpwire.HeaderLen+len(p) > len(into)) {
@@ -134,11 +138,7 @@ func (c *sdpConn) sendBuffer(class sdpwire.Class) *buffer {
 
 // letGo ends one use of a send buffer, and frees it after the last.
 func (c *sdpConn) letGo(b *buffer) {
-	switch b.users--; {
-	case b.users > 0:
-	case b.unregistered:
-		c.kept.spares = append(c.kept.spares, b)
-	default:
+	if b.users--; b.users == 0 {
 		c.freeSend(b)
 		c.out.needBuffer = false
 	}
@@ -154,11 +154,12 @@ func (c *sdpConn) freeSend(b *buffer) {
 // send posts every message that is due.
 func (c *sdpConn) send() error {
 	var post sdpwire.Post
-	for c.m.Next(&post, c.out.inline) {
+	for !post.Last && c.m.Next(&post, c.out.inline) {
 		b := c.out.open
 		c.out.open = nil
 		r := &c.out.request[0]
-		*r = verbs.SendRequest{ID: uint64(post.ID), Signal: post.Signal, Inline: post.Inline}
+		*r = verbs.SendRequest{}
+		r.ID, r.Signal, r.Inline = uint64(post.ID), post.Signal, post.Inline
 		switch {
 		case b != nil:
 			r.Data, r.LKey = b.data[:post.Header.Len], b.lkey
@@ -179,7 +180,7 @@ func (c *sdpConn) send() error {
 		if err := c.post(); err != nil {
 			return err
 		}
-		if post.Inline {
+		if post.Inline && b != nil && !b.unregistered {
 			c.freeSlot(post.ID)
 		}
 	}

@@ -108,6 +108,7 @@ func (c *sdpConn) watchTick() (active bool) {
 
 	mayGoQuiet := holding && (writing || heard)
 	if w.armed = !unsure && !mayGoQuiet; w.armed {
+		c.forgetAcknowledged()
 		c.kept.trim()
 	} else {
 		w.timer.Reset(w.interval)

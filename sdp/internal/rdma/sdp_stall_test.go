@@ -22,7 +22,7 @@ func TestMessagesFromThePeerHideNoStall(t *testing.T) {
 		b := &buffer{data: make([]byte, sdpwire.HeaderLen)}
 		h := sdpwire.Header{Kind: sdpwire.KindData, Len: sdpwire.HeaderLen, Seq: tick, Bufs: hello.Bufs, Window: hello.Window}
 		h.Put(b.data)
-		c.in.posted.push(b)
+		*c.in.posted.push() = b
 		require.NoError(t, c.Complete(&verbs.Completion{ID: recvID, Len: sdpwire.HeaderLen}))
 		require.Equal(t, tick == ticksPerStall-2, c.watch.stalled(), "at tick %d", tick)
 	}

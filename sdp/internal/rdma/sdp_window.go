@@ -40,14 +40,22 @@ type window struct {
 	nextRaise int64 // the value of arrived at which to try for a larger forSpeed
 	forSpeed  int64 // how much is granted beyond ownWindow because the connection is busy
 	free      bool  // the usual window needs no charge while the program keeps up
+	usual     bool  // it has that window now, and no charge
 	refused   bool  // unread bytes call for more than the account had
 }
 
-// fitWindow limits the window to what can be charged to the account.
+// fitWindow limits the window to what can be charged to the account. It is split in two so
+// that steady traffic pays for no call.
 func (c *sdpConn) fitWindow() {
+	if !c.window.usual || c.m.Unread() > 0 {
+		c.refitWindow()
+	}
+}
+
+func (c *sdpConn) refitWindow() {
 	w, unread, usual, spilled := &c.window, c.m.Unread(), c.m.UsualWindow(), c.in.overflow.Len() > 0
 	// With the last quarter of its window unread, the peer may be waiting for more.
-	if w.free && !spilled && unread < usual-usual/4 {
+	if w.usual = w.free && !spilled && unread < usual-usual/4; w.usual {
 		w.refused = false
 		c.m.SetWindow(0)
 		if c.mem.Charge() > 0 { // which spares steady traffic the call

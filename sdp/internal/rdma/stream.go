@@ -82,15 +82,19 @@ func (s *stream) Open(ctx context.Context, ep *endpoint.Endpoint) (verbs.ConnPar
 }
 
 // next returns the oldest unread bytes, polling if there are none. It returns an
-// error if no more can come.
+// error if no more can come. A caller that gets bytes must then advance the endpoint.
 func (s *stream) next() ([]byte, error) {
 	if data := s.protocol.Next(); len(data) > 0 {
 		return data, nil
 	}
 	s.ep.NoteRead()
 	s.protocol.Push() // the program may be waiting for the answer to those bytes
-	s.ep.Poll()
+	s.ep.Drain()
 	if data := s.protocol.Next(); len(data) > 0 {
+		return data, nil
+	}
+	s.ep.Advance()
+	if data := s.protocol.Next(); len(data) > 0 { // If that failed, the last completions have been taken.
 		return data, nil
 	}
 	if s.protocol.Is(endpoint.Readable) {
@@ -131,6 +135,7 @@ func (s *stream) Peek() ([]byte, error) {
 		s.ep.Hold()
 	}
 	s.lent = len(data)
+	s.ep.Advance()
 	return data, nil
 }
 

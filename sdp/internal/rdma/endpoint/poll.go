@@ -38,6 +38,15 @@ func (e *Endpoint) Poll() {
 	}
 }
 
+// Drain is Poll for a caller that is about to call Advance itself.
+func (e *Endpoint) Drain() {
+	if e.state != connecting && e.state < down {
+		if _, err := e.drain(); err != nil {
+			e.Fail(err)
+		}
+	}
+}
+
 // pollOnce is Poll, except that it advances only if there were completions, which it reports.
 func (e *Endpoint) pollOnce() bool {
 	n, err := e.drain()
@@ -89,6 +98,19 @@ func (e *Endpoint) Advance() {
 		e.Check(err)
 		return
 	}
+	if e.polling.waiting != [2]bool{} {
+		e.wakeWaiters()
+	}
+	switch {
+	case e.state == open:
+	case e.state == accepting && e.handler.Is(Confirmed):
+		e.finishHandshake()
+	case e.state == closing && e.handler.Is(Delivered):
+		e.Fail(net.ErrClosed)
+	}
+}
+
+func (e *Endpoint) wakeWaiters() {
 	p := &e.polling
 	for s, waiting := range p.waiting {
 		if side := transport.Side(s); waiting && e.handler.Is(Condition(side)) {
@@ -96,12 +118,6 @@ func (e *Endpoint) Advance() {
 			p.read = p.read || side == transport.In
 			e.Wake(side)
 		}
-	}
-	switch {
-	case e.state == accepting && e.handler.Is(Confirmed):
-		e.finishHandshake()
-	case e.state == closing && e.handler.Is(Delivered):
-		e.Fail(net.ErrClosed)
 	}
 }
 

@@ -113,7 +113,10 @@ func (w *model) repost(i int, memory bool) {
 // postDue posts the messages that are due, as an owner does after every event.
 func (w *model) postDue(i int) error {
 	e := &w.ends[i]
-	for p := (Post{}); e.m.Next(&p, w.inline); {
+	for p, last := (Post{}), false; e.m.Next(&p, w.inline); last = p.Last {
+		if last {
+			return errors.New("a message was due after the last")
+		}
 		if i == 1 && !e.gotFirst {
 			return errors.New("the acceptor sent first")
 		}

@@ -142,6 +142,8 @@ func (m *Machine) newCredit() bool { return ahead(m.peerSeq+uint32(m.posted), m.
 // for the window waits for a quarter of it, which avoids what TCP calls silly window
 // syndrome.
 func (m *Machine) updateDue() bool {
+	size := m.windowSize()
+	increment := ahead(m.consumed+uint32(size), m.advertisedWindow)
 	switch {
 	case m.ackDue:
 		return true
@@ -149,13 +151,13 @@ func (m *Machine) updateDue() bool {
 		return true
 	case m.advertisedKeep > m.recvClass && anyAbove(m.postedSizes, m.recvClass):
 		return true
-	case m.ownerWindow > 0 && m.advertisedWindow == m.received && !m.peerEnded && m.windowIncrement() >= m.g.Payload[0]:
+	case m.ownerWindow > 0 && m.advertisedWindow == m.received && !m.peerEnded && increment >= m.g.Payload[0]:
 		// The owner moves its window in steps that are too small for the rule below, so
 		// send each one as soon as the peer has used up its room. While the window stays
 		// at its capacity, small reads share an update again.
-		return !m.advertisedFull || !m.atCapacity() || m.windowIncrement() >= m.windowSize()/32
+		return !m.advertisedFull || !m.atCapacity() || increment >= size/32
 	}
-	return !m.peerEnded && m.windowIncrement() >= (m.windowSize()+3)/4
+	return !m.peerEnded && 4*int64(increment) >= int64(size)
 }
 
 // grant fills in the receiver's part of a header, and records what it advertised.

@@ -38,6 +38,7 @@ type Post struct {
 	ID     uint32 // the value to pass to Completed
 	Inline bool
 	Signal bool
+	Last   bool // no other message is due after it, so Next need not be asked
 }
 
 func (m *Machine) credit() int { return ahead(m.limit, m.seq) }
@@ -88,7 +89,7 @@ func (m *Machine) Append(n, remaining int, full bool) {
 	m.offset += uint32(n)
 	m.reserved = 0
 	m.want = max(m.want, m.g.ClassFor(m.buffered+remaining))
-	m.flushDue = m.flushDue || full || m.Available() == 0
+	m.flushDue = m.flushDue || full || m.coalescing && m.Available() == 0
 }
 
 // Flush stops coalescing and makes the pending message due. The owner calls it when
@@ -185,13 +186,14 @@ func (m *Machine) Next(p *Post, inline int) bool {
 	m.seq++
 	m.sizes >>= 2
 	m.posts++
-	p.Header = Header{Kind: kind, Len: uint32(HeaderLen + m.buffered), Seq: m.seq, Want: m.want}
-	m.grant(&p.Header)
+	h := &p.Header
+	h.Kind, h.Flags, h.Len, h.Seq, h.Want = kind, 0, uint32(HeaderLen+m.buffered), m.seq, m.want
+	m.grant(h)
 	if kind != KindData {
 		m.endSent, m.endSeq = true, m.seq
 	}
 	if m.ask || kind != KindData && m.confirm {
-		p.Header.Flags, m.ask, m.askDue = flagConfirm, false, false
+		h.Flags, m.ask, m.askDue = flagConfirm, false, false
 	}
 	p.ID, p.Inline = m.posts, HeaderLen+m.buffered <= inline
 	// Ask for a completion if something waits for it: Close, a send buffer, bytes
@@ -202,6 +204,8 @@ func (m *Machine) Next(p *Post, inline int) bool {
 		m.signalled = m.posts
 	}
 	m.buffered, m.flushDue, m.want = 0, false, 0
+	// The header has granted all that there is, so no update is due for the peer's sake.
+	p.Last = !m.ending && !anyAbove(m.sizes, m.peerKeep)
 	return true
 }
 
