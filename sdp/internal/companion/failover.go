@@ -33,7 +33,10 @@ var errPeerLeft = errors.New("the peer has left the path")
 type failover struct {
 	successors transport.Successors // nil once the connection wants no more paths
 	// left is what remains of a path that we were sending on, until the companion takes over.
-	left    *transport.Remains
+	left *transport.Remains
+	// unreported is the path whose move Config.Moved has yet to hear of, if there is one.
+	unreported *transport.Remains
+
 	adopted time.Duration // when the latest path was
 	absence time.Duration // how long the dialler kept off RDMA before it
 	tried   uint32        // the number of the dialler's last try
@@ -55,6 +58,7 @@ func (s *stream) onPathFailed(p *path) {
 
 // leaveFailedPath moves to the companion. But a peer disconnects when it closes or dies too,
 // so in that case we give the companion a moment to say so, and send it nothing meanwhile.
+// On a busy host that news can take longer, so the report of the move waits longer too.
 func (s *stream) leaveFailedPath() {
 	s.detach()
 	left := s.left
@@ -62,12 +66,26 @@ func (s *stream) leaveFailedPath() {
 		s.moveToTCP()
 		return
 	}
-	realtime.AfterFunc(s.config.Stall/shortest, func() {
+	s.after(s.config.Stall/shortest, func() {
+		if s.left != left {
+			return
+		}
+		s.unreported = left
+		s.takeOver()
+		s.after(s.config.Stall, func() {
+			if s.unreported == left {
+				s.reportMove()
+			}
+		})
+	})
+}
+
+// after calls f with the lock held when d has passed.
+func (s *stream) after(d time.Duration, f func()) {
+	realtime.AfterFunc(d, func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		if s.left == left {
-			s.moveToTCP()
-		}
+		f()
 	})
 }
 
@@ -107,13 +125,28 @@ func (s *stream) detach() {
 
 // moveToTCP has the companion take over from the path that we have left, unless it has already.
 func (s *stream) moveToTCP() {
+	if s.left != nil {
+		s.unreported = s.left
+	}
+	s.reportMove()
+	s.takeOver()
+}
+
+func (s *stream) reportMove() {
+	if left := s.unreported; left != nil {
+		s.unreported = nil
+		s.config.Moved(s.remote, left.Move, cmp.Or(left.Cause, errPeerLeft))
+	}
+}
+
+// takeOver is moveToTCP without the report.
+func (s *stream) takeOver() {
 	left := s.left
 	if left == nil {
 		return
 	}
 	s.left = nil
 	s.onTCP.Store(true)
-	s.config.Moved(s.remote, left.Move, cmp.Or(left.Cause, errPeerLeft))
 	s.socket.limitUnsent(maxUnsent)
 	s.sendAgain(left)
 	// A stall may be an outage, during which the peer may close and exit. A frame that
@@ -204,6 +237,6 @@ func (s *stream) stopMoving() (left *transport.Remains) {
 		s.endMoving()
 	}
 	s.detach()
-	left, s.left = s.left, nil
+	left, s.left, s.unreported = s.left, nil, nil
 	return left
 }

@@ -1,7 +1,10 @@
 package companion
 
 import (
+	"net/netip"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -37,5 +40,31 @@ func TestAPeerThatNeverReadsTheCompanionGetsNoEndlessPaths(t *testing.T) {
 		require.Less(t, number, uint32(8), "each path leaves a megabyte in our memory")
 		r.say(header(frameMove, number, 0))
 		r.await("the move", func() bool { return r.m.sending })
+	}
+}
+
+// A peer that closes disconnects first, and on a busy host its Close frame can be late.
+func TestADisconnectIsReportedAsAMoveUnlessThePeerHasClosed(t *testing.T) {
+	for name, c := range map[string]struct {
+		then  []byte
+		moves int32
+	}{
+		"Close":   {header(frameClose, 0, 0), 0},
+		"Leave":   {header(frameLeave, 0, 0), 1},
+		"silence": {nil, 1},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			var moves atomic.Int32
+			config := newConfig(t)
+			config.Stall = time.Second
+			config.Moved = func(netip.AddrPort, transport.Move, error) { moves.Add(1) }
+			r := newRig(t, config)
+			r.onPathFailed(r.path)
+			r.await("the move", r.onTCP.Load)
+			r.say(c.then)
+			r.await("the report to be made or dropped", func() bool { return r.unreported == nil })
+			require.Equal(t, c.moves, moves.Load())
+		})
 	}
 }
