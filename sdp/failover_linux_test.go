@@ -153,8 +153,7 @@ func TestAConnectionOutlivesItsPath(t *testing.T) {
 
 				awaitTransport(t, RDMA, client, server)
 				moves := []map[string]uint64{fx.client.stats().Moves, fx.server.stats().Moves}
-				// A failed queue pair may show first as a flush, which can't be told from a disconnect.
-				assert.Positive(t, moves[0][c.reason]+moves[1][c.reason]+moves[0]["peer"]*moves[1]["peer"], "%v", moves)
+				assert.Positive(t, moves[0][c.reason]+moves[1][c.reason], "%v", moves)
 				assert.EqualValues(t, 1, fx.client.stats().Transports[RDMA].Open)
 			})
 		}
@@ -435,7 +434,9 @@ func TestConformanceWhileMoving(t *testing.T) {
 		defer dialling.RUnlock()
 		return dial(ctx, network, address)
 	}
-	network.Check = func(t *testing.T, c net.Conn) { require.IsType(t, &Conn{}, c) }
+	network.Check = func(t *testing.T, c net.Conn) {
+		require.IsType(t, &Conn{}, c, "from %v: %+v, %+v", c.RemoteAddr(), fx.client.stats(), fx.server.stats())
+	}
 	t.Run("suite", func(t *testing.T) { conformance.Run(t, network) })
 	close(done)
 	breaker.Wait()

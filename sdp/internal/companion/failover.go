@@ -37,6 +37,7 @@ type failover struct {
 	// unreported is the path whose move Config.Moved has yet to hear of, if there is one.
 	unreported *transport.Remains
 
+	urgent  bool          // the peer must hear that we have left the latest path, even if we have nothing to send
 	adopted time.Duration // when the latest path was
 	absence time.Duration // how long the dialler kept off RDMA before it
 	tried   uint32        // the number of the dialler's last try
@@ -98,6 +99,10 @@ func (s *stream) detach() {
 	remains := s.path.Detach()
 	credit, memory := s.path.Stalls()
 	s.stalls.credit, s.stalls.memory = s.stalls.credit+credit, s.stalls.memory+memory
+	// A fault of our own may have lost bytes that the peer takes for delivered. But a stall may be an
+	// outage, during which the peer may close and exit, and then a frame could destroy its last bytes.
+	s.urgent = remains.Move == transport.DeviceFailed || remains.Move == transport.PathFailed ||
+		remains.Move == transport.Stalled && remains.PeerBlocked
 	if s.m.sending {
 		s.left = &remains
 		s.out.endDue, s.out.endOnPath = s.out.endOnPath && !remains.EndAcknowledged, false
@@ -141,6 +146,7 @@ func (s *stream) reportMove() {
 
 // takeOver is moveToTCP without the report.
 func (s *stream) takeOver() {
+	defer s.announceIfUrgent()
 	left := s.left
 	if left == nil {
 		return
@@ -149,12 +155,13 @@ func (s *stream) takeOver() {
 	s.onTCP.Store(true)
 	s.socket.limitUnsent(maxUnsent)
 	s.sendAgain(left)
-	// A stall may be an outage, during which the peer may close and exit. A frame that
-	// TCP would not have sent could then destroy its last bytes.
-	if left.Move == transport.DeviceFailed || left.Move == transport.PathFailed || left.Move == transport.Stalled && left.PeerBlocked {
+	s.notify(transport.Out)
+}
+
+func (s *stream) announceIfUrgent() {
+	if s.urgent {
 		s.announce()
 	}
-	s.notify(transport.Out)
 }
 
 // sendAgain sends what the peer may not have got on the path.

@@ -24,6 +24,7 @@ type stubPath struct {
 	transport.Path // nil, for the methods that no test reaches
 
 	beforeRead func()
+	fault      transport.Move
 
 	mu              sync.Mutex
 	unread, written []byte
@@ -71,7 +72,7 @@ func (p *stubPath) Detach() transport.Remains {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.detached = true
-	return transport.Remains{Received: p.received, Accepted: uint64(len(p.written)), Unacknowledged: p.written}
+	return transport.Remains{Move: p.fault, Received: p.received, Accepted: uint64(len(p.written)), Unacknowledged: p.written}
 }
 
 func (p *stubPath) Abort() {

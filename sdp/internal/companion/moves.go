@@ -13,7 +13,7 @@ type moves struct {
 	// Our direction.
 	mayMove  bool // the peer is certain to keep what arrives on the path
 	sending  bool // our bytes go on the path
-	leaveDue bool // the peer may think that they still do
+	leaveDue bool // the peer may be using the path, and has not been told that we have left
 	sent     uint64
 	peerHas  uint64 // how many of them the peer has said that it has
 
@@ -67,7 +67,7 @@ func (m *moves) move() (_ frame, ok bool) {
 
 // leave records that the path is down, with what it accepted from us and what it brought.
 func (m *moves) leave(accepted uint64, brought pathBytes) error {
-	m.up, m.leaveDue, m.sending = false, m.sending, false
+	m.up, m.leaveDue, m.sending = false, m.sending || m.moveCame, false
 	m.sent += accepted
 	if !m.moveCame {
 		m.early = brought
@@ -169,6 +169,7 @@ func (m *moves) applyMove(f frame) error {
 		return err
 	}
 	m.moveCame, m.mayMove, m.early = true, true, pathBytes{}
+	m.leaveDue = m.leaveDue || !m.up
 	return nil
 }
 

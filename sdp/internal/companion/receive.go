@@ -138,6 +138,7 @@ func (s *stream) onFrame(f frame) error {
 	case f.kind == frameMove && awaited && s.m.moveCame:
 		s.followPath()
 		s.moveToPath()
+		s.announceIfUrgent()
 	case f.kind == frameLeave:
 		s.moveToTCP()
 	case f.kind == frameClose:

@@ -1,6 +1,7 @@
 package companion
 
 import (
+	"io"
 	"net/netip"
 	"sync/atomic"
 	"testing"
@@ -67,4 +68,18 @@ func TestADisconnectIsReportedAsAMoveUnlessThePeerHasClosed(t *testing.T) {
 			require.Equal(t, c.moves, moves.Load())
 		})
 	}
+}
+
+// A device can vanish with bytes that the peer has seen complete, and the peer may have nothing
+// more to send that would show it.
+func TestAFaultBeforeThePeersMoveIsAnnouncedAfterIt(t *testing.T) {
+	r := newRig(t, newConfig(t))
+	next := r.offer(1)
+	next.fault = transport.DeviceFailed
+	r.onPathFailed(r.path)
+	r.say(header(frameMove, 1, 0))
+	got := make([]byte, frameLen)
+	_, err := io.ReadFull(r.peer, got)
+	require.NoError(t, err)
+	require.Equal(t, header(frameLeave, 1, 0), got)
 }

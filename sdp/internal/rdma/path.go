@@ -68,7 +68,9 @@ func (p *path) Detach() transport.Remains {
 	}
 	switch err := p.ep.Err(); {
 	case err == net.ErrClosed:
-	case err == syscall.ECONNRESET: // A disconnect is the only failure that has no more to say.
+	case err == syscall.ECONNRESET && p.ep.Flushed() && !p.ep.Device().IWARP():
+		r.Move, r.Cause = transport.PathFailed, errFlushed
+	case err == syscall.ECONNRESET:
 		r.Cause = errDisconnected
 	case errors.Is(err, syscall.ETIMEDOUT):
 		r.Move, r.Cause = transport.Stalled, err
@@ -82,7 +84,10 @@ func (p *path) Detach() transport.Remains {
 	return r
 }
 
-var errDisconnected = errors.New("the peer has disconnected")
+var (
+	errDisconnected = errors.New("the peer has disconnected")
+	errFlushed      = errors.New("the queue pair has stopped, and the device has not said why")
+)
 
 // ethernetMTU is the largest path MTU that fits in a standard frame of 1,500 bytes.
 const ethernetMTU = 1024

@@ -19,6 +19,7 @@ type polling struct {
 	polled, read   bool    // the program has done so since the worker's last tick
 	readBefore     bool    // it read in the interval before that
 	discard        bool    // the handler has refused a completion, so it gets no more
+	flushed        bool    // the queue pair failed before we did anything to it
 	batch          [16]verbs.Completion
 }
 
@@ -30,6 +31,10 @@ func (e *Endpoint) NoteRead() { e.polling.read, e.polling.polled = true, true }
 func (e *Endpoint) ReaderExpected() bool {
 	return e.polling.read || e.polling.readBefore || e.polling.waiting[transport.In]
 }
+
+// Flushed reports whether the first sign of a failure was that requests were flushed. Except on
+// iWARP the peer can't cause that, so the fault is this end's although Err can't say what it was.
+func (e *Endpoint) Flushed() bool { return e.polling.flushed }
 
 // Poll gives the handler the completions that are queued, and then advances.
 func (e *Endpoint) Poll() {
@@ -74,6 +79,7 @@ func (e *Endpoint) drain() (taken int, failure error) {
 				// Flushes follow from a failure, but may be queued ahead of it.
 				if failure == nil || failure == errFlushed && !p.discard {
 					failure = completionError(c.Status)
+					p.flushed = p.flushed || failure == errFlushed && e.state < down
 				}
 			case !p.discard:
 				e.keepalive.unanswered = false
