@@ -53,11 +53,21 @@ func addrsOf(tcp *net.TCPConn) (local, remote netip.AddrPort) {
 	return unmapped(tcp.LocalAddr()), unmapped(tcp.RemoteAddr())
 }
 
-// An expectation is a companion that has been announced.
+// An expectation is a companion that has been announced. Two processes may pick one port, and
+// only one of them can connect from it, so their proofs share an expectation.
 type expectation struct {
 	addresses
-	tcp     *net.TCPConn // set before arrived is closed
-	arrived chan struct{}
+	proofs  int
+	arrived chan *net.TCPConn // has the latest connection, until a proof takes it
+}
+
+// giveUp offers the expectation's connection to Accept, if it has one.
+func (l *Listener) giveUp(e *expectation) {
+	select {
+	case tcp := <-e.arrived:
+		l.offer(tcp)
+	default:
+	}
 }
 
 // NewListener takes over tcp. It must be called outside any synctest bubble.
@@ -109,9 +119,8 @@ func (l *Listener) taking() bool {
 func (l *Listener) sort(tcp *net.TCPConn) {
 	if len(l.expected) > 0 {
 		if e := l.expected[newAddresses(addrsOf(tcp))]; e != nil {
-			delete(l.expected, e.addresses)
-			e.tcp = tcp
-			close(e.arrived)
+			l.giveUp(e) // An earlier connection with the same addresses has ended.
+			e.arrived <- tcp
 			return
 		}
 	}
@@ -173,25 +182,35 @@ func (l *Listener) expect(a addresses) *expectation {
 	if l.closed || l.deferred || len(l.waiting) >= maxWaiting {
 		return nil
 	}
-	// Two processes may pick one port, and only one of them will connect. If that is the
-	// earlier, it ends up on TCP.
-	e := &expectation{addresses: a, arrived: make(chan struct{})}
-	l.expected[a], l.failing = e, false
+	e := l.expected[a]
+	if e == nil {
+		e = &expectation{addresses: a, arrived: make(chan *net.TCPConn, 1)}
+		l.expected[a] = e
+	}
+	e.proofs++
+	l.failing = false
 	l.wanted.Signal()
 	return e
 }
 
-// release ends an expectation, which may be nil, and gives its connection to Accept.
-func (l *Listener) release(e *expectation) {
+// forget ends one proof's share of an expectation, which may be nil.
+func (l *Listener) forget(e *expectation) {
+	if e == nil {
+		return
+	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	switch {
-	case e == nil:
-	case e.tcp != nil:
-		l.offer(e.tcp)
-	case l.expected[e.addresses] == e:
+	if e.proofs--; e.proofs == 0 {
 		delete(l.expected, e.addresses)
+		l.giveUp(e)
 	}
+}
+
+// release gives Accept a connection that a proof has taken.
+func (l *Listener) release(tcp *net.TCPConn) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.offer(tcp)
 }
 
 // backlog reports whether the kernel has connections for us, and if so whether they are being taken.

@@ -27,7 +27,8 @@ const (
 type verifier struct {
 	*Listener
 	channel        transport.Channel
-	companion      *expectation // nil until a port is announced
+	expectation    *expectation // from when a port is announced until its connection is taken
+	companion      *net.TCPConn // from then on
 	ports          int
 	number, secret random
 	channelGone    bool
@@ -46,12 +47,13 @@ func (l *Listener) Verify(ctx context.Context, channel transport.Channel, path t
 	}
 	switch {
 	case state == verified && path != nil:
-		return newStream(path, v.companion.tcp, v.secret, false, l.config), nil
-	case state == released && !v.dropped(ctx):
+		return newStream(path, v.companion, v.secret, false, l.config), nil
+	case state != released || v.dropped(ctx):
+		Reset(v.companion)
+	case v.companion != nil:
 		l.release(v.companion)
-	default:
-		Reset(v.companion.tcp)
 	}
+	l.forget(v.expectation)
 	if state == verified {
 		return nil, nil
 	}
@@ -78,7 +80,7 @@ func (v *verifier) message(kind event) message {
 func (v *verifier) await(ctx context.Context, state listenerState) event {
 	switch state {
 	case looking:
-		return v.awaitConnection(ctx)
+		return v.awaitConnection(ctx, true)
 	case holding:
 		return v.awaitProof(ctx)
 	case answered:
@@ -91,9 +93,9 @@ func (v *verifier) await(ctx context.Context, state listenerState) event {
 	if v.ports++; v.ports > maxPorts {
 		return garbled
 	}
-	v.release(v.companion)
+	v.forget(v.expectation)
 	local, remote := v.channel.Addrs()
-	if v.companion = v.expect(newAddresses(local, netip.AddrPortFrom(remote.Addr(), m.port))); v.companion == nil {
+	if v.expectation = v.expect(newAddresses(local, netip.AddrPortFrom(remote.Addr(), m.port))); v.expectation == nil {
 		return noRoom
 	}
 	return msgExpect
@@ -101,7 +103,8 @@ func (v *verifier) await(ctx context.Context, state listenerState) event {
 
 // awaitConnection gives up only when it has twice found that the kernel has nothing for
 // us, so that a listener on a busy host does not blame the network for its own delay.
-func (v *verifier) awaitConnection(ctx context.Context) event {
+// unused is as for take.
+func (v *verifier) awaitConnection(ctx context.Context, unused bool) event {
 	interval := lookInterval
 	if v.shared {
 		interval = sharedLookInterval
@@ -109,8 +112,11 @@ func (v *verifier) awaitConnection(ctx context.Context) event {
 	absent := tcpAbsent
 	for start, empty := time.Now(), 0; empty < 2 && time.Since(start) < MaxPatience; {
 		select {
-		case <-v.companion.arrived:
-			return tcpArrived
+		case tcp := <-v.expectation.arrived:
+			if v.take(tcp, unused) {
+				return tcpArrived
+			}
+			continue
 		case <-ctx.Done():
 			return timedOut
 		case <-time.After(interval):
@@ -123,20 +129,38 @@ func (v *verifier) awaitConnection(ctx context.Context) event {
 		}
 	}
 	select {
-	case <-v.companion.arrived:
-		return tcpArrived
+	case tcp := <-v.expectation.arrived:
+		if v.take(tcp, unused) {
+			return tcpArrived
+		}
 	default:
-		return absent
 	}
+	return absent
+}
+
+// take makes a connection the companion. If that must be unused, one that has bytes or has ended goes
+// to Accept instead. It may be an earlier one from the same port, which the kernel's queue has kept,
+// and to answer Held for that would send the proof to the program.
+func (v *verifier) take(tcp *net.TCPConn, unused bool) bool {
+	if unused && readable(tcp) {
+		v.release(tcp)
+		return false
+	}
+	v.forget(v.expectation)
+	v.expectation, v.companion = nil, tcp
+	return true
 }
 
 // dropped reports whether the connection is one that its dialler gave up and closed, which no
 // program need see. We check that it has ended, since a liar could name another's.
 func (v *verifier) dropped(ctx context.Context) bool {
-	if !v.abandoned || v.companion == nil || v.awaitConnection(ctx) != tcpArrived {
+	if v.abandoned && v.expectation != nil {
+		v.awaitConnection(ctx, false)
+	}
+	if !v.abandoned || v.companion == nil {
 		return false
 	}
-	err := awaitFirstByte(ctx, v.companion.tcp, lookInterval)
+	err := awaitFirstByte(ctx, v.companion, lookInterval)
 	return errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET)
 }
 
@@ -159,7 +183,7 @@ func (v *verifier) awaitProof(ctx context.Context) event {
 
 	var b [proofLen]byte
 	var judged event
-	n, err := peek(ctx, v.companion.tcp, b[:], func(n int) bool {
+	n, err := peek(ctx, v.companion, b[:], func(n int) bool {
 		judged, v.secret = parseProof(b[:n], v.number)
 		return judged != 0
 	})
@@ -186,9 +210,9 @@ func (v *verifier) awaitProof(ctx context.Context) event {
 func (v *verifier) awaitConfirmation(ctx context.Context) event {
 	ctx, cancel := context.WithTimeout(ctx, holdTimeout)
 	defer cancel()
-	defer interruptReads(ctx, v.companion.tcp)()
+	defer interruptReads(ctx, v.companion)()
 	var b [proofLen + frameLen]byte // The proof has only been peeked at.
-	switch _, err := io.ReadFull(v.companion.tcp, b[:]); {
+	switch _, err := io.ReadFull(v.companion, b[:]); {
 	case ctx.Err() != nil:
 		return timedOut
 	case err != nil:
