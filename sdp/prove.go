@@ -38,12 +38,16 @@ type pending struct {
 }
 
 func (a *attempt) newPending(key peers.Key, start time.Time, claim transport.Claim) *pending {
-	patience := max(proofPatience+loadFactor*time.Since(start), a.peers.Timeout(key))
+	table, least := &a.peers, proofPatience+loadFactor*time.Since(start)
 	if !a.CanFallBack() {
-		patience = companion.MaxPatience
+		least = companion.MaxPatience
 	}
-	fallback := a.CanFallBack() && a.Verify != settings.VerifyOff
-	return &pending{key: key, start: start, claim: claim, proof: companion.NewProof(claim.Channel(), patience, fallback), patience: patience}
+	terms := companion.Terms{
+		Patience: func() time.Duration { return max(least, table.Timeout(key)) },
+		Fallback: a.CanFallBack(),
+		UseTCP:   a.CanFallBack() && a.Verify != settings.VerifyOff,
+	}
+	return &pending{key: key, start: start, claim: claim, proof: companion.NewProof(claim.Channel(), terms), patience: terms.Patience()}
 }
 
 // dialAndProve dials TCP, and settles on it or on the pending listener. It takes a copy of
@@ -187,18 +191,21 @@ func (a *attempt) finishProof(ctx context.Context, conn net.Conn, err error) ste
 // none. It must be called outside any synctest bubble.
 func (a *attempt) settleWithoutProof(ctx context.Context, conn net.Conn, err error) step {
 	patience := min(resetPatience+loadFactor*time.Since(a.pending.start), companion.MaxPatience)
-	switch tcp, _ := conn.(*net.TCPConn); {
+	switch {
 	case errors.Is(err, syscall.ECONNREFUSED) && errors.Is(a.why, transport.ErrForeignListener):
 		return trustAny
 	case errors.Is(err, syscall.ECONNRESET):
 		return trustOurs
 	case err != nil:
 		return useTCP
-	case companion.AwaitReset(ctx, tcp, patience):
+	}
+	tcp, _ := conn.(*net.TCPConn)
+	reset, hurried := companion.AwaitReset(ctx, tcp, patience)
+	if reset {
 		_ = tcp.Close()
 		return trustOurs
 	}
-	a.backOff(&companion.ProofError{Failure: companion.Unsupported})
+	a.backOff(&companion.ProofError{Failure: companion.Unsupported, Passing: hurried})
 	return useTCP
 }
 

@@ -52,7 +52,7 @@ func (fx *fixture) squat(t *testing.T, at net.Addr, allowed settings.Transport, 
 
 // honestProver does the proof for a TCP port of its own, which no dial reaches.
 func (fx *fixture) honestProver(t *testing.T) transport.VerifyFunc {
-	l := companion.NewListener(fx.plainListener(t), scope{stack: fx.server.stack}.companionConfig())
+	l := companion.NewListener(fx.plainListener(t), &companion.Config{ProofFailed: scope{stack: fx.server.stack}.proofFailed})
 	t.Cleanup(func() { _ = l.Close() })
 	return l.Verify
 }

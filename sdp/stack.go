@@ -90,7 +90,7 @@ func newScope(s *stack, o overrides) (scope, error) {
 }
 
 func (sc scope) companionConfig() *companion.Config {
-	return &companion.Config{Stall: sc.stall, Account: limits.Memory, Moved: sc.moved, ProofFailed: sc.proofFailed}
+	return &companion.Config{Stall: sc.stall, NoTCP: !sc.CanFallBack(), Account: limits.Memory, Moved: sc.moved, ProofFailed: sc.proofFailed}
 }
 
 // addrPort returns a's address in the form that transports take.

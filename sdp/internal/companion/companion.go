@@ -25,6 +25,8 @@ import (
 type Config struct {
 	// Stall is the longest pause when RDMA fails and TCP works.
 	Stall time.Duration
+	// NoTCP says that a listener resets every TCP connection but the companions.
+	NoTCP bool
 	// Account limits the memory for bytes that have come over TCP and are unread.
 	Account Account
 	// Moved hears of each move. The cause is nil for a move back.

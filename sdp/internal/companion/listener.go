@@ -74,6 +74,9 @@ func (l *Listener) giveUp(e *expectation) {
 func NewListener(tcp *net.TCPListener, config *Config) *Listener {
 	l := &Listener{tcp: tcp, config: config, expected: map[addresses]*expectation{}}
 	l.wanted.L, l.changed.L = &l.mu, &l.mu
+	if config.NoTCP {
+		acceptAtOnce(tcp) // The option would serve no client, and shut out all that bring the proof.
+	}
 	l.shared, l.deferred = listenerOptions(tcp)
 	go l.run()
 	return l

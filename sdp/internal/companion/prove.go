@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"os"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -21,6 +22,8 @@ const (
 	// leastWait is how long a dialler waits for an answer even if that leaves no time for TCP. It
 	// is several times what a proof takes on one host, so that no dial ends up on TCP by a hair.
 	leastWait = 10 * time.Millisecond
+	// leastSilence is the shortest wait without an answer that counts against a listener.
+	leastSilence = 250 * time.Millisecond
 	// maxPorts is how many source ports a dial may announce.
 	maxPorts = 16
 )
@@ -28,22 +31,32 @@ const (
 // A Proof is a dialler's side of one proof. Its methods must be called outside any
 // synctest bubble.
 type Proof struct {
-	channel  transport.Channel
-	patience time.Duration
-	fallback bool // the dial will use TCP if the proof fails
-	state    diallerState
-	ports    int  // how many have been announced
-	picked   bool // the last of them was our choice, and not the program's
+	terms   Terms
+	channel transport.Channel
+	state   diallerState
+	ports   int  // how many have been announced
+	picked  bool // the last of them was our choice, and not the program's
 
 	number, secret random
-	passing        bool
+	passing        bool // the listener has said that a failure may not recur
+	hurried        bool // the dial had too little time to wait for an answer
 	failure        Failure
 }
 
-// NewProof returns a proof that waits for each answer for as long as patience. fallback says
-// that the dial will use its TCP connection if the proof fails.
-func NewProof(channel transport.Channel, patience time.Duration, fallback bool) *Proof {
-	return &Proof{channel: channel, patience: min(patience, MaxPatience), fallback: fallback}
+// Terms say how long a dial waits for the proof, and what it does if that fails.
+type Terms struct {
+	// Patience returns how long to wait for an answer, up to MaxPatience. It is asked again when that
+	// time has passed, since the listener may meanwhile have shown that it is only busy.
+	Patience func() time.Duration
+	// Fallback says that something follows a failed proof, for which half of the dial's time is kept.
+	Fallback bool
+	// UseTCP says that the dial then uses its TCP connection.
+	UseTCP bool
+}
+
+// NewProof returns a proof that has not begun.
+func NewProof(channel transport.Channel, terms Terms) *Proof {
+	return &Proof{channel: channel, terms: terms}
 }
 
 func (p *Proof) step(e event, port uint16) {
@@ -53,19 +66,27 @@ func (p *Proof) step(e event, port uint16) {
 	var reply event
 	p.state, reply = p.state.step(e, p.channel.Vouched())
 	p.failure = e.failure()
-	send(p.channel, message{kind: reply, port: port, flag: reply == msgDecline && !p.fallback})
+	send(p.channel, message{kind: reply, port: port, flag: reply == msgDecline && !p.terms.UseTCP})
 }
 
-// await leaves half of the dial's time for what must follow if there is no answer.
+// await waits for the listener's next message.
 func (p *Proof) await(ctx context.Context) message {
-	timeout := p.patience
-	if deadline, ok := ctx.Deadline(); ok {
-		timeout = min(timeout, max(time.Until(deadline)/2, leastWait))
+	limit, patience := MaxPatience, p.terms.Patience()
+	if deadline, ok := ctx.Deadline(); ok && p.terms.Fallback {
+		limit = min(limit, max(time.Until(deadline)/2, leastWait))
 	}
-	m := receive(ctx, p.channel, timeout)
+	wait, giveUp := context.WithCancel(ctx)
+	defer giveUp()
+	askAgain := p.terms.Patience
+	defer time.AfterFunc(patience, func() {
+		if askAgain() <= patience {
+			giveUp()
+		}
+	}).Stop()
+	m := receive(wait, p.channel, limit)
 	if m.kind == timedOut {
-		p.passing = timeout < p.patience // A dial in a hurry says nothing of the listener.
-		p.fallback = p.fallback && ctx.Err() == nil
+		p.passing, p.hurried = false, limit < leastSilence
+		p.terms.UseTCP = p.terms.UseTCP && ctx.Err() == nil
 	}
 	return m
 }
@@ -75,7 +96,8 @@ func (p *Proof) Err() *ProofError {
 	if p.state <= proved {
 		return nil
 	}
-	return &ProofError{Failure: p.failure, Passing: p.passing && p.failure != BadMessage}
+	// A listener that draws out a proof is not believed, or it could have each dial send one to another server.
+	return &ProofError{Failure: p.failure, Passing: p.hurried || p.passing && p.state != spoiled && p.failure != BadMessage}
 }
 
 // Announce tells the listener which source port a TCP socket will have, and arranges for
@@ -122,7 +144,7 @@ func (p *Proof) PortTaken(err error) bool {
 
 // Abandon tells the listener that no proof will come, since the TCP dial has failed.
 func (p *Proof) Abandon() {
-	p.fallback = false
+	p.terms.UseTCP = false
 	p.step(timedOut, 0)
 }
 
@@ -152,7 +174,7 @@ func (p *Proof) Finish(ctx context.Context, tcp *net.TCPConn) (useTCP bool) {
 		}
 		p.step(answer.kind, 0)
 	}
-	if useTCP = p.state == declined && p.fallback; !useTCP && p.state != proved {
+	if useTCP = p.state == declined && p.terms.UseTCP; !useTCP && p.state != proved {
 		Reset(tcp)
 	}
 	return useTCP
@@ -181,12 +203,14 @@ func Reset(tcp *net.TCPConn) {
 }
 
 // AwaitReset reports whether the peer resets a new connection within the timeout, having
-// sent nothing. It takes nothing from a connection for which it reports false.
-func AwaitReset(ctx context.Context, tcp *net.TCPConn, timeout time.Duration) bool {
+// sent nothing. It takes nothing from a connection that is not reset. hurried says that the
+// dial had too little time to find out.
+func AwaitReset(ctx context.Context, tcp *net.TCPConn, timeout time.Duration) (reset, hurried bool) {
 	if deadline, ok := ctx.Deadline(); ok {
 		timeout = min(timeout, time.Until(deadline)/2)
 	}
-	return errors.Is(awaitFirstByte(ctx, tcp, timeout), syscall.ECONNRESET)
+	err := awaitFirstByte(ctx, tcp, timeout)
+	return errors.Is(err, syscall.ECONNRESET), errors.Is(err, os.ErrDeadlineExceeded) && (ctx.Err() != nil || timeout < leastWait)
 }
 
 // awaitFirstByte returns nil if the stream has one, which it leaves there.

@@ -44,6 +44,11 @@ func listenerOptions(l *net.TCPListener) (shared, deferred bool) {
 	return shared, deferred
 }
 
+// acceptAtOnce turns TCP_DEFER_ACCEPT off.
+func acceptAtOnce(l *net.TCPListener) {
+	control(l, func(fd int) { _ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_DEFER_ACCEPT, 0) })
+}
+
 // boundPort returns the port to which a Control hook has bound the socket, or 0.
 func boundPort(raw syscall.RawConn) (port uint16) {
 	_ = raw.Control(func(fd uintptr) {

@@ -15,6 +15,8 @@ func readable(syscall.Conn) bool { return false }
 
 func listenerOptions(*net.TCPListener) (shared, deferred bool) { return false, false }
 
+func acceptAtOnce(*net.TCPListener) {}
+
 func boundPort(syscall.RawConn) uint16 { return 0 }
 
 func requestPort(syscall.RawConn, uint16) error { return errors.ErrUnsupported }

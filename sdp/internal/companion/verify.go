@@ -67,7 +67,8 @@ func (l *Listener) Verify(ctx context.Context, channel transport.Channel, path t
 func (v *verifier) message(kind event) message {
 	switch kind {
 	case msgExpecting:
-		return message{kind: kind, value: v.number, flag: v.shared}
+		// A dialler that backs off from a listener without TCP is reset each time.
+		return message{kind: kind, value: v.number, flag: v.shared || v.config.NoTCP}
 	case msgBusy:
 		return message{kind: kind, flag: !v.deferred}
 	case msgSecret:
