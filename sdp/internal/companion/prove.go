@@ -9,7 +9,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/limits"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
@@ -104,7 +103,7 @@ func (p *Proof) Err() *ProofError {
 // the socket to have it. It is for a dial's Control hook. port is the one that the program
 // chose, or 0.
 //
-// If package net is going to bind the socket, bindTo is the address, in which Announce sets the
+// If package net is going to bind the socket, bindTo is the address, in which Announce may set the
 // port. If the proof fails here, the socket is left to connect as it would have.
 func (p *Proof) Announce(ctx context.Context, raw syscall.RawConn, port uint16, bindTo *net.TCPAddr) error {
 	if p.ports == maxPorts {
@@ -119,21 +118,17 @@ func (p *Proof) Announce(ctx context.Context, raw syscall.RawConn, port uint16, 
 	}
 	picked := port == 0
 	if picked {
-		port = nextPort(p.ports > 0)
+		port = nextPort(raw, p.ports > 0)
 	}
 	p.ports++
 	p.step(portChosen, port)
 	answer := p.await(ctx)
 	p.number, p.passing = answer.value, p.passing || answer.flag
 	p.step(answer.kind, 0)
-	switch p.picked = picked && p.Err() == nil; {
-	case !p.picked:
-		return nil
-	case bindTo != nil:
-		bindTo.Port = int(port)
+	if p.picked = picked && p.Err() == nil; !p.picked {
 		return nil
 	}
-	return requestPort(raw, port)
+	return requestPort(raw, port, bindTo)
 }
 
 // PortTaken reports whether a TCP dial has failed because of the port that Announce
@@ -223,14 +218,14 @@ func awaitFirstByte(ctx context.Context, tcp *net.TCPConn, timeout time.Duration
 
 var lastPort atomic.Uint32
 
-// nextPort returns a port of the ephemeral range. Taking them in turn keeps a process's
+// nextPort returns a port of the socket's ephemeral range. Taking them in turn keeps a process's
 // dials from clashing with each other. After a clash it moves on at random, since another
 // process has then probably taken the next ones too.
-func nextPort(clashed bool) uint16 {
+func nextPort(raw syscall.RawConn, clashed bool) uint16 {
 	if clashed || lastPort.Load() == 0 {
 		r := newRandom()
 		lastPort.Store(1 + uint32(r[0])<<8 + uint32(r[1]))
 	}
-	low, high := limits.RecentEphemeralPorts()
+	low, high := portRange(raw)
 	return low + uint16(lastPort.Add(1)%(uint32(high-low)+1))
 }

@@ -62,11 +62,31 @@ func boundPort(raw syscall.RawConn) (port uint16) {
 	return port
 }
 
-// requestPort has a socket connect from the port. Binding would keep that port from every
-// other connection of the host, so it is the last resort, for kernels before 6.3.
-func requestPort(raw syscall.RawConn, port uint16) (err error) {
+// portRange returns the host's ephemeral ports, narrowed as the kernel would if a Control hook
+// has set IP_LOCAL_PORT_RANGE.
+func portRange(raw syscall.RawConn) (low, high uint16) {
+	low, high = limits.RecentEphemeralPorts()
+	var option int
+	_ = raw.Control(func(fd uintptr) { option, _ = unix.GetsockoptInt(int(fd), unix.IPPROTO_IP, unix.IP_LOCAL_PORT_RANGE) })
+	if port := uint16(option); low <= port && port <= high {
+		low = port
+	}
+	if port := uint16(option >> 16); low <= port && port <= high {
+		high = port
+	}
+	return low, high
+}
+
+// requestPort has a socket connect from the port. Binding to it ignores ip_local_reserved_ports, and
+// keeps it from every other connection of the host, so that is the last resort, for kernels
+// before 6.3. bindTo is as for Announce.
+func requestPort(raw syscall.RawConn, port uint16, bindTo *net.TCPAddr) (err error) {
 	_ = raw.Control(func(fd uintptr) {
 		if unix.SetsockoptInt(int(fd), unix.IPPROTO_IP, unix.IP_LOCAL_PORT_RANGE, int(int32(uint32(port)<<16|uint32(port)))) == nil {
+			return
+		}
+		if bindTo != nil {
+			bindTo.Port = int(port)
 			return
 		}
 		var sa unix.Sockaddr = &unix.SockaddrInet4{Port: int(port)}

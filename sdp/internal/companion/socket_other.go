@@ -19,7 +19,9 @@ func acceptAtOnce(*net.TCPListener) {}
 
 func boundPort(syscall.RawConn) uint16 { return 0 }
 
-func requestPort(syscall.RawConn, uint16) error { return errors.ErrUnsupported }
+func portRange(syscall.RawConn) (low, high uint16) { return 0, 0 }
+
+func requestPort(syscall.RawConn, uint16, *net.TCPAddr) error { return errors.ErrUnsupported }
 
 func peek(context.Context, *net.TCPConn, []byte, func(int) bool) (int, error) {
 	return 0, errors.ErrUnsupported
