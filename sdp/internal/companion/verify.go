@@ -114,7 +114,7 @@ func (v *verifier) awaitConnection(ctx context.Context, unused bool) event {
 	for start, empty := time.Now(), 0; empty < 2 && time.Since(start) < MaxPatience; {
 		select {
 		case tcp := <-v.expectation.arrived:
-			if v.take(tcp, unused) {
+			if v.take(ctx, tcp, unused) {
 				return tcpArrived
 			}
 			continue
@@ -131,7 +131,7 @@ func (v *verifier) awaitConnection(ctx context.Context, unused bool) event {
 	}
 	select {
 	case tcp := <-v.expectation.arrived:
-		if v.take(tcp, unused) {
+		if v.take(ctx, tcp, unused) {
 			return tcpArrived
 		}
 	default:
@@ -139,12 +139,16 @@ func (v *verifier) awaitConnection(ctx context.Context, unused bool) event {
 	return absent
 }
 
-// take makes a connection the companion. If that must be unused, one that has bytes or has ended goes
-// to Accept instead. It may be an earlier one from the same port, which the kernel's queue has kept,
-// and to answer Held for that would send the proof to the program.
-func (v *verifier) take(tcp *net.TCPConn, unused bool) bool {
+// take makes a connection the companion. If that must be unused, it passes over one that has bytes
+// or has ended. That may be an earlier one from the same port, which the kernel's queue has kept,
+// and to answer Held for it would send the proof to the program.
+func (v *verifier) take(ctx context.Context, tcp *net.TCPConn, unused bool) bool {
 	if unused && readable(tcp) {
-		v.release(tcp)
+		if errors.Is(awaitFirstByte(ctx, tcp, lookInterval), syscall.ECONNRESET) {
+			Reset(tcp) // Its dialler has given up, and it has nothing for the program.
+		} else {
+			v.release(tcp)
+		}
 		return false
 	}
 	v.forget(v.expectation)
@@ -177,6 +181,9 @@ func (v *verifier) awaitProof(ctx context.Context) event {
 		go func() {
 			m := receive(ctx, v.channel, holdTimeout)
 			v.abandoned = m.kind == msgDecline && m.flag
+			if m.kind != msgDecline && m.kind != timedOut {
+				m.kind = channelBroke // A liar may have named another's connection, which must not be reset.
+			}
 			heard <- m.kind
 			cancel()
 		}()
@@ -198,7 +205,7 @@ func (v *verifier) awaitProof(ctx context.Context) event {
 	case said == channelBroke && interrupted:
 		v.channelGone = true
 		return said
-	case said != timedOut && said != channelBroke:
+	case said == msgDecline:
 		return said
 	case n > 0:
 		return garbled // a proof that was never finished
