@@ -82,7 +82,7 @@ func TestASilentHostIsRememberedAndProbed(t *testing.T) {
 	fx.connect(t, ln, TCP)
 	assert.GreaterOrEqual(t, time.Since(start), 500*time.Millisecond)
 	silence := func() error {
-		return fx.client.peers.Failure(peers.Key{Transport: settings.RDMA, Host: ln.l.bound.Addr()}, ln.l.bound.Port())
+		return fx.client.peers.Failure(peers.Key{Transport: settings.RDMA, Host: ln.l.config.Addr.Addr()}, ln.l.config.Addr.Port())
 	}
 	require.ErrorIs(t, silence(), cm.ErrSilent)
 

@@ -4,18 +4,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"net"
 	"net/netip"
 	"runtime"
-	"slices"
 	"strings"
 	"syscall"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/companion"
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
-	"github.com/sdpnet/sdpnet/sdp/internal/spare"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
@@ -24,7 +22,7 @@ import (
 const portAttempts = 5
 
 // Listen is [net.Listen] on every transport at once. It goes on without those
-// that can't be had: see [Listener.TransportErr]. For "tcp", "tcp4" and "tcp6"
+// that can't be had, and adds each as soon as it can be: see [Listener.TransportErr]. For "tcp", "tcp4" and "tcp6"
 // the listener is a [*Listener].
 func Listen(network, address string) (net.Listener, error) {
 	var lc ListenConfig
@@ -63,137 +61,147 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 	if !accelerated(network) {
 		return plain.Listen(ctx, network, address)
 	}
-	sc, err := newScope(lc.stack, overrides{lc.Transports, lc.Devices, lc.Verify, lc.Stall})
-	if err == nil && (lc.Backlog < 0 || lc.MaxConns < 0) {
-		err = fmt.Errorf("%w: Backlog and MaxConns can't be negative", syscall.EINVAL)
-	}
+	sc, err := lc.scope()
 	if err != nil {
 		return nil, &net.OpError{Op: "listen", Net: network, Err: err}
 	}
 	host, service, _ := net.SplitHostPort(address)
 	anyPort := service == "" || service == "0"
 
-	for attempt := 1; ; attempt++ {
-		tcp, err := plain.Listen(ctx, network, address)
+	for attempt, tcpLast := 1, !anyPort && sc.Allowed != settings.TCP.Only(); ; attempt++ {
+		var l *listener
+		realtime.Do(func() { l = lc.newListener(sc, network) })
+		config := plain
+		if tcpLast {
+			config.Control = l.openBeforeTCP(lc.Control)
+		}
+		tcp, err := config.Listen(ctx, network, address)
 		if err != nil {
+			realtime.Do(l.close)
+			// Software iWARP runs on the TCP port, so it may be our own driver that has taken it.
+			if tcpLast && errors.Is(err, syscall.EADDRINUSE) {
+				tcpLast = false
+				continue
+			}
 			return nil, err
 		}
-		var l *listener
-		var again bool
-		realtime.Do(func() {
-			l = lc.newListener(sc, network, host, tcp.(*net.TCPListener))
-			err = l.open(tcp.(*net.TCPListener), lc.Backlog)
-			// Each transport has its own ports, and TCP chose without asking the others.
-			if again = anyPort && l.portTaken() && attempt < portAttempts; again || err != nil {
-				l.close()
-			} else {
-				l.start()
-			}
-		})
-		if again {
-			continue
+		// Each transport has its own ports, and TCP chose without asking the others.
+		outer, err := l.start(tcp.(*net.TCPListener), host, anyPort && attempt < portAttempts)
+		if err != errPortTaken {
+			return outer, err
 		}
-		if err != nil {
-			return nil, &net.OpError{Op: "listen", Net: network, Addr: l.addr, Err: err}
-		}
-		outer := &Listener{l: l}
-		outer.cleanup = runtime.AddCleanup(outer, func(l *listener) { go l.close() }, l)
-		return outer, nil
 	}
 }
 
-func (lc *ListenConfig) newListener(sc scope, network, host string, tcp *net.TCPListener) *listener {
+func (lc *ListenConfig) scope() (scope, error) {
+	sc, err := newScope(lc.stack, overrides{transports: lc.Transports, devices: lc.Devices, verify: lc.Verify, stall: lc.Stall})
+	if err == nil && (lc.Backlog < 0 || lc.MaxConns < 0) {
+		err = fmt.Errorf("%w: Backlog and MaxConns can't be negative", syscall.EINVAL)
+	}
+	return sc, err
+}
+
+// newListener returns a listener that has no socket yet. It must be called outside any synctest bubble.
+func (lc *ListenConfig) newListener(sc scope, network string) *listener {
 	l := &listener{
-		scope: sc, network: network, tcp: companion.NewListener(tcp, sc.companionConfig()), addr: tcp.Addr().(*net.TCPAddr),
-		options: newOptions(lc.KeepAlive, lc.KeepAliveConfig),
-		results: make(chan acceptResult), done: make(chan struct{}), timedOut: make(chan struct{}),
+		scope: sc, network: network, options: newOptions(lc.KeepAlive, lc.KeepAliveConfig),
+		results: make(chan acceptResult), started: make(chan struct{}), done: make(chan struct{}), timedOut: make(chan struct{}),
 	}
-	l.bound = addrPort(l.addr)
-	if _, zone, ok := strings.Cut(host, "%"); ok {
-		// Package net listens with Multipath TCP, whose sockets don't report their zone.
-		l.bound = netip.AddrPortFrom(l.bound.Addr().WithZone(zone), l.bound.Port())
-	}
+	l.ctx, l.cancel = context.WithCancel(context.Background())
+	l.ctx.Done() // Done makes its channel on first use, which must be outside any bubble.
 	l.limit = transport.NewConnLimit(lc.MaxConns, func() { l.tcpConns.releaseClosed(l.limit) })
+	l.config = transport.ListenConfig{Config: sc.Config, Backlog: lc.Backlog, Limit: l.limit, Prove: l.prove}
 	l.deadline.changed = l.onDeadline
+	for _, driver := range sc.drivers {
+		if sc.Allowed&driver.Transports() != 0 {
+			l.services = append(l.services, &service{driver: driver, retry: make(chan struct{}, 1)})
+		}
+	}
 	return l
 }
 
-// open has each allowed driver listen beside TCP. It goes on without those that fail,
-// unless that leaves no allowed transport or the cause is a lack of descriptors.
-func (l *listener) open(tcp *net.TCPListener, backlog int) error {
-	raw, err := tcp.SyscallConn()
-	if err == nil && backlog > 0 {
-		err = setBacklog(raw, backlog)
-	}
-	if err != nil {
-		return err
-	}
-	// Control may have narrowed what the socket serves, and no transport may serve more.
-	v6only, device := socketScope(raw)
-	config := transport.ListenConfig{
-		Config: l.Config, Addr: l.bound, V6Only: v6only || l.network == "tcp6", Backlog: backlog, Limit: l.limit,
-		Prove: l.tcp.Verify, SharedPort: l.tcp.Shared(),
-	}
-
-	var failures []error
-	for _, driver := range l.drivers {
-		ln, err := l.openDriver(driver, config, device)
-		if spare.OutOfDescriptors(err) {
-			return descriptorError("socket", err)
-		}
-		for t := range (l.Allowed & driver.Transports()).All() {
-			err := err
-			if partial, ok := ln.(transport.PartialListener); ok && err == nil {
-				err = partial.TransportErr(t)
-			}
-			if l.missing[t] = err; err != nil && !slices.ContainsFunc(failures, func(e error) bool { return errors.Is(e, err) }) {
-				failures = append(failures, fmt.Errorf("%v: %w", t, err))
+// openBeforeTCP returns a Control hook that opens the other transports, after the program's own
+// hook. Clients that keep dialling a server that restarts would otherwise find TCP first, and stay there.
+func (l *listener) openBeforeTCP(control func(string, string, syscall.RawConn) error) func(string, string, syscall.RawConn) error {
+	return func(network, address string, raw syscall.RawConn) error {
+		if control != nil {
+			if err := control(network, address, raw); err != nil {
+				return err
 			}
 		}
-	}
-	if l.CanFallBack() || len(l.listeners) > 0 {
+		// The network has the socket's own family, which for a wildcard the address may not show.
+		host, port, _ := net.SplitHostPort(address)
+		if ip, err := netip.ParseAddr(host); err != nil || ip.IsUnspecified() {
+			host = map[string]string{"tcp4": "0.0.0.0", "tcp6": "::"}[network]
+		}
+		if addr, err := netip.ParseAddrPort(net.JoinHostPort(host, port)); err == nil && addr.Port() != 0 {
+			l.describe(addr, raw)
+			realtime.Do(func() { l.opened = l.openAll(nil) == nil }) // After a failure, start tries again and reports it.
+		}
 		return nil
 	}
-	return errors.Join(failures...)
 }
 
-// openDriver does nothing unless one of the driver's transports is allowed. device is
-// the interface that the TCP socket is bound to, if any.
-func (l *listener) openDriver(driver transport.Driver, config transport.ListenConfig, device string) (transport.Listener, error) {
-	switch {
-	case l.Allowed&driver.Transports() == 0:
-		return nil, nil
-	case device != "":
-		return nil, fmt.Errorf("only TCP can be bound to interface %s; listen on its address instead", device)
-	}
-	if l.Allowed&^driver.Transports() == 0 {
-		config.CloseTCP = l.tcp.Close
-	}
-	ln, err := driver.Listen(config)
-	if err == nil {
-		l.listeners = append(l.listeners, ln)
-	}
-	return ln, err
+// describe tells the drivers what the TCP socket serves. Control may have narrowed that, and no
+// transport may serve more.
+func (l *listener) describe(addr netip.AddrPort, raw syscall.RawConn) {
+	l.socket = describeSocket(raw)
+	l.config.Addr, l.config.V6Only, l.config.SharedPort = addr, l.socket.v6only || l.network == "tcp6", l.socket.reusePort
 }
 
-// portTaken reports whether another program has the port on one of the transports.
-func (l *listener) portTaken() bool {
-	return errors.Is(errors.Join(l.missing[:]...), syscall.EADDRINUSE)
+// prove is the listener's side of the proof. A dialler that comes before TCP is open waits for it.
+func (l *listener) prove(ctx context.Context, channel transport.Channel, path transport.Path) (transport.Stream, error) {
+	select {
+	case <-l.started:
+		return l.tcp.Verify(ctx, channel, path)
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
 }
 
-// start gives each open transport a goroutine that accepts on it.
-func (l *listener) start() {
-	go l.acceptLoop(l.acceptTCP)
-	for _, ln := range l.listeners {
-		go l.acceptLoop(func() acceptResult {
-			s, err := ln.Accept()
-			return acceptResult{stream: s, err: err}
-		})
+var errPortTaken = errors.New("the port is taken on another transport")
+
+// start takes over the TCP listener, opens the drivers unless that has been done, and starts to accept.
+// With wholePort, it fails with errPortTaken unless every transport has the port free.
+func (l *listener) start(tcp *net.TCPListener, host string, wholePort bool) (_ net.Listener, err error) {
+	l.addr, l.rawTCP = tcp.Addr().(*net.TCPAddr), tcp
+	addr := addrPort(l.addr)
+	if _, zone, ok := strings.Cut(host, "%"); ok {
+		// Package net listens with Multipath TCP, whose sockets don't report their zone.
+		addr = netip.AddrPortFrom(addr.Addr().WithZone(zone), addr.Port())
 	}
-	for t := range l.Allowed.All() {
-		if err := l.missing[t]; err != nil {
-			l.log.log(slog.LevelInfo, "sdp: listening without a transport",
-				slog.String("address", l.addr.String()), slog.String("transport", t.String()), slog.Any("error", err))
+	raw, err := tcp.SyscallConn()
+	if err == nil && l.config.Backlog > 0 {
+		err = setBacklog(raw, l.config.Backlog)
+	}
+	realtime.Do(func() {
+		l.tcp = companion.NewListener(tcp, l.companionConfig())
+		if l.inherited {
+			l.tcp.MayShare()
 		}
+		if close(l.started); err == nil && !l.opened {
+			l.describe(addr, raw)
+			err = l.openAll(l.tcp.Close)
+		}
+		if wholePort && l.portTaken() {
+			err = errPortTaken
+		}
+		if err != nil {
+			l.close()
+			return
+		}
+		l.accepting.Go(func() { _ = l.acceptLoop(l.acceptTCP) })
+		for _, s := range l.services {
+			l.accepting.Go(func() { l.serve(s) })
+		}
+	})
+	switch {
+	case err == errPortTaken:
+		return nil, err
+	case err != nil:
+		return nil, &net.OpError{Op: "listen", Net: l.network, Addr: l.addr, Err: err}
 	}
+	outer := &Listener{l: l}
+	outer.cleanup = runtime.AddCleanup(outer, func(l *listener) { go l.close() }, l)
+	return outer, nil
 }

@@ -1,9 +1,9 @@
 package sdp
 
 import (
+	"context"
 	"errors"
 	"net"
-	"net/netip"
 	"os"
 	"runtime"
 	"slices"
@@ -37,20 +37,30 @@ type listener struct {
 	scope
 	network string
 	addr    *net.TCPAddr
-	bound   netip.AddrPort // addr, as the transports take it
 	options options
 
-	tcp       *companion.Listener
-	listeners []transport.Listener             // of the drivers that could listen
-	missing   [settings.MaxTransport + 1]error // why an allowed transport has none
+	rawTCP   *net.TCPListener // which tcp owns
+	tcp      *companion.Listener
+	started  chan struct{} // closed once those are set
+	socket   socketFacts
+	config   transport.ListenConfig
+	services []*service // of the allowed drivers
+	opened   bool       // before TCP was
 
 	limit    *transport.ConnLimit
 	tcpConns tcpConns
 	pairs    pairTable
 	// Each transport offers one result at a time, so a flood on one can't starve another.
-	results chan acceptResult
-	closed  atomic.Bool
-	done    chan struct{}
+	results   chan acceptResult
+	accepting sync.WaitGroup // of the goroutines that offer them
+
+	ctx        context.Context // ends at Close
+	cancel     context.CancelFunc
+	closed     atomic.Bool
+	handedOver atomic.Bool   // another process may have the TCP socket: see handover.go
+	inherited  bool          // it has come from another process, which may still have it
+	done       chan struct{} // closed once no more results will be offered
+	finish     sync.Once
 
 	deadline deadline
 	timedOut chan struct{} // closed while the deadline has passed; guarded by the deadline's lock
@@ -115,8 +125,8 @@ func (l *listener) next() acceptResult {
 		timedOut := l.timedOut
 		l.deadline.mu.Unlock()
 		switch {
-		case l.closed.Load():
-			return acceptResult{err: net.ErrClosed}
+		case l.ctx.Err() != nil:
+			return l.nextAfterClose()
 		case isDone(timedOut):
 			return acceptResult{err: os.ErrDeadlineExceeded}
 		}
@@ -124,7 +134,7 @@ func (l *listener) next() acceptResult {
 		case a := <-l.results:
 			return a
 		case <-timedOut:
-		case <-l.done:
+		case <-l.ctx.Done():
 		}
 	}
 }
@@ -147,14 +157,14 @@ func (l *listener) onDeadline(passed bool) {
 	}
 }
 
-// acceptLoop offers one transport's results to Accept, until that transport closes.
-func (l *listener) acceptLoop(accept func() acceptResult) {
+// acceptLoop offers one transport's results to Accept, until that transport closes or is lost.
+func (l *listener) acceptLoop(accept func() acceptResult) error {
 	for {
 		a := accept()
 		var stale <-chan time.Time
 		switch {
-		case errors.Is(a.err, net.ErrClosed):
-			return
+		case errors.Is(a.err, net.ErrClosed), errors.Is(a.err, transport.ErrLost):
+			return a.err
 		case spare.OutOfDescriptors(a.err):
 			a.err = descriptorError("accept4", a.err)
 			fallthrough
@@ -166,7 +176,7 @@ func (l *listener) acceptLoop(accept func() acceptResult) {
 		case <-stale:
 		case <-l.done:
 			a.reset()
-			return
+			return net.ErrClosed
 		}
 	}
 }
@@ -177,6 +187,7 @@ func (l *listener) acceptTCP() acceptResult {
 		if err != nil {
 			return acceptResult{err: err}
 		}
+		l.retryTakenPorts()
 		a := acceptResult{tcp: c}
 		if l.Allowed.Has(settings.TCP) && l.limit.Acquire() {
 			if l.limit != nil {
@@ -188,33 +199,39 @@ func (l *listener) acceptTCP() acceptResult {
 	}
 }
 
-// Close implements [net.Listener]. Connections that Accept has returned stay open.
+// Close implements [net.Listener]. Connections that Accept has returned stay open. Those that it
+// has not are reset, unless the socket has been handed out: see [Listener.File].
 func (l *Listener) Close() error {
 	if !l.ok() {
 		return syscall.EINVAL
 	}
+	defer runtime.KeepAlive(l)
+	first := !l.l.closed.Swap(true)
+	if first && l.l.handedOver.Load() {
+		realtime.Do(l.l.drain)
+		return nil
+	}
 	l.cleanup.Stop()
-	var first bool
-	realtime.Do(func() { first = l.l.close() })
-	if !first {
+	if realtime.Do(l.l.close); !first {
 		return &net.OpError{Op: "close", Net: l.l.network, Addr: l.l.addr, Err: net.ErrClosed}
 	}
 	return nil
 }
 
-func (l *listener) close() (first bool) {
-	if l.closed.Swap(true) {
-		return false
-	}
-	// Transports close in the reverse of the order in which dials try them. Otherwise a
-	// dial that raced with us would end up on a slower one.
-	_ = l.tcp.Close()
-	for _, ln := range slices.Backward(l.listeners) {
-		_ = ln.Close()
-	}
-	l.deadline.set(time.Time{})
-	close(l.done)
-	return true
+func (l *listener) close() {
+	l.finish.Do(func() {
+		close(l.done)
+		l.cancel()
+		// Transports close in the reverse of the order in which dials try them. Otherwise a
+		// dial that raced with us would end up on a slower one.
+		if l.tcp != nil {
+			_ = l.tcp.Close()
+		}
+		for _, s := range slices.Backward(l.services) {
+			s.close(net.ErrClosed)
+		}
+		l.deadline.set(time.Time{})
+	})
 }
 
 // Addr returns a [*net.TCPAddr], which the caller must not change.
@@ -237,15 +254,24 @@ func (l *Listener) SetDeadline(t time.Time) error {
 	return nil
 }
 
-// TransportErr returns nil if Listen started transport t, and otherwise why not.
+// TransportErr returns nil if the listener is serving transport t now, and otherwise why it is
+// not. It keeps trying for those that it lacks.
 func (l *Listener) TransportErr(t Transport) error {
 	switch t := settings.Transport(t); {
 	case !l.ok() || !l.l.transports().Has(t):
 		return syscall.EINVAL
 	case !l.l.Allowed.Has(t):
 		return errNotAllowed
+	case l.l.closed.Load():
+		return net.ErrClosed
+	default:
+		for _, s := range l.l.services {
+			if s.driver.Transports().Has(t) {
+				return s.transportErr(t)
+			}
+		}
+		return nil
 	}
-	return l.l.missing[t]
 }
 
 // tcpConns are the TCP connections that count against MaxConns. They belong to package

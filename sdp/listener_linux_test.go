@@ -201,7 +201,7 @@ func TestWhatControlForbidsNoTransportAllows(t *testing.T) {
 	ln := listen(func(fd int) error { return syscall.SetsockoptInt(fd, syscall.IPPROTO_IPV6, syscall.IPV6_V6ONLY, 1) })
 	for _, transport := range threeTransports {
 		fx.allowed = []Transport{transport}
-		_, err := fx.dialer().Dial("tcp", netip.AddrPortFrom(serverAddr, ln.l.bound.Port()).String())
+		_, err := fx.dialer().Dial("tcp", netip.AddrPortFrom(serverAddr, ln.l.config.Addr.Port()).String())
 		require.ErrorIs(t, err, syscall.ECONNREFUSED, transport)
 	}
 

@@ -4,6 +4,7 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"slices"
 	"sync"
 	"syscall"
 	"testing"
@@ -128,9 +129,15 @@ func TestListenLooksForAPortThatEveryTransportHas(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			fx := fakeSetup{device: ordinary}.twoHosts(t)
+			var mu sync.Mutex // The listener goes on trying a port that is taken.
 			var tried []netip.AddrPort
 			fx.server.checkBinds(func(addr netip.AddrPort) error {
-				if tried = append(tried, addr); len(tried) <= c.taken {
+				mu.Lock()
+				defer mu.Unlock()
+				if !addr.Addr().IsUnspecified() && !slices.Contains(tried, addr) {
+					tried = append(tried, addr)
+				}
+				if i := slices.Index(tried, addr); i >= 0 && i < c.taken {
 					return syscall.EADDRINUSE
 				}
 				return nil
@@ -145,8 +152,11 @@ func TestListenLooksForAPortThatEveryTransportHas(t *testing.T) {
 			require.NoError(t, err)
 			defer ln.Close()
 
-			require.Len(t, tried, c.attempts)
-			assert.Equal(t, tried[c.attempts-1].String(), ln.Addr().String())
+			mu.Lock()
+			ports := slices.Clone(tried)
+			mu.Unlock()
+			require.Len(t, ports, c.attempts)
+			assert.Equal(t, ports[c.attempts-1].String(), ln.Addr().String())
 			require.Len(t, sockets, c.attempts)
 			for _, raw := range sockets[:c.attempts-1] {
 				assert.ErrorIs(t, raw.Control(func(uintptr) {}), net.ErrClosed, "a port that was passed over is still held")

@@ -8,14 +8,34 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// socketScope returns what a listening socket's options add to its address.
-func socketScope(raw syscall.RawConn) (v6only bool, device string) {
+// socketFacts are what a listening socket's options add to its address.
+type socketFacts struct {
+	v6only, reusePort bool
+	device            string // the interface that it is bound to, if any
+	namespace         uint64 // 0 before Linux 5.14
+}
+
+func describeSocket(raw syscall.RawConn) (s socketFacts) {
 	_ = raw.Control(func(fd uintptr) {
 		only, _ := unix.GetsockoptInt(int(fd), unix.IPPROTO_IPV6, unix.IPV6_V6ONLY)
-		device, _ = unix.GetsockoptString(int(fd), unix.SOL_SOCKET, unix.SO_BINDTODEVICE)
-		v6only = only == 1
+		reuse, _ := unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_REUSEPORT)
+		s.device, _ = unix.GetsockoptString(int(fd), unix.SOL_SOCKET, unix.SO_BINDTODEVICE)
+		s.namespace, _ = unix.GetsockoptUint64(int(fd), unix.SOL_SOCKET, unix.SO_NETNS_COOKIE)
+		s.v6only, s.reusePort = only == 1, reuse > 0
 	})
-	return v6only, device
+	return s
+}
+
+// inOurNamespace reports whether the calling thread's sockets are in the socket's network
+// namespace. Elsewhere its address would be another program's.
+func (s socketFacts) inOurNamespace() bool {
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return true // The driver will meet the same shortage, and report it.
+	}
+	defer unix.Close(fd) //nolint:errcheck // nothing to flush
+	ours, _ := unix.GetsockoptUint64(fd, unix.SOL_SOCKET, unix.SO_NETNS_COOKIE)
+	return ours == s.namespace || s.namespace == 0
 }
 
 // setBacklog changes the backlog of a socket that is listening already.

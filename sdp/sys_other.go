@@ -9,7 +9,14 @@ import (
 
 // Off Linux every connection is TCP, with the system's own backlog.
 
-func socketScope(syscall.RawConn) (v6only bool, device string) { return false, "" }
+type socketFacts struct {
+	v6only, reusePort bool
+	device            string
+}
+
+func describeSocket(syscall.RawConn) socketFacts { return socketFacts{} }
+
+func (socketFacts) inOurNamespace() bool { return true }
 
 func setBacklog(syscall.RawConn, int) error { return nil }
 

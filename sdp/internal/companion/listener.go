@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/spare"
 )
@@ -23,6 +24,7 @@ type Listener struct {
 	// shared says that the kernel may give a companion to another listener, and deferred that
 	// it keeps a connection back until that has bytes.
 	shared, deferred bool
+	mayShare         atomic.Bool
 
 	mu       sync.Mutex
 	wanted   sync.Cond // wakes run
@@ -32,7 +34,9 @@ type Listener struct {
 	inAccept bool
 	err      error // for the Accept that is waiting
 	failing  bool  // the kernel gave an error, and has not been asked since
-	closed   bool
+	proofs   int   // under way; each may yet give Accept a connection
+	// After Drain or Close the socket is closed, and soon after that run has stopped.
+	draining, stopped, closed bool
 }
 
 // addresses name a TCP connection. They have no zones, which not every socket reports.
@@ -82,15 +86,16 @@ func NewListener(tcp *net.TCPListener, config *Config) *Listener {
 	return l
 }
 
-// Shared reports whether other listeners may share the TCP port.
-func (l *Listener) Shared() bool { return l.shared }
+// MayShare says that another process may be taking connections from the same socket.
+func (l *Listener) MayShare() { l.mayShare.Store(true) }
 
 // run takes connections from the kernel for as long as somebody is waiting for one.
 func (l *Listener) run() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for !l.closed {
-		if !l.taking() {
+	defer l.changed.Signal()
+	for !l.stopped {
+		if !l.taking() && !l.draining {
 			l.wanted.Wait()
 			continue
 		}
@@ -105,7 +110,7 @@ func (l *Listener) run() {
 		case err == nil:
 			l.sort(tcp)
 		case errors.Is(err, net.ErrClosed):
-			l.shut()
+			l.stopped = true
 		default:
 			if l.failing = true; l.inAccept {
 				l.err = cmp.Or(errors.Unwrap(err), err) // The caller adds an OpError of its own.
@@ -145,11 +150,11 @@ func (l *Listener) Accept() (*net.TCPConn, error) {
 	defer l.mu.Unlock()
 	l.inAccept, l.failing, l.err = true, false, nil
 	defer func() { l.inAccept = false }()
-	for l.wanted.Signal(); !l.closed && len(l.waiting) == 0 && l.err == nil; {
+	for l.wanted.Signal(); !l.ended() && len(l.waiting) == 0 && l.err == nil; {
 		l.changed.Wait()
 	}
 	switch {
-	case l.closed:
+	case l.ended():
 		return nil, net.ErrClosed
 	case len(l.waiting) == 0:
 		return nil, l.err
@@ -159,22 +164,38 @@ func (l *Listener) Accept() (*net.TCPConn, error) {
 	return tcp, nil
 }
 
+func (l *Listener) ended() bool { return l.closed || l.stopped && l.proofs == 0 && len(l.waiting) == 0 }
+
+// Drain closes the TCP listener. Accept goes on to return the connections that have been taken from it.
+func (l *Listener) Drain() {
+	_ = l.tcp.Close()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.draining = true
+	l.wanted.Signal()
+}
+
+// countProof adds n to the proofs that are under way.
+func (l *Listener) countProof(n int) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.proofs += n; l.stopped {
+		l.changed.Signal()
+	}
+}
+
 // Close closes the TCP listener, and resets the connections that Accept has not returned.
 func (l *Listener) Close() error {
 	err := l.tcp.Close()
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.shut()
-	return err
-}
-
-func (l *Listener) shut() {
 	for _, tcp := range l.waiting {
 		Reset(tcp)
 	}
-	l.closed, l.waiting = true, nil
+	l.stopped, l.closed, l.waiting = true, true, nil
 	l.wanted.Signal()
 	l.changed.Signal()
+	return err
 }
 
 // expect has the connection with these addresses held when it comes. It returns nil if
@@ -182,7 +203,7 @@ func (l *Listener) shut() {
 func (l *Listener) expect(a addresses) *expectation {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.closed || l.deferred || len(l.waiting) >= maxWaiting {
+	if l.stopped || l.draining || l.deferred || len(l.waiting) >= maxWaiting {
 		return nil
 	}
 	e := l.expected[a]

@@ -37,6 +37,8 @@ type verifier struct {
 
 // Verify is a [transport.VerifyFunc].
 func (l *Listener) Verify(ctx context.Context, channel transport.Channel, path transport.Path) (transport.Stream, error) {
+	l.countProof(1)
+	defer l.countProof(-1)
 	v := verifier{Listener: l, channel: channel, number: newRandom()}
 	var state listenerState
 	var e, reply event
@@ -68,7 +70,7 @@ func (v *verifier) message(kind event) message {
 	switch kind {
 	case msgExpecting:
 		// A dialler that backs off from a listener without TCP is reset each time.
-		return message{kind: kind, value: v.number, flag: v.shared || v.config.NoTCP}
+		return message{kind: kind, value: v.number, flag: v.shared || v.mayShare.Load() || v.config.NoTCP}
 	case msgBusy:
 		return message{kind: kind, flag: !v.deferred}
 	case msgSecret:

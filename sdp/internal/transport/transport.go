@@ -13,6 +13,7 @@ package transport
 
 import (
 	"context"
+	"errors"
 	"net/netip"
 
 	"github.com/sdpnet/sdpnet/internal/settings"
@@ -21,8 +22,9 @@ import (
 // A Driver implements a transport, or several that share one listener.
 type Driver interface {
 	Dialer
-	// Listen starts to serve an address that the caller has already bound on TCP.
-	// The error wraps EADDRINUSE if another program has the port on this transport.
+	// Listen starts to serve an address that the caller has on TCP, or is about to.
+	// The error wraps EADDRINUSE if another program has the port on this transport. The caller
+	// tries again from time to time, unless the error's [Reason] is NotApplicable.
 	Listen(config ListenConfig) (Listener, error)
 	// Transports returns those that the driver implements.
 	Transports() settings.TransportSet
@@ -39,16 +41,37 @@ type Dialer interface {
 // A Listener accepts connections on one driver's transports.
 type Listener interface {
 	// Accept waits for a connection, for one caller at a time. After Close it returns
-	// net.ErrClosed. Any other error, such as EMFILE, may pass.
+	// net.ErrClosed. An error that wraps ErrLost is final. Any other, such as EMFILE, may pass.
 	Accept() (Stream, error)
 	// Close frees the address, and resets the connections that Accept has not returned.
 	Close() error
 }
 
-// A PartialListener is a [Listener] that may lack some of its driver's allowed transports.
+// ErrLost is in Accept's error once a listener can take no more connections, as when its
+// device has gone, and has returned all those that it had. Package sdp then closes it, and
+// calls Listen until that succeeds.
+var ErrLost = errors.New("the listener has stopped")
+
+// A PartialListener is a [Listener] that may lack some of its driver's allowed transports, for
+// good or for a time.
 type PartialListener interface {
-	// TransportErr says why it lacks t, or returns nil if it has it.
+	// TransportErr says why it lacks t now, or returns nil if it has it. It may run at any time.
 	TransportErr(t settings.Transport) error
+}
+
+// A Drainer is a [Listener] that can make way for a successor without resetting anyone.
+type Drainer interface {
+	// Drain frees the address before it returns. Accept goes on to return each connection whose
+	// dial has succeeded or yet will, and then net.ErrClosed. Close is still called in the end.
+	Drain()
+}
+
+// A Waiter is a [Driver] that can hear when a cause of Listen's failure may have passed. That
+// spares a process which will never have the transport from trying every second.
+type Waiter interface {
+	// AwaitChange waits for that, or for the context to end, and reports true. It reports false
+	// at once if the cause is not one of which it would hear.
+	AwaitChange(ctx context.Context, cause error) bool
 }
 
 // Config holds the settings that a dial and a listener have in common.

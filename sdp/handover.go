@@ -1,0 +1,114 @@
+package sdp
+
+import (
+	"net"
+	"os"
+	"syscall"
+	"time"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
+)
+
+// This file passes a listener from one process to another. Only the TCP socket changes hands. The
+// successor takes the other transports when they come free, as any listener that lacks them does.
+
+// drainPatience is how long Accept waits, after Close, for a handshake that was under way.
+const drainPatience = 2 * time.Second
+
+// FileListener is [net.FileListener] on every transport. It is for a socket that has come from
+// systemd or from a predecessor. For a TCP socket the listener is a [*Listener], with the
+// settings of the environment. Closing either of it and f does not affect the other.
+func FileListener(f *os.File) (net.Listener, error) {
+	var lc ListenConfig
+	return lc.fileListener(f)
+}
+
+func (lc *ListenConfig) fileListener(f *os.File) (net.Listener, error) {
+	ln, err := net.FileListener(f)
+	tcp, ok := ln.(*net.TCPListener)
+	if !ok {
+		return ln, err
+	}
+	sc, err := lc.scope()
+	if err != nil {
+		_ = tcp.Close()
+		return nil, &net.OpError{Op: "file", Net: "file+net", Addr: tcp.Addr(), Err: err}
+	}
+	var l *listener
+	realtime.Do(func() { l = lc.newListener(sc, "tcp") })
+	l.inherited = true
+	return l.start(tcp, tcp.Addr().(*net.TCPAddr).AddrPort().Addr().String(), false)
+}
+
+// File returns a copy of the TCP socket, as [net.TCPListener.File] does, for [FileListener] in
+// another process. That one serves TCP at once, and the other transports once this listener closes.
+//
+// Connections that wait here for Accept can't follow the socket. So from now on Close does not reset
+// them: Accept goes on to return them, and only then [net.ErrClosed]. A second Close resets any that are left.
+func (l *Listener) File() (*os.File, error) {
+	if !l.ok() {
+		return nil, syscall.EINVAL
+	}
+	l.l.handOver()
+	return l.l.rawTCP.File()
+}
+
+// SyscallConn gives access to the TCP socket, as [net.TCPListener.SyscallConn] does. Programs
+// pass sockets on that way too, so it has the same effect on Close as [Listener.File].
+func (l *Listener) SyscallConn() (syscall.RawConn, error) {
+	if !l.ok() {
+		return nil, syscall.EINVAL
+	}
+	l.l.handOver()
+	return l.l.rawTCP.SyscallConn()
+}
+
+func (l *listener) handOver() {
+	l.handedOver.Store(true)
+	l.tcp.MayShare()
+}
+
+// drain frees the address on every transport, and leaves Accept the connections that have been made.
+// TCP goes last, since a successor keeps it open and proofs that are under way need it.
+func (l *listener) drain() {
+	l.cancel()
+	for _, s := range l.services {
+		s.drain()
+	}
+	l.tcp.Drain()
+	l.deadline.set(time.Time{})
+	go func() {
+		l.accepting.Wait()
+		l.close()
+	}()
+}
+
+func (s *service) drain() {
+	s.opening.Lock()
+	ln, _ := s.state()
+	drainer, ok := ln.(transport.Drainer)
+	if ok {
+		drainer.Drain()
+	}
+	if s.opening.Unlock(); !ok {
+		s.close(net.ErrClosed)
+	}
+}
+
+// nextAfterClose returns a connection that drain has left, or else net.ErrClosed.
+func (l *listener) nextAfterClose() (a acceptResult) {
+	a.err = net.ErrClosed
+	if isDone(l.done) {
+		return a
+	}
+	realtime.Do(func() {
+		select {
+		case a = <-l.results:
+		case <-l.done:
+		case <-time.After(drainPatience):
+			l.close()
+		}
+	})
+	return a
+}
