@@ -112,6 +112,32 @@ func (f *flow) finish(t *testing.T) {
 	require.Equal(t, f.sent, f.got.Offset())
 }
 
+func TestConnectionsTakeTurnsToMoveBack(t *testing.T) {
+	const conns, perSecond = 30, 2
+	fx := fakeSetup{}.movable(t)
+	ln := fx.listen(t)
+	var ends []net.Conn
+	for range conns {
+		client, server := fx.connect(t, ln, RDMA)
+		ends = append(ends, client, server)
+	}
+	fx.client.fake.RemoveDevice("fake0")
+	awaitTransport(t, TCP, ends...)
+	testkit.Eventually(t, "the old queue pairs to go", func() bool { return fx.client.fake.Live().QPs == 0 })
+
+	// No dial is answered, so each keeps its queue pair, and its turn for as long as it may.
+	fx.server.fake.Stop()
+	start := time.Now()
+	fx.client.fake.RestoreDevice("fake0")
+	testkit.Eventually(t, "unanswered dials to give up their turns", func() bool {
+		dials := fx.client.fake.Live().QPs
+		require.LessOrEqual(t, dials, perSecond*(1+int(time.Since(start)/time.Second)))
+		return dials > perSecond
+	})
+	fx.server.fake.Continue()
+	awaitTransport(t, RDMA, ends...)
+}
+
 func TestAConnectionOutlivesItsPath(t *testing.T) {
 	for name, c := range map[string]struct {
 		reason string

@@ -45,12 +45,13 @@ type Config struct {
 type Driver struct {
 	config  Config
 	manager atomic.Pointer[cm.Manager] // nil until the first Dial or Listen
+	turns   turns
 }
 
 // NewDriver opens nothing. The settings that apply are those in force at the first Dial or Listen.
 func NewDriver(config Config) *Driver {
 	config.Host = cmp.Or(config.Host, provider.System())
-	return &Driver{config: config}
+	return &Driver{config: config, turns: turns{hosts: map[netip.Addr]*hostTurns{}}}
 }
 
 // Transports implements transport.Driver.

@@ -75,6 +75,11 @@ func (o *origin) Dial(ctx context.Context, number uint32) (transport.Path, error
 	if o.config.Remote.Port() == 0 {
 		return nil, errNoPathListener
 	}
+	endTurn, err := o.driver.turns.take(ctx, o.config.Remote.Addr())
+	if err != nil {
+		return nil, err
+	}
+	defer endTurn()
 	check := func(reply sdpwire.Hello) error {
 		if want := o.acceptorToken(number); reply.Features&sdpwire.FeatureMove == 0 || !hmac.Equal(reply.Token[:], want[:]) {
 			return errWrongToken
