@@ -2,6 +2,7 @@ package sdp
 
 import (
 	"context"
+	"fmt"
 	"net"
 	"net/netip"
 	"sync/atomic"
@@ -195,4 +196,18 @@ func TestShmListenerOnASharedPortGetsOnlyItsShare(t *testing.T) {
 			last, turns = got.at, turns+1
 		}
 	}
+}
+
+// With an IPv6 source, package net dials 0.0.0.0 on an IPv6 socket, where it means ::1.
+func TestShmDialToTheWildcardFromAnIPv6Address(t *testing.T) {
+	fx, _ := shmAndTCP()
+	ln, err := fx.listenConfig().Listen(t.Context(), "tcp", "[::1]:0")
+	if err != nil {
+		t.Skip("the host has no IPv6:", err)
+	}
+	defer ln.Close()
+	d := fx.dialer()
+	d.LocalAddr = &net.TCPAddr{IP: net.IPv6unspecified}
+	c, err := d.Dial("tcp", fmt.Sprint(":", portOf(ln.Addr())))
+	require.Equal(t, ln.Addr().String(), own(t, c, err, SharedMemory).RemoteAddr().String())
 }

@@ -174,7 +174,7 @@ func destination(src, dst netip.Addr) netip.Addr {
 	switch {
 	case !dst.IsUnspecified():
 		return dst
-	case dst.Is6():
+	case dst.Is6() || src.Is6(): // Package net uses an IPv6 socket if either is IPv6.
 		return netip.IPv6Loopback()
 	case src.Is4() && !src.IsUnspecified():
 		return src
