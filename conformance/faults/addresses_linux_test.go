@@ -17,9 +17,10 @@ import (
 // Servers key their tables by RemoteAddr, and may keep a connection long after
 // its client has gone.
 func TestOpenConnectionsHaveDistinctAddresses(t *testing.T) {
-	onAll(t, func(t *testing.T, tr sdp.Transport) {
+	inAllModes(t, func(t *testing.T, e agent.Endpoint) {
+		tr := e.Transports[0]
 		closed, killed := count(tr, 200, 20), count(tr, 50, 5)
-		ln, e := listen(t, local(tr))
+		ln, e := listen(t, e)
 		kept := map[string]net.Addr{}
 		next := func() net.Conn {
 			c, err := e.Accept(ln)
@@ -55,6 +56,7 @@ func TestOpenConnectionsHaveDistinctAddresses(t *testing.T) {
 			require.NoError(t, c.Close())
 		}
 		p := spawn(t)
+		p.makeKnown(e)
 		startDials.Call(t, p, Dials{e, killed})
 		for range killed {
 			keep()
@@ -91,6 +93,7 @@ func TestDialRacesWithClose(t *testing.T) {
 	race := func(t *testing.T, e agent.Endpoint) {
 		const diallers = 4
 		e.Any = len(e.Transports) > 1
+		makeKnown(t, e)
 		for round := range count(e.Transports[0], 300, 30) {
 			ln, err := e.Listen()
 			require.NoError(t, err)
@@ -121,7 +124,7 @@ func TestDialRacesWithClose(t *testing.T) {
 		}
 	}
 	onAll(t, func(t *testing.T, tr sdp.Transport) {
-		race(t, local(tr))
+		race(t, alone(tr))
 		if tr != sdp.TCP {
 			race(t, local(tr, sdp.TCP))
 		}

@@ -31,7 +31,7 @@ func TestDialsWaitQuietlyOnFullBacklog(t *testing.T) {
 		}
 		const interval = 2 * time.Second
 		dials, p := count(tr, 2000, 100), spawn(t)
-		e := local(tr)
+		e := alone(tr) // or an RDMA dial would go on to TCP
 		e.Backlog, e.KeepAlive = 8, -1
 		e = p.listen(e)
 		wait := background(t, func() error {
@@ -60,4 +60,32 @@ func TestDialsWaitQuietlyOnFullBacklog(t *testing.T) {
 		agent.Echo.Call(t, p, agent.Latest)
 		require.NoError(t, wait())
 	})
+}
+
+// The dials that find no room on RDMA wait in TCP's backlog, and none is lost.
+func TestBurstOverflowsToTCP(t *testing.T) {
+	on(t, func(t *testing.T, tr sdp.Transport) {
+		if !isolate(t) {
+			return
+		}
+		const backlog, dials = 16, 24
+		p, e := spawn(t), local(tr)
+		e.Backlog, e.Any = backlog, true
+		e = p.listen(e)
+		var flows []*agent.Flow
+		for i := range dials {
+			flows = append(flows, agent.NewFlow(dial(t, e)))
+			require.NoError(t, flows[i].Send(64))
+		}
+		s := sdp.ReadStats()
+		// The listener may have taken one from its queue, to have it ready for Accept.
+		require.InDelta(t, backlog, s.Transports[tr].Dialed, 1)
+		require.Equal(t, map[string]uint64{"refused": dials - s.Transports[tr].Dialed}, s.Fallbacks)
+
+		agent.Echo.Call(t, p, agent.Latest)
+		require.NoError(t, inParallel(4, dials, func(i int) error { return flows[i].Receive(64) }))
+		requireAccepted(t, p, tr, int64(s.Transports[tr].Dialed))
+		requireAccepted(t, p, sdp.TCP, int64(s.Transports[sdp.TCP].Dialed))
+		require.NoError(t, echoOnce(t, e.With(tr)))
+	}, sdp.RDMA)
 }

@@ -34,12 +34,14 @@ func TestWriterGetsAsFarAheadAsWithTCP(t *testing.T) {
 	t.Parallel()
 	// Each returns a connection that nobody reads, and a function that readies the peer to read it.
 	peers := map[string]func(*process, sdp.Transport) (*agent.Flow, func()){
-		"not_reading": func(p *process, tr sdp.Transport) (*agent.Flow, func()) { return p.connect(tr), func() {} },
+		"not_reading": func(p *process, tr sdp.Transport) (*agent.Flow, func()) {
+			return p.connect(local(tr)), func() {}
+		},
 		"before_Accept": func(p *process, tr sdp.Transport) (*agent.Flow, func()) {
 			return agent.NewFlow(dial(p.t, p.listen(local(tr)))), func() { p.accept() }
 		},
 		"stopped": func(p *process, tr sdp.Transport) (*agent.Flow, func()) {
-			f := p.connect(tr)
+			f := p.connect(local(tr))
 			p.Stop()
 			return f, p.Resume
 		},
@@ -98,7 +100,7 @@ func TestAReleasedWriterGetsAsFarAhead(t *testing.T) {
 		}
 		for _, r := range releases {
 			p := spawn(t, r.peer)
-			f := p.connect(tr)
+			f := p.connect(alone(tr))
 			p.send(fullCapacity)
 			require.NoError(t, f.Receive(fullCapacity))
 		}

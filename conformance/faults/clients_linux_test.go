@@ -23,7 +23,8 @@ func stallRDMA(t *testing.T, server *process, e agent.Endpoint, n int) *process 
 	t.Helper()
 	client := spawn(t)
 	server.Stop()
-	startDials.Call(t, client, Dials{e, n})
+	// These dials must outlast the pause, which they would not if they could go on to TCP.
+	startDials.Call(t, client, Dials{e.With(sdp.RDMA), n})
 	testkit.EventuallyNoError(t, func() error {
 		objects, err := agent.Output("rdma res show cm_id")
 		return errors.Join(err, unless(strings.Count(objects, "state CONNECT ") >= n, "not all %d requests are out:\n%s", n, objects))
@@ -123,18 +124,24 @@ func TestClientsStallInHandshake(t *testing.T) {
 }
 
 func TestAbandonedDials(t *testing.T) {
-	onFast(t, func(t *testing.T, tr sdp.Transport) {
+	inEachMode(t, func(t *testing.T, e agent.Endpoint) {
 		if !isolate(t) {
 			return
 		}
 		const seed = 1
 		waves := testkit.Size(10, 4)
-		p := spawn(t)
-		e := local(tr)
+		p, tr := spawn(t), e.Transports[0]
+		// Abandoned dials fail their proofs, and others may find the backlog full and go on to TCP.
+		p.troubled, e.Any = true, true
 		e.Backlog = 16
 		e = p.echo(e)
 
 		var completed, canceled atomic.Int64
+		note := func(c net.Conn) {
+			if sdp.TransportOf(c) == tr {
+				completed.Add(1)
+			}
+		}
 		abandon := func(after time.Duration) error {
 			ctx, cancel := context.WithCancel(t.Context())
 			defer cancel()
@@ -147,16 +154,17 @@ func TestAbandonedDials(t *testing.T) {
 			if err != nil {
 				return err
 			}
-			completed.Add(1)
+			note(c)
 			return c.Close()
 		}
 		dialNormally := func() {
-			require.NoError(t, echoOnce(t, e))
-			completed.Add(1)
+			c := dial(t, e)
+			note(c)
+			require.NoError(t, errors.Join(agent.NewFlow(c).Exchange(64), c.Close()))
 		}
 
 		var typical time.Duration
-		backAgain := warmUp(t, p, tr, func() {
+		backAgain := warmUp(t, p, e, func() {
 			dialNormally()
 			began := time.Now()
 			require.NoError(t, inParallel(4, 20, func(int) error { return abandon(testkit.Timeout) }))
@@ -165,7 +173,8 @@ func TestAbandonedDials(t *testing.T) {
 
 		// The listener runs, and dials are cancelled at every stage.
 		kept := agent.NewFlow(dial(t, e))
-		completed.Add(1)
+		require.Equal(t, tr, sdp.TransportOf(kept.Conn))
+		note(kept.Conn)
 		for wave := range waves {
 			require.NoError(t, inParallel(4, 100, func(i int) error {
 				return abandon(time.Duration(rand.New(rand.NewPCG(seed, uint64(wave*100+i))).Int64N(int64(typical))))
@@ -186,5 +195,5 @@ func TestAbandonedDials(t *testing.T) {
 
 		backAgain()
 		requireAccepted(t, p, tr, completed.Load())
-	})
+	}, sdp.SharedMemory)
 }

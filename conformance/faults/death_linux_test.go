@@ -11,6 +11,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/internal/testkit/agent"
 	"github.com/sdpnet/sdpnet/sdp"
@@ -45,10 +46,10 @@ func requireUnclosedEnd(t *testing.T, f *agent.Flow, err error, written int64) {
 }
 
 func TestPeerKilledWhileReadWaits(t *testing.T) {
-	onAll(t, func(t *testing.T, tr sdp.Transport) {
-		bystander(t, tr)
+	inAllModes(t, func(t *testing.T, e agent.Endpoint) {
+		bystander(t, e.Transports[0])
 		p := spawn(t)
-		f := p.connect(tr)
+		f := p.connect(e)
 		p.send(buffered)
 		require.NoError(t, f.Receive(buffered))
 		read := background(t, func() error { return readOn(f) })
@@ -65,10 +66,10 @@ func readOn(f *agent.Flow) error  { return f.Receive(agent.Forever) }
 func writeOn(f *agent.Flow) error { return f.Send(agent.Forever) }
 
 func TestPeerKilledInMidStream(t *testing.T) {
-	onAll(t, func(t *testing.T, tr sdp.Transport) {
-		bystander(t, tr)
+	inAllModes(t, func(t *testing.T, e agent.Endpoint) {
+		bystander(t, e.Transports[0])
 		p := spawn(t)
-		f := p.connect(tr)
+		f := p.connect(e)
 		startFlood.Call(t, p, agent.Latest)
 		require.NoError(t, f.Receive(2<<20))
 		read := background(t, func() error { return readOn(f) })
@@ -78,10 +79,10 @@ func TestPeerKilledInMidStream(t *testing.T) {
 }
 
 func TestPeerKilledWhileWriteWaits(t *testing.T) {
-	onAll(t, func(t *testing.T, tr sdp.Transport) {
-		bystander(t, tr)
+	inAllModes(t, func(t *testing.T, e agent.Endpoint) {
+		bystander(t, e.Transports[0])
 		p := spawn(t)
-		f := p.connect(tr)
+		f := p.connect(e)
 		write := background(t, func() error { return writeOn(f) })
 		p.receive(1 << 20)
 		awaitParked(t, "faults.writeOn", 1)
@@ -93,12 +94,12 @@ func TestPeerKilledWhileWriteWaits(t *testing.T) {
 }
 
 func TestListenerKilledInHandshake(t *testing.T) {
-	onAll(t, func(t *testing.T, tr sdp.Transport) {
-		bystander(t, tr)
+	inAllModes(t, func(t *testing.T, e agent.Endpoint) {
+		bystander(t, e.Transports[0])
 		p := spawn(t)
-		e := p.listen(local(tr))
+		e = p.listen(e)
 		p.Stop()
-		if tr != sdp.RDMA { // The kernel completes the dial for the stopped listener.
+		if e.Transports[0] != sdp.RDMA { // The kernel completes the dial for the stopped listener.
 			f := agent.NewFlow(dial(t, e))
 			p.Kill()
 			requireOpError(t, readOn(f), "read", syscall.ECONNRESET)
@@ -147,20 +148,26 @@ func TestPeerStoppedAndContinued(t *testing.T) {
 		requireOpError(t, err, "read", os.ErrDeadlineExceeded)
 		require.NoError(t, f.Fill())
 
+		if tr == sdp.RDMA {
+			// Its device still answers, so the connection must stay where it is.
+			time.Sleep(settings.DefaultStall * 3 / 2)
+		}
+
 		// The count of the Write that timed out says where the stream goes on.
 		owed := f.Sent() - f.Received()
 		write := background(t, func() error { return f.Send(1 << 20) })
 		p.Resume()
 		require.NoError(t, f.Receive(owed+1<<20))
 		require.NoError(t, write())
+		require.Equal(t, tr, sdp.TransportOf(f.Conn))
 	})
 }
 
 func TestCloseNeedsNothingFromStoppedPeer(t *testing.T) {
-	onAll(t, func(t *testing.T, tr sdp.Transport) {
-		bystander(t, tr)
+	inAllModes(t, func(t *testing.T, e agent.Endpoint) {
+		bystander(t, e.Transports[0])
 		p := spawn(t)
-		f := p.connect(tr)
+		f := p.connect(e)
 		p.Stop()
 		require.NoError(t, f.Fill())
 		read := background(t, func() error { return readOn(f) })
@@ -180,9 +187,9 @@ func TestStoppedReaderOutlivesWriter(t *testing.T) {
 	// A connection that has been busy has granted its writer more room when its reader stops.
 	for name, earlier := range map[string]int64{"new": 1, "busy": 2 << 20} {
 		t.Run(name, func(t *testing.T) {
-			onAll(t, func(t *testing.T, tr sdp.Transport) {
+			inAllModes(t, func(t *testing.T, e agent.Endpoint) {
 				reader, writer := spawn(t), spawn(t)
-				writer.dial(reader.listen(local(tr)))
+				writer.dial(reader.listen(e))
 				reader.accept()
 				sent := agent.Send.Start(writer, agent.Transfer{Bytes: earlier})
 				reader.receive(earlier)
@@ -201,15 +208,15 @@ func TestStoppedReaderOutlivesWriter(t *testing.T) {
 
 func TestPeerExits(t *testing.T) {
 	// Each of these has the peer send n bytes and exit, and only then returns our end.
-	moments := map[string]func(*testing.T, sdp.Transport, int64, agent.Sequel) *agent.Flow{
-		"before_Read": func(t *testing.T, tr sdp.Transport, n int64, exit agent.Sequel) *agent.Flow {
+	moments := map[string]func(*testing.T, agent.Endpoint, int64, agent.Sequel) *agent.Flow{
+		"before_Read": func(t *testing.T, e agent.Endpoint, n int64, exit agent.Sequel) *agent.Flow {
 			p := spawn(t)
-			f := p.connect(tr)
+			f := p.connect(e)
 			p.SendAndExit(n, exit)
 			return f
 		},
-		"before_Accept": func(t *testing.T, tr sdp.Transport, n int64, exit agent.Sequel) *agent.Flow {
-			ln, e := listen(t, local(tr))
+		"before_Accept": func(t *testing.T, e agent.Endpoint, n int64, exit agent.Sequel) *agent.Flow {
+			ln, e := listen(t, e)
 			p := spawn(t)
 			p.dial(e)
 			p.SendAndExit(n, exit)
@@ -218,16 +225,16 @@ func TestPeerExits(t *testing.T) {
 	}
 	for name, moment := range moments {
 		t.Run(name, func(t *testing.T) {
-			onAll(t, func(t *testing.T, tr sdp.Transport) {
-				bystander(t, tr)
+			inAllModes(t, func(t *testing.T, e agent.Endpoint) {
+				bystander(t, e.Transports[0])
 				for _, n := range []int64{0, 100, buffered} {
-					f := moment(t, tr, n, agent.CloseAndExit)
+					f := moment(t, e, n, agent.CloseAndExit)
 					require.NoError(t, f.Drain())
 					require.Equal(t, n, f.Received())
 					require.Same(t, io.EOF, f.Receive(1))
 				}
 
-				f := moment(t, tr, buffered, agent.Exit)
+				f := moment(t, e, buffered, agent.Exit)
 				requireUnclosedEnd(t, f, readOn(f), buffered)
 				require.LessOrEqual(t, f.Received(), int64(buffered))
 				t.Logf("without Close, %d of %d bytes arrived", f.Received(), buffered)
@@ -237,19 +244,19 @@ func TestPeerExits(t *testing.T) {
 }
 
 func TestBothEndsCloseAtOnce(t *testing.T) {
-	onAll(t, func(t *testing.T, tr sdp.Transport) {
+	inAllModes(t, func(t *testing.T, e agent.Endpoint) {
 		rounds := 200
 		if inGuest {
 			rounds = 40
 		}
-		bystander(t, tr)
-		spawn(t).closeTogether(tr, rounds)
+		bystander(t, e.Transports[0])
+		spawn(t).closeTogether(e, rounds)
 	})
 }
 
 // closeTogether has both ends of so many connections close at the same moment.
-func (p *process) closeTogether(tr sdp.Transport, rounds int) {
-	t, e := p.t, p.listen(local(tr))
+func (p *process) closeTogether(e agent.Endpoint, rounds int) {
+	t, e := p.t, p.listen(e)
 	theirs := agent.ExchangeAndClose.Start(p, rounds)
 	for round := range rounds {
 		require.NoError(t, agent.NewFlow(dial(t, e)).ExchangeAndClose(round), "round %d", round)

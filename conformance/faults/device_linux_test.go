@@ -48,6 +48,7 @@ func TestDeviceRemovedAndAdded(t *testing.T) {
 		return
 	}
 	p := spawn(t)
+	p.troubled = true
 	single := p.echo(local(sdp.RDMA, sdp.TCP))
 	wildcard := p.echo(local(sdp.RDMA, sdp.TCP).At("")).At(rdmaAddr)
 	other := agent.NewFlow(dial(t, p.echo(local(sdp.SharedMemory))))
@@ -56,6 +57,9 @@ func TestDeviceRemovedAndAdded(t *testing.T) {
 	for range 2 {
 		busy, idle := agent.NewFlow(dial(t, single.With(sdp.RDMA))), agent.NewFlow(dial(t, wildcard.With(sdp.RDMA)))
 		require.NoError(t, idle.Exchange(64))
+		makeKnown(t, single)
+		moving := agent.NewFlow(dial(t, single))
+		require.NoError(t, moving.Send(buffered))
 		write := background(t, func() error { return writeOn(busy) })
 		require.NoError(t, busy.Receive(1<<20))
 		read := background(t, func() error { return readOn(busy) })
@@ -72,6 +76,8 @@ func TestDeviceRemovedAndAdded(t *testing.T) {
 			end.awaitIdle(t)
 		}
 		require.NoError(t, other.Exchange(buffered))
+		require.NoError(t, errors.Join(moving.Receive(buffered), moving.Exchange(burst)), "with a companion")
+		require.Equal(t, sdp.TCP, sdp.TransportOf(moving.Conn))
 
 		err = echoOnce(t, single.With(sdp.RDMA))
 		t.Log(err)
@@ -86,7 +92,8 @@ func TestDeviceRemovedAndAdded(t *testing.T) {
 		for _, e := range []agent.Endpoint{single, wildcard} {
 			testkit.EventuallyNoError(t, func() error { return echoOnce(t, e) })
 		}
-		require.NoError(t, errors.Join(busy.Close(), idle.Close()))
+		testkit.Eventually(t, "a move back", func() bool { return sdp.TransportOf(moving.Conn) == sdp.RDMA })
+		require.NoError(t, errors.Join(moving.Exchange(burst), moving.Close(), busy.Close(), idle.Close()))
 	}
 }
 
@@ -113,7 +120,7 @@ func TestSecondDevice(t *testing.T) {
 	}
 
 	kept := spawn(t, agent.WithEnv("SDP_DEVICE=rxe1"))
-	one := kept.echo(local(sdp.RDMA).At(""))
+	one := kept.echo(alone(sdp.RDMA).At(""))
 	require.NoError(t, agent.NewFlow(dial(t, one.At(secondAddr))).Exchange(64))
 	requireOpError(t, echoOnce(t, one.At(rdmaAddr)), "dial", syscall.ECONNREFUSED)
 	require.Equal(t, []string{"rxe1"}, devices(kept.usage()))
@@ -123,9 +130,9 @@ func TestSecondDevice(t *testing.T) {
 	err := echoOnce(t, both.At(rdmaAddr))
 	t.Log(err)
 	require.ErrorContains(t, err, "rxe0")
-	_, err = local(sdp.RDMA).Listen()
+	_, err = alone(sdp.RDMA).Listen()
 	require.ErrorContains(t, err, "rxe0")
-	listen(t, local(sdp.RDMA).At(secondAddr))
+	listen(t, alone(sdp.RDMA).At(secondAddr))
 
 	e := both.At(rdmaAddr).With(sdp.RDMA, sdp.TCP)
 	c, err := e.Dialer().Dial(e.Network, e.Address)
@@ -151,6 +158,7 @@ func TestRDMAAddresses(t *testing.T) {
 	nameHosts(t, v4+" four.test\n"+v6+" six.test\n")
 	addresses := map[string]string{v4: v4, v6: v6, "four.test": v4, "six.test": v6}
 	p := spawn(t)
+	makeHostKnown(t, v6)
 
 	for _, test := range []struct {
 		network, host    string

@@ -47,20 +47,12 @@ func requireTemporaryEMFILE(t *testing.T, err error, op string) {
 }
 
 // bystanderOffDevice is bystander, but leaves the RDMA device closed, because a
-// connection needs no descriptor once the device is open.
+// connection needs few descriptors once the device is open.
 func bystanderOffDevice(t *testing.T, tr sdp.Transport) {
 	if tr == sdp.RDMA {
 		tr = sdp.TCP
 	}
 	bystander(t, tr)
-}
-
-// makeHostKnown dials once without a fallback, so that the library learns that the
-// host answers. A dial that may fall back waits only half a second for an unknown
-// host, and an emulated one can take longer.
-func makeHostKnown(t *testing.T, e agent.Endpoint) {
-	t.Helper()
-	require.NoError(t, echoOnce(t, e.With(e.Transports[0])))
 }
 
 // Descriptors are freed one at a time, so that each step of a dial fails in turn.
@@ -73,10 +65,12 @@ func TestDialWithoutDescriptors(t *testing.T) {
 					return
 				}
 				p := spawn(t)
-				e := p.echo(local(tr, sdp.TCP))
+				e := local(tr, sdp.TCP)
+				e.Address = agent.Listen.Call(t, p, e).Address // p.listen would open our device.
+				agent.Echo.Call(t, p, agent.Latest)
 				p.dial(e.With(tr)) // so that the listener has its device open, and answers soon
 				if use == "later_use" {
-					makeHostKnown(t, e)
+					require.NoError(t, echoOnce(t, e.With(tr)))
 					ourEnd(t).atRest(t)
 					bystanderOffDevice(t, tr)
 				}
@@ -85,7 +79,7 @@ func TestDialWithoutDescriptors(t *testing.T) {
 				for ; ; spare++ {
 					err := echoOnce(t, e)
 					if err != nil && use == "first_use" && sdp.ReadStats().Fallbacks["no-answer"] > 0 {
-						// The request was sent but timed out. makeHostKnown would have prevented
+						// The request was sent but timed out. makeKnown would have prevented
 						// that, but then this would not be a first use.
 						h.release(len(h.fds))
 						err = testkit.Poll(testkit.Timeout, func() error { return echoOnce(t, e) })
@@ -126,7 +120,7 @@ func TestAcceptWithoutDescriptors(t *testing.T) {
 		}
 		bystanderOffDevice(t, tr)
 		p := spawn(t)
-		ln, e := listen(t, local(tr))
+		ln, e := listen(t, alone(tr))
 		h := useUpDescriptors(t)
 		dialed := agent.Dial.Start(p, e)
 		for range 3 {
@@ -166,7 +160,6 @@ func TestLockedMemoryRunsOut(t *testing.T) {
 				agentLimitLockedMemory.Call(t, p, limit)
 			}
 			e := p.echo(local(sdp.RDMA, sdp.TCP))
-			makeHostKnown(t, e)
 
 			var held []*agent.Flow
 			for {
@@ -213,13 +206,12 @@ func TestManyConnectionsInLittleLockedMemory(t *testing.T) {
 	const (
 		limit       = 8 << 20
 		connections = 400
-		idlePinned  = 16 << 10
+		idlePinned  = 8 << 10
 	)
 	p := spawn(t)
 	agentLimitLockedMemory.Call(t, p, limit)
 	require.NoError(t, limitLockedMemory(limit))
 	e := p.echo(local(sdp.RDMA, sdp.Rsocket, sdp.TCP))
-	makeHostKnown(t, e)
 
 	var flows []*agent.Flow
 	for i := range connections {
@@ -246,4 +238,44 @@ func TestManyConnectionsInLittleLockedMemory(t *testing.T) {
 		require.LessOrEqual(t, pinned, connections*idlePinned)
 	}
 	require.NoError(t, inParallel(4, connections, func(i int) error { return flows[i].Exchange(64) }))
+}
+
+// A listener with no descriptor for the companion can't prove itself. The client waits in
+// TCP's backlog, as it would with package net, and the next one gets RDMA again.
+func TestProofWithoutDescriptors(t *testing.T) {
+	on(t, func(t *testing.T, tr sdp.Transport) {
+		if !isolate(t) {
+			return
+		}
+		p := spawn(t)
+		p.troubled = true
+		ln, e := listen(t, local(tr))
+		p.dial(e)
+		open := agent.NewFlow(accept(t, ln, e))
+
+		h := useUpDescriptors(t)
+		unproven := e.With(tr, sdp.TCP)
+		unproven.Any = true
+		c := agent.Dial.Call(t, p, unproven)
+		require.Equal(t, "tcp", c.Transport)
+		require.Equal(t, map[string]uint64{"busy": 1}, p.usage().Stats.FailedProofs)
+		_, err := unproven.Accept(ln)
+		requireTemporaryEMFILE(t, err, "accept")
+
+		h.release(len(h.fds))
+		var late net.Conn
+		testkit.EventuallyNoError(t, func() (err error) {
+			if late, err = e.With(sdp.TCP).Accept(ln); err != nil {
+				requireTemporaryEMFILE(t, err, "accept")
+			}
+			return err
+		})
+		defer late.Close()
+		require.Equal(t, c.Local.String(), late.RemoteAddr().String())
+		p.sendEachWay(agent.NewFlow(late), buffered)
+		require.Equal(t, tr, sdp.TransportOf(open.Conn))
+
+		p.dial(e)
+		p.sendEachWay(agent.NewFlow(accept(t, ln, e)), buffered)
+	}, sdp.RDMA)
 }

@@ -195,8 +195,14 @@ func TestIdleProcessNeverWakes(t *testing.T) {
 			if testkit.Long() {
 				interval = 20 * time.Second
 			}
+			if tr == sdp.RDMA {
+				// The kernel's probes of the companions must not reach us either.
+				often := net.KeepAliveConfig{Enable: true, Idle: time.Second, Interval: time.Second}
+				agent.SetKeepAlive.Call(t, p, agent.KeepAlive{Config: often})
+				require.NoError(t, flows[0].Conn.(*sdp.Conn).SetKeepAliveConfig(often))
+			}
 			p.end().awaitSleep(t, interval)
 			require.NoError(t, errors.Join(flows[0].Exchange(burst), dialled.Receive(unread)))
 		})
-	}, sdp.SharedMemory)
+	}, sdp.SharedMemory, sdp.RDMA)
 }

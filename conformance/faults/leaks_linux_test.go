@@ -62,7 +62,7 @@ func TestChildrenInheritNothing(t *testing.T) {
 		bystander(t, tr)
 		p := spawn(t)
 		echoing := p.echo(local(tr))
-		f := p.connect(tr)
+		f := p.connect(local(tr))
 		ln, e := listen(t, local(tr))
 		require.NoError(t, f.Send(buffered))
 
@@ -99,7 +99,7 @@ func TestDroppedWithoutClose(t *testing.T) {
 		}
 		p, us := spawn(t), ourEnd(t)
 		spareThreads()
-		makeHostKnown(t, p.echo(local(tr)))
+		require.NoError(t, echoOnce(t, p.echo(local(tr))))
 		before := us.atRest(t)
 
 		e := local(tr)
@@ -133,7 +133,7 @@ func TestDroppedWithoutClose(t *testing.T) {
 
 // warmUp runs work in both processes, and returns a check that they are back at
 // what they held after it.
-func warmUp(t *testing.T, p *process, tr sdp.Transport, work func()) (backAgain func()) {
+func warmUp(t *testing.T, p *process, e agent.Endpoint, work func()) (backAgain func()) {
 	t.Helper()
 	spareThreads()
 	p.spareThreads()
@@ -141,12 +141,16 @@ func warmUp(t *testing.T, p *process, tr sdp.Transport, work func()) (backAgain 
 	ends := bothEnds(t, p)
 	was := [2]agent.Usage{ends[0].atRest(t), ends[1].atRest(t)}
 	var objects map[string]int
+	tr, ids := e.Transports[0], 1
+	if hasCompanion(e) {
+		ids++ // for the port to which connections move back
+	}
 	if tr == sdp.RDMA {
 		testkit.EventuallyNoError(t, func() (err error) {
 			if objects, err = rdmaObjects(); err != nil {
 				return err
 			}
-			return unless(objects["qp"] == 0 && objects["cm_id"] == 1, "rdma res show should have the listener alone, not %v", objects)
+			return unless(objects["qp"] == 0 && objects["cm_id"] == ids, "rdma res show should have the listener alone, not %v", objects)
 		})
 	}
 	return func() {
@@ -183,7 +187,7 @@ func TestChurn(t *testing.T) {
 				return c.Close()
 			}))
 		}
-		backAgain := warmUp(t, p, tr, func() { cycle(50) })
+		backAgain := warmUp(t, p, e, func() { cycle(50) })
 		cycle(count(tr, 10_000, 1000))
 		backAgain()
 	})

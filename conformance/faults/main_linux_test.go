@@ -203,11 +203,15 @@ func awaitParked(t *testing.T, function string, n int) {
 	})
 }
 
-// local returns an endpoint with any free port, on an address that tr can use.
+// local returns an endpoint with any free port, on an address that tr can use. RDMA
+// comes with TCP unless other fallbacks are named, and its connections must still get RDMA.
 func local(tr sdp.Transport, fallbacks ...sdp.Transport) agent.Endpoint {
 	host := "127.0.0.1"
 	if onDevice(tr) {
 		host = rdmaAddr
+	}
+	if tr == sdp.RDMA && len(fallbacks) == 0 {
+		fallbacks = []sdp.Transport{sdp.TCP}
 	}
 	return agent.Endpoint{
 		Network: "tcp", Address: net.JoinHostPort(host, "0"),
@@ -218,6 +222,7 @@ func local(tr sdp.Transport, fallbacks ...sdp.Transport) agent.Endpoint {
 // listen returns a listener, and the endpoint that reaches it.
 func listen(t *testing.T, e agent.Endpoint) (*sdp.Listener, agent.Endpoint) {
 	t.Helper()
+	makeKnown(t, e)
 	ln, err := e.Listen()
 	require.NoError(t, err)
 	t.Cleanup(func() { ln.Close() })

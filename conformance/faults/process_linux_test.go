@@ -13,7 +13,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/internal/testkit/agent"
-	"github.com/sdpnet/sdpnet/sdp"
 )
 
 // sharedFD is a file that an agent shares with the test. What the agent records
@@ -26,6 +25,9 @@ type process struct {
 	*agent.Process
 	t      *testing.T
 	shared *os.File
+
+	watched  bool
+	troubled bool // The test expects moves or failed proofs.
 }
 
 func spawn(t *testing.T, options ...agent.Option) *process {
@@ -40,7 +42,7 @@ func spawn(t *testing.T, options ...agent.Option) *process {
 			t.Log(kernelState())
 		}
 	})
-	return &process{p, t, shared}
+	return &process{Process: p, t: t, shared: shared}
 }
 
 // kernelState returns the end of the kernel's log, with the stacks of its blocked
@@ -56,18 +58,26 @@ func kernelState() string {
 	return log[max(strings.Index(log, "Run /init"), 0):]
 }
 
-func (p *process) accept()               { agent.Accept.Call(p.t, p, agent.Latest) }
-func (p *process) dial(e agent.Endpoint) { agent.Dial.Call(p.t, p, e) }
-func (p *process) send(n int64)          { agent.Send.Call(p.t, p, agent.Transfer{Bytes: n}) }
-func (p *process) receive(n int64)       { agent.Receive.Call(p.t, p, agent.Transfer{Bytes: n}) }
-func (p *process) exchange(n int64)      { agent.Exchange.Call(p.t, p, agent.Transfer{Bytes: n}) }
-func (p *process) fill() int64           { return agent.Fill.Call(p.t, p, agent.Latest) }
-func (p *process) drain() int64          { return agent.Drain.Call(p.t, p, agent.Latest) }
-func (p *process) usage() agent.Usage    { return agent.Measure.Call(p.t, p, agent.None{}) }
+func (p *process) accept()            { agent.Accept.Call(p.t, p, agent.Latest) }
+func (p *process) send(n int64)       { agent.Send.Call(p.t, p, agent.Transfer{Bytes: n}) }
+func (p *process) receive(n int64)    { agent.Receive.Call(p.t, p, agent.Transfer{Bytes: n}) }
+func (p *process) exchange(n int64)   { agent.Exchange.Call(p.t, p, agent.Transfer{Bytes: n}) }
+func (p *process) fill() int64        { return agent.Fill.Call(p.t, p, agent.Latest) }
+func (p *process) drain() int64       { return agent.Drain.Call(p.t, p, agent.Latest) }
+func (p *process) usage() agent.Usage { return agent.Measure.Call(p.t, p, agent.None{}) }
+
+func (p *process) dial(e agent.Endpoint) {
+	p.t.Helper()
+	p.makeKnown(e)
+	p.watch(e)
+	agent.Dial.Call(p.t, p, e)
+}
 
 // listen returns the endpoint that reaches the agent's new listener.
 func (p *process) listen(e agent.Endpoint) agent.Endpoint {
 	p.t.Helper()
+	makeKnown(p.t, e)
+	p.watch(e)
 	e.Address = agent.Listen.Call(p.t, p, e).Address
 	return e
 }
@@ -83,9 +93,9 @@ func (p *process) serve(e agent.Endpoint, server agent.Command[agent.ID, agent.N
 func (p *process) echo(e agent.Endpoint) agent.Endpoint { return p.serve(e, agent.Echo) }
 
 // connect returns a connection that the agent has accepted.
-func (p *process) connect(tr sdp.Transport) *agent.Flow {
+func (p *process) connect(e agent.Endpoint) *agent.Flow {
 	p.t.Helper()
-	return p.connectAs("listener", local(tr))
+	return p.connectAs("listener", e)
 }
 
 // connectAs returns a connection of which the agent is the "listener" or the "dialler".

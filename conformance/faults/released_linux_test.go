@@ -88,7 +88,7 @@ func TestReleasedPeer(t *testing.T) {
 
 func (r release) talk(p *process, role string, tr sdp.Transport) {
 	t := p.t
-	f := p.connectAs(role, local(tr))
+	f := p.connectAs(role, alone(tr))
 	busy := func() {
 		for _, n := range []int64{1, 100, 5000, 8 << 10, buffered, burst, 5 << 20, 1} {
 			p.sendEachWay(f, n)
@@ -129,6 +129,6 @@ func (r release) talk(p *process, role string, tr sdp.Transport) {
 func TestReleasedPeerClosesWithUs(t *testing.T) {
 	t.Parallel()
 	for _, r := range releases {
-		onFast(t, func(t *testing.T, tr sdp.Transport) { spawn(t, r.peer).closeTogether(tr, 20) })
+		onFast(t, func(t *testing.T, tr sdp.Transport) { spawn(t, r.peer).closeTogether(alone(tr), 20) })
 	}
 }

@@ -35,13 +35,17 @@ var echoThenStopKeepAlive = agent.DefineServer("EchoThenStopKeepAlive", func(c n
 })
 
 func TestIdleConnectionsCostNothing(t *testing.T) {
-	onFast(t, func(t *testing.T, tr sdp.Transport) {
+	inEachMode(t, func(t *testing.T, e agent.Endpoint) {
 		if !isolate(t) {
 			return
 		}
-		const connections = 1000
+		// Only RDMA without a companion sends keepalive probes itself.
+		connections, probing := 1000, e.Transports[0] == sdp.RDMA && !hasCompanion(e)
+		if e.Transports[0] == sdp.RDMA {
+			connections = testkit.Size(connections, 300)
+		}
 		p := spawn(t)
-		e, ends := p.serve(local(tr), echoThenStopKeepAlive), bothEnds(t, p)
+		e, ends := p.serve(e, echoThenStopKeepAlive), bothEnds(t, p)
 		spareThreads()
 		p.spareThreads()
 		threads := [2]int{ends[0].usage().Threads, ends[1].usage().Threads}
@@ -55,13 +59,13 @@ func TestIdleConnectionsCostNothing(t *testing.T) {
 			require.Equal(t, connections, u.Open)
 			require.LessOrEqual(t, u.Threads, threads[i], "threads of the %s", end.name)
 			// On an emulated device the keepalive probes alone exceed the limit. Their cost is logged below.
-			if tr != sdp.RDMA || !inGuest {
+			if !probing || !inGuest {
 				end.awaitIdle(t)
 			}
 		}
 
 		interval := time.Second
-		if tr == sdp.RDMA {
+		if probing {
 			interval = 15 * time.Second // one keepalive probe for each connection
 		}
 		before := [2]time.Duration{ends[0].cpu(t), ends[1].cpu(t)}
@@ -85,7 +89,7 @@ func TestIdleConnectionsCostNothing(t *testing.T) {
 			require.NoError(t, f.Send(1))
 		}
 		require.NoError(t, reads())
-	})
+	}, sdp.SharedMemory)
 }
 
 func TestThousandsOfConnections(t *testing.T) {
@@ -207,4 +211,18 @@ func TestNoWakeUpIsLost(t *testing.T) {
 		// arrive just as it changes from one to the other.
 		require.NoError(t, roundTrips(conns[0], rand.New(rand.NewPCG(seed, 0)), exactTrips, true))
 	})
+}
+
+// A burst is no reason to settle for TCP.
+func TestBurstOfDials(t *testing.T) {
+	on(t, func(t *testing.T, tr sdp.Transport) {
+		if !isolate(t) {
+			return
+		}
+		dials, p := testkit.Size(200, 100), spawn(t)
+		e := p.echo(local(tr))
+		require.NoError(t, inParallel(dials, dials, func(int) error { return echoOnce(t, e) }))
+		requireAccepted(t, p, tr, int64(dials))
+		requireAccepted(t, p, sdp.TCP, 0)
+	}, sdp.RDMA)
 }
