@@ -40,6 +40,7 @@ func eachSockets(t *testing.T, test func(t *testing.T, s sockets)) {
 	}
 	t.Run("tcp", func(t *testing.T) { onFixture(t, localFixture(TCP)) })
 	eachFastTransport(t, onFixture)
+	t.Run("device with companion", func(t *testing.T) { onFixture(t, deviceFixture(t, RDMA, "SDP_TEST_ADDR").withCompanion(t)) })
 }
 
 // open and pair leave closing to the caller, who may be in another bubble by then.

@@ -80,13 +80,18 @@ func TestConformanceFakeWithCompanion(t *testing.T) {
 	fx.conform(t, nil)
 }
 
-func TestConformanceDevice(t *testing.T) { conformOnDevice(t, RDMA) }
+func TestConformanceDevice(t *testing.T) {
+	conformOnDevice(t, deviceFixture(t, RDMA, "SDP_TEST_ADDR").withCompanion(t))
+}
+
+func TestConformanceDeviceWithoutCompanion(t *testing.T) {
+	conformOnDevice(t, deviceFixture(t, RDMA, "SDP_TEST_ADDR"))
+}
 
 // conformOnDevice runs the suite, and checks that it leaves nothing in the kernel.
-func conformOnDevice(t *testing.T, want Transport) {
-	fx := deviceFixture(t, want, "SDP_TEST_ADDR")
+func conformOnDevice(t *testing.T, fx *fixture) {
 	ln := fx.listen(t)
-	c, s := fx.connect(t, ln, want)
+	c, s := fx.connect(t, ln, fx.want)
 	require.ElementsMatch(t, resourceKinds, slices.Collect(maps.Keys(kernelResources(t))), "rdma res show misses what is open")
 	require.NoError(t, errors.Join(c.Close(), s.Close(), ln.Close()))
 

@@ -130,6 +130,24 @@ func deviceFixture(t testing.TB, want Transport, variable string) *fixture {
 	return fx
 }
 
+// withCompanion allows TCP on a real device, as programs do by default. The test fails if a
+// connection moves, or a proof fails other than as that of a cancelled dial does.
+func (fx *fixture) withCompanion(t *testing.T) *fixture {
+	require.NoError(t, testkit.MakeKnown(fx.host, func(address string) error {
+		_, err := fx.allowing(RDMA).dialer().Dial("tcp", address)
+		return err
+	}))
+	troubles := func() Stats {
+		s := ReadStats()
+		delete(s.FailedProofs, "declined")
+		delete(s.FailedProofs, "no-answer") // If a dial that goes on meets this, it gets the wrong transport.
+		return Stats{Moves: s.Moves, FailedProofs: s.FailedProofs}
+	}
+	before := troubles()
+	t.Cleanup(func() { assert.Equal(t, before, troubles()) })
+	return fx.allowing(RDMA, TCP)
+}
+
 func (fx *fixture) listenConfig() *ListenConfig {
 	return &ListenConfig{Transports: fx.allowed, Stall: fx.stall, stack: fx.server.stack}
 }
@@ -181,6 +199,7 @@ func eachFixture(t *testing.T, test func(t *testing.T, fx *fixture)) {
 	t.Run("fake", func(t *testing.T) { test(t, fakeSetup{device: ordinary}.fixture(t, RDMA)) })
 	t.Run("fake with companion", func(t *testing.T) { test(t, fakeSetup{device: ordinary}.fixture(t, RDMA).allowing(RDMA, TCP)) })
 	t.Run("device", func(t *testing.T) { test(t, deviceFixture(t, RDMA, "SDP_TEST_ADDR")) })
+	t.Run("device with companion", func(t *testing.T) { test(t, deviceFixture(t, RDMA, "SDP_TEST_ADDR").withCompanion(t)) })
 }
 
 // eachRDMATransport runs a test on both RDMA protocols, on the fake device and any real device.

@@ -68,7 +68,7 @@ func TestAnIdleRDMAServerDoesNotWake(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			fx := deviceFixture(t, RDMA, "SDP_TEST_ADDR")
 			if os.Getenv(variable) != "" {
-				fx.useOnce(t, host)
+				fx.withCompanion(t).useOnce(t, host)
 				fmt.Println("idle")
 				time.Sleep(time.Hour)
 			}

@@ -25,7 +25,7 @@ func TestConformanceFakeRsocket(t *testing.T) {
 }
 
 func TestConformanceDeviceRsocket(t *testing.T) {
-	conformOnDevice(t, Rsocket)
+	conformOnDevice(t, deviceFixture(t, Rsocket, "SDP_TEST_ADDR"))
 }
 
 // allowing returns the same two nodes with other transports allowed.

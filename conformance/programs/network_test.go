@@ -28,6 +28,7 @@ type network struct {
 	t         *testing.T
 	ctx       context.Context // ends when the test times out, or after the clean-ups
 	transport sdp.Transport
+	allowed   []sdp.Transport // for dials
 	host      string
 
 	dialled, accepted atomic.Int32
@@ -47,12 +48,30 @@ func onEveryTransport(t *testing.T, f func(*testing.T, *network)) {
 			}
 			ctx, cancel := context.WithTimeout(context.Background(), 2*testkit.Timeout) // A test is many waits.
 			t.Cleanup(cancel)
-			n := &network{t: t, ctx: ctx, transport: transport, host: host}
+			n := &network{t: t, ctx: ctx, transport: transport, allowed: []sdp.Transport{transport}, host: host}
+			if transport == sdp.RDMA {
+				n.allowCompanion()
+			}
 			f(t, n)
 			assert.Positive(t, n.dialled.Load(), "the client did not dial through package sdp")
 			assert.Positive(t, n.accepted.Load(), "the server did not accept through package sdp")
 		})
 	}
+}
+
+// allowCompanion allows TCP beside RDMA, as programs do by default. No connection may move
+// to it, and no proof may fail.
+func (n *network) allowCompanion() {
+	require.NoError(n.t, testkit.MakeKnown(n.host, func(address string) error {
+		_, err := n.dial(n.ctx, "tcp", address)
+		return err
+	}))
+	n.allowed = append(n.allowed, sdp.TCP)
+	before := sdp.ReadStats()
+	n.t.Cleanup(func() {
+		assert.Equal(n.t, before.Moves, sdp.ReadStats().Moves, "moves")
+		assert.Equal(n.t, before.FailedProofs, sdp.ReadStats().FailedProofs, "failed proofs")
+	})
 }
 
 // watch asserts c's transport, and closes it when n.ctx ends, so that a
@@ -63,7 +82,7 @@ func (n *network) watch(c net.Conn) {
 }
 
 func (n *network) dial(ctx context.Context, network, address string) (net.Conn, error) {
-	d := sdp.Dialer{Transports: []sdp.Transport{n.transport}}
+	d := sdp.Dialer{Transports: n.allowed}
 	c, err := d.DialContext(ctx, network, address)
 	if err == nil {
 		n.dialled.Add(1)
