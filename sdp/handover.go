@@ -19,6 +19,8 @@ const drainPatience = 2 * time.Second
 // FileListener is [net.FileListener] on every transport. It is for a socket that has come from
 // systemd or from a predecessor. For a TCP socket the listener is a [*Listener], with the
 // settings of the environment. Closing either of it and f does not affect the other.
+//
+// Since another process may go on with the socket, Close is as after [Listener.File].
 func FileListener(f *os.File) (net.Listener, error) {
 	var lc ListenConfig
 	return lc.fileListener(f)

@@ -177,7 +177,7 @@ func (l *listener) start(tcp *net.TCPListener, host string, wholePort bool) (_ n
 	realtime.Do(func() {
 		l.tcp = companion.NewListener(tcp, l.companionConfig())
 		if l.inherited {
-			l.tcp.MayShare()
+			l.handOver()
 		}
 		if close(l.started); err == nil && !l.opened {
 			l.describe(addr, raw)
