@@ -96,7 +96,11 @@ func (a *attempt) choose(ctx context.Context) error {
 }
 
 func (a *attempt) dialConfig() transport.DialConfig {
-	return transport.DialConfig{Config: a.Config, Local: a.local, Remote: a.remote, Hooked: a.hooked()}
+	config := transport.DialConfig{Config: a.Config, Local: a.local, Remote: a.remote, Hooked: a.hooked()}
+	if !config.Hooked && a.local.Port() == 0 {
+		config.PickPort = companion.PickPort
+	}
+	return config
 }
 
 func (a *attempt) tryDrivers(ctx context.Context, config transport.DialConfig, wantProof bool) error {

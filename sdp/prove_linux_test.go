@@ -61,7 +61,7 @@ func (fx *fixture) honestProver(t *testing.T) transport.VerifyFunc {
 func liar(kinds ...byte) transport.VerifyFunc {
 	return func(ctx context.Context, c transport.Channel, _ transport.Path) (transport.Stream, error) {
 		for i, kind := range kinds {
-			if i < 2 { // The proof itself goes to another program.
+			if i == 1 { // The port came with the handshake, and the proof itself goes to another program.
 				_ = c.Receive(ctx, make([]byte, 20))
 			}
 			_ = c.Send(ctx, append([]byte{kind}, make([]byte, 19)...))

@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sdpnet/sdpnet/sdp/internal/limits"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
@@ -117,11 +118,17 @@ func (p *Proof) Announce(ctx context.Context, raw syscall.RawConn, port uint16, 
 		port = boundPort(raw)
 	}
 	picked := port == 0
-	if picked {
-		port = nextPort(raw, p.ports > 0)
+	if early := announcedPort(p.channel); early != 0 && p.ports == 0 {
+		port = early
+		p.state, _ = p.state.step(portChosen, false)
+	} else {
+		if picked {
+			low, high := portRange(raw)
+			port = nextPort(low, high, p.ports > 0)
+		}
+		p.step(portChosen, port)
 	}
 	p.ports++
-	p.step(portChosen, port)
 	answer := p.await(ctx)
 	p.number, p.passing = answer.value, p.passing || answer.flag
 	p.step(answer.kind, 0)
@@ -218,14 +225,26 @@ func awaitFirstByte(ctx context.Context, tcp *net.TCPConn, timeout time.Duration
 
 var lastPort atomic.Uint32
 
-// nextPort returns a port of the socket's ephemeral range. Taking them in turn keeps a process's
+// PickPort is a transport.DialConfig's, for a dial whose program has no say in its socket.
+func PickPort() uint16 {
+	low, high := limits.RecentEphemeralPorts()
+	return nextPort(low, high, false)
+}
+
+func announcedPort(channel transport.Channel) uint16 {
+	if early, ok := channel.(transport.EarlyChannel); ok {
+		return early.AnnouncedPort()
+	}
+	return 0
+}
+
+// nextPort returns a port of the range. Taking them in turn keeps a process's
 // dials from clashing with each other. After a clash it moves on at random, since another
 // process has then probably taken the next ones too.
-func nextPort(raw syscall.RawConn, clashed bool) uint16 {
+func nextPort(low, high uint16, clashed bool) uint16 {
 	if clashed || lastPort.Load() == 0 {
 		r := newRandom()
 		lastPort.Store(1 + uint32(r[0])<<8 + uint32(r[1]))
 	}
-	low, high := portRange(raw)
 	return low + uint16(lastPort.Add(1)%(uint32(high-low)+1))
 }

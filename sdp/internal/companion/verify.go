@@ -89,7 +89,10 @@ func (v *verifier) await(ctx context.Context, state listenerState) event {
 	case answered:
 		return v.awaitConfirmation(ctx)
 	}
-	m := receive(ctx, v.channel, MaxPatience)
+	m := message{kind: msgExpect, port: announcedPort(v.channel)}
+	if m.port == 0 || v.ports > 0 {
+		m = receive(ctx, v.channel, MaxPatience)
+	}
 	if v.abandoned = m.kind == msgDecline && m.flag; m.kind != msgExpect {
 		return m.kind
 	}

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"sync"
+	"syscall"
 
 	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
@@ -21,6 +23,7 @@ import (
 var (
 	errRsocketUnproven = transport.NewError(transport.Refused, "SDP_VERIFY=require rules out rsocket, which can't carry the proof")
 	errOnlyRsocket     = &transport.Error{Reason: transport.Refused, Err: &cm.RejectError{Reason: cm.NotOffered}}
+	errUnaskedAnswer   = fmt.Errorf("%w: the listener answers a proof that was not begun", syscall.EPROTO)
 	errProofOnly       = errors.New("the connection was for the proof alone")
 )
 
@@ -28,6 +31,7 @@ var (
 type claim struct {
 	*path
 	features uint32 // of the reply
+	answer   string // likewise
 }
 
 // Claim implements transport.Claimer.
@@ -44,7 +48,11 @@ func (d *Driver) Claim(ctx context.Context, config transport.DialConfig) (transp
 	}
 	o := &origin{driver: d, config: config}
 	newClaim := func() cm.Conn {
-		c := &claim{path: newPath(&sdpConn{terms: terms{features: features}}, o)}
+		var port uint16
+		if features&sdpwire.FeatureMove != 0 && config.PickPort != nil {
+			port = config.PickPort()
+		}
+		c := &claim{path: newPath(&sdpConn{terms: terms{features: features, number: uint32(port)}}, o)}
 		c.c.terms.check = func(reply sdpwire.Hello) error { return c.checkReply(reply, rsocket) }
 		return c
 	}
@@ -63,6 +71,9 @@ func (d *Driver) Claim(ctx context.Context, config transport.DialConfig) (transp
 func (c *claim) checkReply(reply sdpwire.Hello, rsocket bool) error {
 	o := c.origin
 	c.features = reply.Features & (c.c.terms.features | sdpwire.FeatureProofOnly)
+	if c.answer = reply.Answer; c.answer != "" && (c.c.terms.number == 0 || c.features&sdpwire.FeatureProof == 0) {
+		return errUnaskedAnswer
+	}
 	if c.features&sdpwire.FeatureProof == 0 {
 		c.features, c.c.kept.on = 0, false
 		// Software iWARP has the TCP port itself, and is dialled only if the user has named the device.
@@ -87,7 +98,11 @@ func (c *claim) Channel() transport.Channel {
 	if c.features&sdpwire.FeatureProof == 0 {
 		return nil
 	}
-	return channel{c.stream}
+	ch := &channel{stream: c.stream, answer: []byte(c.answer)}
+	if c.answer != "" {
+		ch.port = uint16(c.c.terms.number)
+	}
+	return ch
 }
 
 func (c *claim) Connect(ctx context.Context) (transport.Stream, error) {
@@ -110,69 +125,60 @@ func (c *claim) Cancel() { go c.Close() }
 type unproven struct {
 	*path
 	ln *listener
+
+	run    func() // does the proof or waits for it, and sets this result
+	proved transport.Stream
+	err    error
 }
 
-func (ln *listener) newUnproven(hello *sdpwire.Hello, proofOnly bool) unproven {
+func (ln *listener) newUnproven(hello *sdpwire.Hello, proofOnly bool) *unproven {
 	features := hello.Features & (sdpwire.FeatureMTU | sdpwire.FeatureProof)
 	if proofOnly {
 		features |= sdpwire.FeatureProofOnly
 	} else if ln.config.CanFallBack() {
 		features |= hello.Features & sdpwire.FeatureMove
 	}
-	return unproven{newPath(&sdpConn{hello: hello, terms: terms{features: features}}, &origin{listener: ln.paths}), ln}
+	c := &sdpConn{hello: hello, terms: terms{features: features}}
+	return &unproven{path: newPath(c, &origin{listener: ln.paths}), ln: ln}
 }
 
-// Open implements cm.Conn.
-func (u unproven) Open(ctx context.Context, ep *endpoint.Endpoint) (verbs.ConnParams, error) {
+// Open implements cm.Conn. If the request has announced a port, it starts the proof, which ends by
+// itself if the handshake fails.
+func (u *unproven) Open(ctx context.Context, ep *endpoint.Endpoint) (verbs.ConnParams, error) {
+	ch := &channel{stream: u.stream}
+	var movable transport.Path
 	if u.c.terms.features&sdpwire.FeatureMove != 0 {
 		port, err := u.ln.paths.open()
 		if err != nil {
 			u.ln.fault(netip.AddrPort{}, fmt.Errorf("a connection that moves to TCP won't be able to move back: %w", err))
 		}
-		u.c.terms.number = uint32(port)
+		u.c.terms.number, movable, ch.port = uint32(port), u.path, uint16(u.c.hello.Number)
 	}
-	return u.path.Open(ctx, ep)
+	params, err := u.path.Open(ctx, ep)
+	u.run = sync.OnceFunc(func() { u.proved, u.err = u.ln.config.Prove(ctx, ch, movable) })
+	if err != nil || ch.port == 0 {
+		return params, err
+	}
+	reply := make(chan []byte, 2)
+	ch.reply = reply
+	go func() {
+		u.run()
+		reply <- nil // in case it has said nothing
+	}()
+	answer := <-reply
+	if answer == nil {
+		return params, cm.ErrDeclined
+	}
+	params.PrivateData = sdpwire.WithAnswer(params.PrivateData, answer)
+	return params, nil
 }
 
-func (u unproven) Prove(ctx context.Context) (transport.Stream, error) {
-	var movable transport.Path
-	if u.c.terms.features&sdpwire.FeatureMove != 0 {
-		movable = u.path
-	}
-	switch s, err := u.ln.config.Prove(ctx, channel{u.stream}, movable); {
-	case err != nil || s != nil:
-		return s, err
+func (u *unproven) Prove() (transport.Stream, error) {
+	switch u.run(); {
+	case u.err != nil || u.proved != nil:
+		return u.proved, u.err
 	case u.c.terms.features&sdpwire.FeatureProofOnly != 0:
 		return nil, errProofOnly
 	}
 	return u.stream, nil
-}
-
-// A channel is a stream whose calls wait. It implements transport.Channel.
-type channel struct{ *stream }
-
-func (channel) Vouched() bool { return false }
-
-func (c channel) Send(ctx context.Context, p []byte) error {
-	return c.transfer(ctx, transport.Out, p, c.Write)
-}
-
-func (c channel) Receive(ctx context.Context, p []byte) error {
-	return c.transfer(ctx, transport.In, p, c.Read)
-}
-
-func (c channel) transfer(ctx context.Context, side transport.Side, p []byte, try func([]byte) (int, error)) error {
-	defer context.AfterFunc(ctx, func() { c.Wake(side) })()
-	for {
-		n, err := try(p)
-		switch p = p[n:]; {
-		case len(p) == 0:
-			return nil
-		case err != nil:
-			return err
-		case ctx.Err() != nil:
-			return ctx.Err()
-		}
-		c.Wait(side)
-	}
 }

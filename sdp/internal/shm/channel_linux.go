@@ -22,6 +22,7 @@ type channel struct {
 	file          *os.File // owns fd
 	raw           syscall.RawConn
 	local, remote netip.AddrPort
+	required      bool // the listener requires the proof; a dialler learns that from the greeting
 }
 
 // newChannel takes over the socket, even if it fails.
@@ -98,5 +99,7 @@ func (ch *channel) receive(ctx context.Context, p []byte) (got int, err error) {
 
 func (ch *channel) Addrs() (local, remote netip.AddrPort) { return ch.local, ch.remote }
 
-// Vouched is true because the dialler has checked the listener's user with SO_PEERCRED.
-func (*channel) Vouched() bool { return true }
+// Vouched is true because the dialler has checked the listener's user with SO_PEERCRED. But nobody
+// vouches for a dialler, which could name another's TCP connection. So a listener that requires
+// the proof has it show the secret.
+func (ch *channel) Vouched() bool { return !ch.required }

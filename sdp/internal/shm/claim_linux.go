@@ -146,9 +146,11 @@ func (d *dial) connectProof(fd int) (unix.Ucred, error) {
 func (c *provingClaim) Channel() transport.Channel { return c }
 
 func (c *provingClaim) Receive(ctx context.Context, p []byte) error {
-	if _, err := c.greeting(ctx); err != nil {
+	g, err := c.greeting(ctx)
+	if err != nil {
 		return err
 	}
+	c.required = g.flags&proofRequired != 0
 	return c.channel.Receive(ctx, p)
 }
 
@@ -205,7 +207,7 @@ func (c *provingClaim) takeSocket(ctx context.Context) (err error) {
 	var admitted [1]byte
 	if err = c.channel.Receive(wait, admitted[:]); err == nil {
 		d.hello.version = version2
-		err = reservePair(c.fd, &d.hello)
+		err = bindPair(c.fd, &d.hello) // The proof's own TCP socket has shown that a chosen port is free.
 	} else if ctx.Err() == nil {
 		err = errNotAdmitted
 	}

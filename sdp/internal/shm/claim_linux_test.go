@@ -41,7 +41,7 @@ func listenProving(t *testing.T, config transport.ListenConfig) *proving {
 		if err == nil {
 			err = ch.Send(ctx, b)
 		}
-		if b[0] != 'y' || path != nil || !ch.Vouched() {
+		if b[0] != 'y' || path != nil || ch.Vouched() == (config.Verify == settings.VerifyRequire) {
 			err = errors.Join(err, errors.New("not proved"))
 		}
 		return nil, err

@@ -34,13 +34,17 @@ var sourcePorts = sync.OnceValue(func() *limits.PortPicker {
 // reservePair binds fd to the name of h's addresses, choosing a source port if
 // there is none.
 func reservePair(fd int, h *hello) error {
-	var name [maxName]byte
-	chosen := h.src.Port() != 0
-	if chosen {
+	if h.src.Port() != 0 {
 		if err := checkPortFree(h.src, h.zone); err != nil {
 			return err
 		}
 	}
+	return bindPair(fd, h)
+}
+
+func bindPair(fd int, h *hello) error {
+	var name [maxName]byte
+	chosen := h.src.Port() != 0
 	for attempt := 1; ; attempt++ {
 		if !chosen {
 			h.src = netip.AddrPortFrom(h.src.Addr(), sourcePorts().Pick())

@@ -186,6 +186,7 @@ func (p *prover) greet(ctx context.Context, ch *channel) (hello, error) {
 		return hello{}, err
 	}
 	ch.local, ch.remote = withZone(ch.fd, h.dst, h.zone), withZone(ch.fd, netip.AddrPortFrom(h.src.Addr(), 0), h.zone)
+	ch.required = p.required()
 	answer := p.greeting.encode()
 	return h, ch.Send(ctx, answer[:])
 }

@@ -55,6 +55,14 @@ type Channel interface {
 	Vouched() bool
 }
 
+// An EarlyChannel is a [Channel] whose driver may have carried the start of the proof in its own
+// handshake, which saves a round trip.
+type EarlyChannel interface {
+	// AnnouncedPort returns the port that DialConfig.PickPort gave, or 0 if the handshake did not
+	// carry it. If it did, that stands for the dialler's first message, and the listener's first goes in the reply.
+	AnnouncedPort() uint16
+}
+
 // A VerifyFunc is a listener's side of the proof. A driver calls it on a goroutine of its
 // own for each dialler, whether or not the program is in Accept, and closes the channel if
 // it fails. The context should end when the listener closes.

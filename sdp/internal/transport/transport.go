@@ -96,6 +96,8 @@ type DialConfig struct {
 	// Hooked says that the program has a Control hook. It may change where TCP leads, so an
 	// earlier dial's proof says nothing about this one.
 	Hooked bool
+	// PickPort, if it is set, chooses the source port of the proof's TCP connection. See [EarlyChannel].
+	PickPort func() uint16
 	// Again says that a claim has just been dropped, and may still hold Local's port.
 	Again bool
 	// OursOnly makes the dial fail unless the listener is one of ours.

@@ -135,7 +135,7 @@ func (ln *listener) enqueue(a arrival) {
 }
 
 func (ln *listener) prove(conn Conn, unproven Unproven) {
-	s, err := unproven.Prove(ln.ctx)
+	s, err := unproven.Prove()
 	ln.mu.Lock()
 	queued := err == nil && ln.ctx.Err() == nil && ln.Limit.Acquire()
 	if queued {

@@ -38,8 +38,9 @@ type Conn interface {
 // a place in the backlog meanwhile. It has none under the limit on connections, since its
 // dialler may end up needing that for TCP.
 type Unproven interface {
-	// Prove returns the stream for Accept. If it fails, the caller closes the Conn.
-	Prove(ctx context.Context) (transport.Stream, error)
+	// Prove waits for that, or for the context of Open to end, and returns the stream for
+	// Accept. If it fails, the caller closes the Conn.
+	Prove() (transport.Stream, error)
 }
 
 // ErrDeclined is for an acceptor's Open to turn a request down, where that is no fault.

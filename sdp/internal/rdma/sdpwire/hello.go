@@ -13,6 +13,7 @@ const (
 	magic      = "SDPN"
 	helloLen   = HeaderLen + 12
 	movableLen = helloLen + 12 // all the private data that a request can have
+	answerLen  = 20
 	flagProbe  = 0x01
 )
 
@@ -41,9 +42,11 @@ type Hello struct {
 	Probe          bool   // the dialler wants no connection, only to learn that the host has RDMA
 	Features       uint32 // a reply keeps those that both ends know
 	Token          Token  // zero for a connection's first path
-	// Number is that of the path in a request. In the reply for the first path, it is the
-	// port on which the acceptor takes later ones.
+	// Number is that of a later path. For the first it is a port: in the request that of the
+	// proof's TCP connection, or 0, and in the reply the one on which the acceptor takes later paths.
 	Number uint32
+	// Answer is the acceptor's first message of the proof, in the reply to a request that named a port.
+	Answer string
 }
 
 // ErrNoCommonVersion means that the peer speaks this protocol, but only in versions
@@ -54,7 +57,7 @@ var ErrNoCommonVersion = errors.New("the peer speaks no version of the protocol 
 func (h Hello) Bytes() []byte {
 	b := make([]byte, helloLen, movableLen)
 	if h.Features&FeatureMove != 0 {
-		b = binary.BigEndian.AppendUint32(append(b, h.Token[:]...), h.Number)
+		b = append(binary.BigEndian.AppendUint32(append(b, h.Token[:]...), h.Number), h.Answer...)
 	}
 	h.Len = uint32(len(b))
 	h.Put(b)
@@ -66,6 +69,13 @@ func (h Hello) Bytes() []byte {
 	}
 	binary.BigEndian.PutUint32(tail[8:], h.Features)
 	return b
+}
+
+// WithAnswer adds Answer to an encoded reply that has FeatureMove and no answer yet.
+func WithAnswer(reply, answer []byte) []byte {
+	reply = append(reply, answer...)
+	binary.BigEndian.PutUint32(reply[4:], uint32(len(reply)))
+	return reply
 }
 
 // ParseHello reads a hello of the given kind from private data, which may be
@@ -90,6 +100,7 @@ func ParseHello(data []byte, kind Kind) (Hello, error) {
 	}
 	if n >= movableLen && h.Features&FeatureMove != 0 {
 		h.Token, h.Number = Token(data[helloLen:]), binary.BigEndian.Uint32(data[helloLen+len(h.Token):])
+		h.Answer = string(data[movableLen:min(int(n), movableLen+answerLen)])
 	}
 	switch {
 	case h.Kind != kind:

@@ -82,7 +82,8 @@ func (m *Machine) Start(peer Hello) {
 	m.limit, m.sizes = uint32(peer.Bufs), peer.Sizes&sizeMask(int(peer.Bufs))
 	m.window, m.peerKeep = peer.Window, peer.Keep
 	m.awaitingFirst = peer.Kind == KindHello
-	m.ackDue = !m.awaitingFirst
+	// With an answer to go on from, the dialler's next step in the proof serves as that message.
+	m.ackDue = !m.awaitingFirst && peer.Answer == ""
 }
 
 // Receive applies the header of the message that filled our oldest receive. After an
