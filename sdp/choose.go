@@ -10,7 +10,6 @@ import (
 
 	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/companion"
-	"github.com/sdpnet/sdpnet/sdp/internal/peers"
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/sdp/internal/spare"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
@@ -36,6 +35,10 @@ type attempt struct {
 	fast    *Conn
 	pending *pending
 	why     error
+
+	// These are for learn.go.
+	refusal, failedProof setback
+	waited               time.Duration // for answers that never came
 }
 
 // dialAddr connects to one address, which text spells. It tries the drivers in their
@@ -74,7 +77,7 @@ func (a *attempt) dialTCP(ctx context.Context, dialer *net.Dialer) (tcp net.Conn
 
 // result returns what the attempt has come to, given the outcome of its TCP dial.
 func (a *attempt) result(ctx context.Context, tcp net.Conn, err error) (net.Conn, error) {
-	switch {
+	switch a.learn(err); {
 	case err == nil:
 		a.recordFallback()
 		return tcp, nil
@@ -96,7 +99,7 @@ func (a *attempt) choose(ctx context.Context) error {
 }
 
 func (a *attempt) dialConfig() transport.DialConfig {
-	config := transport.DialConfig{Config: a.Config, Local: a.local, Remote: a.remote, Hooked: a.hooked()}
+	config := transport.DialConfig{Config: a.Config, Local: a.local, Remote: a.remote, Wait: a.wait, Hooked: a.hooked()}
 	if !config.Hooked && a.local.Port() == 0 {
 		config.PickPort = companion.PickPort
 	}
@@ -151,16 +154,19 @@ func (a *attempt) dialDrivers(ctx context.Context, config transport.DialConfig, 
 	return failure
 }
 
-func (a *attempt) dialDriver(ctx context.Context, driver transport.Driver, config transport.DialConfig, wantProof bool) error {
+func (a *attempt) dialDriver(ctx context.Context, driver transport.Driver, config transport.DialConfig, wantProof bool) (err error) {
 	claimer, canProve := driver.(transport.Claimer)
-	key := peers.Key{Transport: driver.Transports().First(), Host: a.remote.Addr(), Port: a.remote.Port()}
-	if wantProof = wantProof && canProve; wantProof && a.CanFallBack() {
-		if err := a.peers.Failure(key, 0); err != nil && a.Verify != settings.VerifyOff {
+	key, start := a.listenerKey(driver), time.Now()
+	if wantProof = wantProof && canProve; canProve && a.CanFallBack() {
+		switch err := a.peers.Failure(key, 0); {
+		case err == nil:
+		case transport.ReasonOf(err) == transport.NoListener, wantProof && a.Verify != settings.VerifyOff:
 			return err
-		} else if err != nil {
+		default:
 			wantProof = false
 		}
 	}
+	defer func() { a.noteFailure(key, start, err) }()
 	if !wantProof {
 		s, err := driver.Dial(ctx, config)
 		if !canProve || !errors.Is(err, transport.ErrProofRequired) || config.Again {
@@ -169,7 +175,6 @@ func (a *attempt) dialDriver(ctx context.Context, driver transport.Driver, confi
 		config.Again = true
 	}
 
-	start := time.Now()
 	claim, err := claimer.Claim(ctx, config)
 	switch unable := errors.Is(err, transport.ErrOldListener) || errors.Is(err, transport.ErrForeignListener); {
 	case unable && a.Verify == settings.VerifyOff:

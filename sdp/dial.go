@@ -1,6 +1,7 @@
 package sdp
 
 import (
+	"cmp"
 	"context"
 	"net"
 	"net/netip"
@@ -55,6 +56,11 @@ type Dialer struct {
 	// Stall is the longest pause before a connection leaves RDMA for TCP, from 100 ms to a
 	// minute. If zero, SDP_STALL decides.
 	Stall time.Duration
+	// DialWait is how long a dial waits for a host to answer over RDMA before it settles for
+	// TCP, even if that host was silent before. Half of any deadline is still kept for TCP. If it
+	// is negative, a dial waits only for a host that has answered an earlier dial or a background
+	// probe, and only briefly. If zero, SDP_DIAL_WAIT decides.
+	DialWait time.Duration
 
 	stack *stack // nil means the process's
 }
@@ -97,7 +103,7 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 		defer cancel()
 	}
 	plain.Timeout, plain.Deadline = 0, time.Time{}
-	call := &dialCall{scope: sc, plain: plain, network: network}
+	call := &dialCall{scope: sc, plain: plain, network: network, wait: cmp.Or(d.DialWait, sc.env.DialWait)}
 	if local != nil {
 		call.local = addrPort(local)
 	}
@@ -116,5 +122,6 @@ type dialCall struct {
 	scope
 	plain   net.Dialer
 	network string
+	wait    time.Duration
 	local   netip.AddrPort // its address may be zero although its port is not
 }

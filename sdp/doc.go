@@ -25,6 +25,7 @@
 //	SDP_DEVICE      the RDMA devices allowed, by name
 //	SDP_VERIFY      whether TCP must be shown to lead to the same listener: auto, require or off
 //	SDP_STALL       longest pause before a connection leaves RDMA for TCP, such as 500ms
+//	SDP_DIAL_WAIT   how long a dial waits for RDMA before it settles for TCP, such as 30s
 //	SDP_MAX_PINNED  budget for registered memory, such as 64MiB
 //	SDP_WORKERS     completion workers for each device
 //	SDP_SPIN        longest busy wait, such as 50us; 0 never spins

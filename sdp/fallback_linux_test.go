@@ -80,7 +80,7 @@ func TestASilentHostIsRememberedAndProbed(t *testing.T) {
 	fx.server.fake.Stop()
 	start := time.Now()
 	fx.connect(t, ln, TCP)
-	assert.GreaterOrEqual(t, time.Since(start), 500*time.Millisecond)
+	assert.GreaterOrEqual(t, time.Since(start), time.Second)
 	silence := func() error {
 		return fx.client.peers.Failure(peers.Key{Transport: settings.RDMA, Host: ln.l.config.Addr.Addr()}, ln.l.config.Addr.Port())
 	}
@@ -90,7 +90,10 @@ func TestASilentHostIsRememberedAndProbed(t *testing.T) {
 	fx.client.fake.FailOpen(syscall.EMFILE)
 	fx.connect(t, ln, TCP)
 	fx.client.fake.FailOpen(nil)
-	assert.Equal(t, map[string]uint64{"no-answer": 2}, fx.client.stats().Fallbacks)
+	stats := fx.client.stats()
+	assert.Equal(t, map[string]uint64{"no-answer": 2}, stats.Fallbacks)
+	assert.EqualValues(t, 1, stats.DialWaits)
+	assert.WithinRange(t, start.Add(stats.DialWaitTime), start.Add(time.Second), time.Now())
 
 	fx.server.fake.Continue()
 	testkit.Eventually(t, "a probe to get through", func() bool { return silence() == nil })
@@ -99,11 +102,12 @@ func TestASilentHostIsRememberedAndProbed(t *testing.T) {
 }
 
 func TestAHostThatHasAnsweredGetsLonger(t *testing.T) {
+	t.Parallel()
 	fx := fakeSetup{device: ordinary}.twoHosts(t)
 	ln := fx.listen(t)
 	fx.connect(t, ln, RDMA)
 	fx.server.fake.Stop()
-	defer time.AfterFunc(700*time.Millisecond, fx.server.fake.Continue).Stop()
+	defer time.AfterFunc(1200*time.Millisecond, fx.server.fake.Continue).Stop()
 	fx.connect(t, ln, RDMA)
 }
 

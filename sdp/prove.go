@@ -43,7 +43,12 @@ func (a *attempt) newPending(key peers.Key, start time.Time, claim transport.Cla
 		least = companion.MaxPatience
 	}
 	terms := companion.Terms{
-		Patience: func() time.Duration { return max(least, table.Timeout(key)) },
+		Patience: func() time.Duration {
+			if table.ProvedLately(key) {
+				return companion.MaxPatience // It is more likely to be busy than gone.
+			}
+			return least
+		},
 		Fallback: a.CanFallBack(),
 		UseTCP:   a.CanFallBack() && a.Verify != settings.VerifyOff,
 	}
@@ -174,6 +179,9 @@ func (a *attempt) finishProof(ctx context.Context, conn net.Conn, err error) ste
 		return useTCP
 	}
 	failure := p.proof.Err()
+	if failure.Failure == companion.NoAnswer && a.CanFallBack() {
+		a.waited += time.Since(p.start)
+	}
 	if a.why = failure; ctx.Err() == nil {
 		a.backOff(failure)
 	}
@@ -209,10 +217,10 @@ func (a *attempt) settleWithoutProof(ctx context.Context, conn net.Conn, err err
 	return useTCP
 }
 
-// backOff records a failed proof, and keeps later dials from repeating it for a while.
+// backOff records a failed proof, and has later dials kept from repeating it for a while, unless TCP fails too.
 func (a *attempt) backOff(failure *companion.ProofError) {
 	a.proofFailed(a.remote, failure)
 	if !failure.Passing {
-		a.peers.BackOff(a.pending.key, a.pending.start, failure)
+		a.failedProof = setback{a.pending.key, a.pending.start, failure}
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/companion"
@@ -36,6 +37,10 @@ type Stats struct {
 	// Fallbacks counts the dials that got TCP although a faster transport was
 	// allowed, by reason. docs/configuration.md lists the reasons.
 	Fallbacks map[string]uint64
+	// DialWaits counts the dials that waited in vain for an answer on a faster transport,
+	// and DialWaitTime is how long they waited in all.
+	DialWaits    uint64
+	DialWaitTime time.Duration
 	// FailedProofs counts, by reason, the times that a dialler or a listener could not show
 	// that TCP leads to the same program as a faster transport does.
 	FailedProofs map[string]uint64
@@ -80,6 +85,8 @@ type counters struct {
 	fallbacks        [transport.Reasons]atomic.Uint64
 	failedProofs     [companion.Failures]atomic.Uint64
 	moves            [transport.Moves]atomic.Uint64
+	dialWaits        atomic.Uint64
+	dialWaitTime     atomic.Int64
 
 	mu   sync.Mutex
 	live map[*conn]struct{}
@@ -108,6 +115,8 @@ func (s *stack) stats() Stats {
 	stats := Stats{
 		Transports:   map[Transport]TransportStats{},
 		Fallbacks:    byName[transport.Reason](k.fallbacks[:]),
+		DialWaits:    k.dialWaits.Load(),
+		DialWaitTime: time.Duration(k.dialWaitTime.Load()),
 		FailedProofs: byName[companion.Failure](k.failedProofs[:]),
 		Moves:        byName[transport.Move](k.moves[:]),
 	}

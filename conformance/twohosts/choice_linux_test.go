@@ -12,10 +12,10 @@ import (
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
-// A dial waits this long for an answer over RDMA from a new host, and from one that
-// has lately answered.
+// A dial waits at least this long for an answer over RDMA from a new host, and from one that
+// has answered.
 const (
-	unknownHostTimeout = 500 * time.Millisecond
+	unknownHostTimeout = 250 * time.Millisecond
 	knownHostTimeout   = 5 * time.Second
 )
 

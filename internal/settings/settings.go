@@ -25,6 +25,12 @@ const (
 	MaxStall     = time.Minute
 )
 
+// NoWait is the DialWait of SDP_DIAL_WAIT=0, and maxDialWait the longest that it takes.
+const (
+	NoWait      time.Duration = -1
+	maxDialWait               = 10 * time.Minute
+)
+
 // Verify says when a connection needs the proof through TCP. Its values are those of
 // the public sdp.Verify.
 type Verify uint8
@@ -42,8 +48,9 @@ type Settings struct {
 	Devices    []string
 	Verify     Verify
 	Stall      time.Duration
-	MaxPinned  int64 // 0 derives it
-	Workers    int   // 0 derives it
+	DialWait   time.Duration // 0 derives it
+	MaxPinned  int64         // 0 derives it
+	Workers    int           // 0 derives it
 	Spin       time.Duration
 	TOS        uint8
 	HasTOS     bool
@@ -66,6 +73,7 @@ var variables = [...]variable{
 	{"SDP_SPIN", `0 or a time of at most 1s, such as "50us"`, (*Settings).setSpin},
 	{"SDP_TOS", `a traffic class from 0 to 255, such as "106" or "0x6a"`, (*Settings).setTOS},
 	{"SDP_LOG", "debug, info, warn, error or off", (*Settings).setLog},
+	{"SDP_DIAL_WAIT", `0 or a time of at most 10m, such as "30s"`, (*Settings).setDialWait},
 }
 
 type reading struct {
@@ -154,6 +162,16 @@ func (s *Settings) setVerify(value string) bool {
 func (s *Settings) setStall(value string) (ok bool) {
 	s.Stall, ok = duration(value, MaxStall)
 	return ok && s.Stall >= MinStall
+}
+
+func (s *Settings) setDialWait(value string) (ok bool) {
+	if value == "adaptive" {
+		return true
+	}
+	if s.DialWait, ok = duration(value, maxDialWait); s.DialWait == 0 {
+		s.DialWait = NoWait
+	}
+	return ok || isOff(value)
 }
 
 // number splits a value into its leading decimal number and its unit.

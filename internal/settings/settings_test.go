@@ -34,6 +34,9 @@ func TestSloppyValues(t *testing.T) {
 		{"SDP_VERIFY", []string{"off", "Off", "0", "false"}, func(s *Settings) { s.Verify = VerifyOff }},
 		{"SDP_STALL", []string{"500ms", "0.5s", " 500 MS", ".5 sec"}, func(s *Settings) { s.Stall = 500 * time.Millisecond }},
 		{"SDP_STALL", []string{"60s", "1m", "1 min"}, func(s *Settings) { s.Stall = time.Minute }},
+		{"SDP_DIAL_WAIT", []string{"30s", "0.5m", " 30 Sec\r\n", `"30000ms"`}, func(s *Settings) { s.DialWait = 30 * time.Second }},
+		{"SDP_DIAL_WAIT", []string{"0", "0s", "0 ms", "Off"}, func(s *Settings) { s.DialWait = NoWait }},
+		{"SDP_DIAL_WAIT", []string{"", "auto", "adaptive"}, func(*Settings) {}},
 		{"SDP_WORKERS", []string{"8", " 08 ", "+8"}, func(s *Settings) { s.Workers = 8 }},
 		{"SDP_SPIN", []string{"50us", "50 US", "50µs", "50μs", "0.05ms", "50000ns", "50 usec"}, func(s *Settings) { s.Spin = 50 * time.Microsecond }},
 		{"SDP_SPIN", []string{"0", "0s", "OFF", "none"}, func(s *Settings) { s.Spin = 0 }},
@@ -60,6 +63,7 @@ func TestWrongValues(t *testing.T) {
 		"SDP_MAX_PINNED": {"lots", "-1M", "64", "0", "64X", "1,5G", "1e9", "M", "64iB", "99999999999T", "1.2.3M"},
 		"SDP_VERIFY":     {"on", "1", "true", "requier", "require,off"},
 		"SDP_STALL":      {"2", "0", "off", "99ms", "61s", "-1s", "1h", "2 seconds later"},
+		"SDP_DIAL_WAIT":  {"30", "-1s", "11m", "1,5s", "on", "forever"},
 		"SDP_WORKERS":    {"0", "-1", "two", "1.5", "2000"},
 		"SDP_SPIN":       {"50", "-1us", "fast", "2s", "5m"},
 		"SDP_TOS":        {"256", "-1", "ef", "0x"},
@@ -76,10 +80,11 @@ func TestWrongValues(t *testing.T) {
 func FuzzParse(f *testing.F) {
 	f.Add("rdma, tcp", "1.5GiB", "500ms")
 	f.Fuzz(func(t *testing.T, transports, pinned, spin string) {
-		if s, err := parse([len(variables)]string{0: transports, 3: spin, 4: pinned, 6: spin}); err == nil {
+		if s, err := parse([len(variables)]string{0: transports, 3: spin, 4: pinned, 6: spin, 9: spin}); err == nil {
 			require.NotZero(t, s.Transports)
 			require.True(t, s.Stall >= MinStall && s.Stall <= MaxStall)
 			require.True(t, s.MaxPinned == 0 || s.MaxPinned >= 16<<10)
+			require.True(t, s.DialWait >= NoWait && s.DialWait <= maxDialWait)
 			require.True(t, s.Spin >= Adaptive && s.Spin <= time.Second)
 		}
 	})

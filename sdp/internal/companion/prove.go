@@ -38,7 +38,7 @@ type Proof struct {
 	picked  bool // the last of them was our choice, and not the program's
 
 	number, secret random
-	passing        bool // the listener has said that a failure may not recur
+	passing        bool // the listener has said that a failure may not recur, or has gone
 	hurried        bool // the dial had too little time to wait for an answer
 	failure        Failure
 }
@@ -66,6 +66,8 @@ func (p *Proof) step(e event, port uint16) {
 	var reply event
 	p.state, reply = p.state.step(e, p.channel.Vouched())
 	p.failure = e.failure()
+	// This is how a listener looks that has just been killed, and its successor deserves a try.
+	p.passing = p.passing || e == channelBroke || e == serverSpoke
 	send(p.channel, message{kind: reply, port: port, flag: reply == msgDecline && !p.terms.UseTCP})
 }
 

@@ -88,6 +88,7 @@ func (c *claim) checkReply(reply sdpwire.Hello, rsocket bool) error {
 	if c.features&sdpwire.FeatureMove != 0 && !c.proofOnly() {
 		o.config.Remote = netip.AddrPortFrom(o.config.Remote.Addr(), uint16(reply.Number))
 		o.config.Local = netip.AddrPortFrom(o.config.Local.Addr(), 0)
+		o.config.Wait = 0 // It is for the program's dial, and no program waits for a later path.
 	}
 	return nil
 }

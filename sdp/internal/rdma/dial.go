@@ -10,10 +10,8 @@ import (
 
 	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/backlog"
-	"github.com/sdpnet/sdpnet/sdp/internal/peers"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/rsocket"
-	"github.com/sdpnet/sdpnet/sdp/internal/spare"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 	"github.com/sdpnet/sdpnet/verbs"
 )
@@ -35,8 +33,7 @@ func (d *Driver) Dial(ctx context.Context, config transport.DialConfig) (transpo
 // A connectFunc makes one try at a connection.
 type connectFunc func(m *cm.Manager, route cm.Route) (transport.Stream, error)
 
-// dial calls connect with the route and the timeouts that suit the host, and keeps track of the
-// hosts that RDMA can't reach.
+// dial calls connect with the route that suits the host, and records the host's answer.
 func (d *Driver) dial(ctx context.Context, config transport.DialConfig, connect connectFunc) (s transport.Stream, err error) {
 	remote, table := config.Remote, d.config.Peers
 	if remote.Addr().IsUnspecified() || d.config.Host.IsLoopback(remote.Addr()) {
@@ -46,26 +43,22 @@ func (d *Driver) dial(ctx context.Context, config transport.DialConfig, connect 
 	if err != nil {
 		return nil, err
 	}
-	host, allHosts := peers.Key{Transport: settings.RDMA, Host: remote.Addr()}, peers.Key{Transport: settings.RDMA}
-	route, start := cm.Route{Local: config.Local, Remote: remote, Devices: config.Devices}, time.Now()
+	host := hostKey(remote.Addr())
+	route := cm.Route{Local: config.Local, Remote: remote, Devices: config.Devices, Waited: new(time.Duration)}
 	if route.Local.Addr().IsUnspecified() {
 		route.Local = netip.AddrPortFrom(netip.Addr{}, route.Local.Port()) // it may be of the other family
 	}
 	route.MaxMTU, route.OnLowerMTU = table.MTU(host), func(mtu int) { table.LimitMTU(host, mtu) }
 	if config.CanFallBack() {
-		for _, key := range []peers.Key{allHosts, host} {
-			if err := table.Failure(key, remote.Port()); err != nil {
-				return nil, err
-			}
-		}
-		route.Timeout = func() time.Duration { return table.Timeout(host) }
-		s, err = connect(m, route)
+		s, err = d.dialOrGiveUp(ctx, m, route, config.Wait, connect)
 	} else {
 		s, err = dialOrWait(ctx, m, route, connect)
 	}
 
 	switch reject := rejection(err); {
-	case err == nil || transport.ReasonOf(err) == transport.Unproven:
+	case err == nil:
+		table.Accepted(host, *route.Waited)
+	case transport.ReasonOf(err) == transport.Unproven:
 		table.Answered(host)
 	case reject != nil && reject.Reason == cm.ProofRequired:
 		table.Answered(host)
@@ -73,17 +66,8 @@ func (d *Driver) dial(ctx context.Context, config transport.DialConfig, connect 
 	case reject != nil:
 		table.Answered(host)
 		err = &transport.Error{Reason: rejectReason(reject), Err: err}
-	case errors.Is(err, cm.ErrUnavailable):
-		if !spare.OutOfDescriptors(err) {
-			table.Failed(allHosts, err)
-		}
-	case errors.Is(err, verbs.ErrNoDevice):
+	case errors.Is(err, verbs.ErrNoDevice) && !errors.Is(err, cm.ErrUnavailable):
 		err = &transport.Error{Reason: transport.NoRoute, Err: err}
-	case errors.Is(err, cm.ErrSilent) && !errors.Is(err, context.Canceled) && config.CanFallBack():
-		from := netip.AddrPortFrom(route.Local.Addr(), 0)
-		table.Silent(host, remote.Port(), start, cm.ErrSilent, func(ctx context.Context, port uint16) error {
-			return probeHost(ctx, m, cm.Route{Local: from, Remote: netip.AddrPortFrom(host.Host, port), Devices: config.Devices})
-		})
 	}
 	return s, err
 }
@@ -125,7 +109,7 @@ func dialOrWait(ctx context.Context, m *cm.Manager, route cm.Route, connect conn
 // rejected by a listener that is not one of ours.
 func dialProtocols(ctx context.Context, m *cm.Manager, route cm.Route, config transport.DialConfig) (transport.Stream, error) {
 	allowed, newRsocket := config.Allowed, rsocketDialler(config.OursOnly)
-	route.Again = config.Again
+	route.Again = route.Again || config.Again
 	if !allowed.Has(settings.RDMA) {
 		return m.Dial(ctx, route, newRsocket)
 	}

@@ -75,6 +75,9 @@ func (o *origin) Dial(ctx context.Context, number uint32) (transport.Path, error
 	if o.config.Remote.Port() == 0 {
 		return nil, errNoPathListener
 	}
+	if err := o.driver.config.Peers.AwaitAnswer(ctx, hostKey(o.config.Remote.Addr()), o.config.Remote.Port()); err != nil {
+		return nil, err
+	}
 	endTurn, err := o.driver.turns.take(ctx, o.config.Remote.Addr())
 	if err != nil {
 		return nil, err

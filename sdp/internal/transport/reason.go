@@ -1,6 +1,9 @@
 package transport
 
-import "errors"
+import (
+	"errors"
+	"time"
+)
 
 // A Reason says why a transport did not connect. Package sdp counts fallbacks and
 // shapes its errors by the reason alone, so it needs to know no transport's errors.
@@ -55,3 +58,14 @@ func ReasonOf(err error) Reason {
 	}
 	return Other
 }
+
+// A WaitError ends a dial that could fall back, and has waited in vain for an answer. It adds
+// nothing to the text.
+type WaitError struct {
+	Waited time.Duration
+	Err    error
+}
+
+func (e *WaitError) Error() string { return e.Err.Error() }
+
+func (e *WaitError) Unwrap() error { return e.Err }

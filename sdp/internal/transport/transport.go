@@ -15,6 +15,7 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"time"
 
 	"github.com/sdpnet/sdpnet/internal/settings"
 )
@@ -93,6 +94,9 @@ type DialConfig struct {
 	Config
 	// Local's address and its port may each be zero, which leaves them to the driver.
 	Local, Remote netip.AddrPort
+	// Wait is how long a dial that can fall back waits for the peer's host. 0 leaves that to the
+	// driver, and a negative one means not at all unless the host has answered before.
+	Wait time.Duration
 	// Hooked says that the program has a Control hook. It may change where TCP leads, so an
 	// earlier dial's proof says nothing about this one.
 	Hooked bool

@@ -21,6 +21,9 @@ const (
 	// ackTimeout is the exponent of the time after which a device sends a packet again:
 	// 4.096 us x 2^17, or 0.54 s. See endpoint.Retries.
 	ackTimeout = 17
+	// openAllowance is how much of the search for a process's first address does not count as
+	// waiting for the peer. librdmacm opens the device before it reports that address.
+	openAllowance = time.Second
 )
 
 // A Route says where and how to dial.
@@ -28,8 +31,11 @@ type Route struct {
 	Local, Remote netip.AddrPort // Local's address and its port may each be zero
 	Devices       []string       // those allowed; none means all
 	// Timeout is set if the dial can fall back to TCP. It returns how long to wait for
-	// each answer from the network, and is asked again when that time is up, in case it has grown.
+	// the network in all, and is asked again when that time is up, in case it has grown.
 	Timeout func() time.Duration
+	// Waited, if set, is how much of that time has gone, and Dial adds to it. The time that
+	// our own libraries and device take is left out.
+	Waited *time.Duration
 	// Again says that an earlier attempt may still hold Local's port, for a moment.
 	Again bool
 	// MaxMTU is the largest path MTU to use, in bytes. 0 means no limit.
@@ -41,6 +47,9 @@ type Route struct {
 // Dial connects a Conn that it gets from newConn. If it fails, the listener's program
 // has seen nothing.
 func (m *Manager) Dial(ctx context.Context, route Route, newConn func() Conn) (Conn, error) {
+	if route.Waited == nil {
+		route.Waited = new(time.Duration)
+	}
 	dial := m.dialPastStale
 	if route.Again {
 		dial = m.redial
@@ -111,12 +120,17 @@ func (d *dialer) resolve(ctx context.Context) error {
 			return fmt.Errorf("setting SDP_TOS: %w", err)
 		}
 	}
+	allowance := openAllowance
+	if d.m.deviceOpened.Load() {
+		allowance = 0
+	}
 	if err := d.resolveAddr(); err != nil {
 		return routeError(err)
 	}
-	if err := d.await(ctx); err != nil {
+	if err := d.awaitAfter(ctx, allowance); err != nil {
 		return err
 	}
+	d.m.deviceOpened.Store(true)
 	device := d.id.Device()
 	if err := checkDevice(device, d.Devices); err != nil {
 		return err
@@ -170,11 +184,16 @@ func (d *dialer) connectIWARP(params verbs.ConnParams) {
 }
 
 // await waits for the answer to the step just taken.
-func (d *dialer) await(ctx context.Context) error {
-	for start := time.Now(); ; {
+func (d *dialer) await(ctx context.Context) error { return d.awaitAfter(ctx, 0) }
+
+// awaitAfter is await for a step whose first part, of up to the given length, is our own work.
+func (d *dialer) awaitAfter(ctx context.Context, allowance time.Duration) error {
+	start := time.Now().Add(allowance)
+	defer func() { *d.Waited += max(time.Since(start), 0) }()
+	for {
 		var timeout <-chan time.Time
 		if d.Timeout != nil {
-			left := d.Timeout() - time.Since(start)
+			left := d.Timeout() - *d.Waited - time.Since(start)
 			if left <= 0 && len(d.resolved) == 0 {
 				return fmt.Errorf("%w: %w", syscall.ETIMEDOUT, ErrSilent)
 			}

@@ -94,24 +94,45 @@ func TestASilentPeerEndsADialInTime(t *testing.T) {
 
 	// The timeout is asked for again when it is up, and has grown by then.
 	const first, grown = 5 * time.Millisecond, 40 * time.Millisecond
-	timeout, c := testkit.Timeout, &testConn{}
+	var waited time.Duration
+	var asked int
 	var began time.Time
-	c.onOpen = func() error {
-		timeout, began = first, time.Now()
+	c := &testConn{onOpen: func() error {
+		waited, began = 0, time.Now()
 		return nil
-	}
-	requireSilent(fx.dialWith(t.Context(), Route{Timeout: func() (d time.Duration) {
-		if d = timeout; d == first && time.Since(began) >= first {
-			d = grown
+	}}
+	requireSilent(fx.dialWith(t.Context(), Route{Waited: &waited, Timeout: func() time.Duration {
+		if began.IsZero() {
+			return testkit.Timeout
+		} else if asked++; asked == 1 {
+			return first
 		}
-		return d
+		return grown
 	}}, c))
 	assert.GreaterOrEqual(t, time.Since(began), grown)
+
+	// The timeout is for all the steps and tries together.
+	waited = time.Hour - first
+	requireSilent(fx.dialWith(t.Context(), Route{Waited: &waited, Timeout: func() time.Duration { return time.Hour }}, &testConn{}))
+	assert.GreaterOrEqual(t, waited, time.Hour)
 
 	// With no timeout of our own, the kernel gives up.
 	fx.client.fake.SetTiming(fake.Timing{Connect: time.Millisecond})
 	_, err := fx.dial(Route{})
 	requireSilent(err)
+}
+
+func TestOurOwnStartUpIsNotCountedAsWaiting(t *testing.T) {
+	const slow = 300 * time.Millisecond
+	fx := newFixture(t, fake.Options{})
+	fx.listen(transport.ListenConfig{})
+	fx.client.fake.Stop() // It reports no address meanwhile, as when the library opens the device.
+	time.AfterFunc(slow, fx.client.fake.Continue)
+	var waited time.Duration
+	c := &testConn{onOpen: func() error { time.Sleep(slow); return nil }}
+	require.NoError(t, fx.dialWith(t.Context(), Route{Waited: &waited, Timeout: func() time.Duration { return slow }}, c))
+	assert.Less(t, waited, slow)
+	c.ep.Discard()
 }
 
 func TestADialCanBeCancelledAtEachStep(t *testing.T) {

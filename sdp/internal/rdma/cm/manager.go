@@ -16,6 +16,7 @@ import (
 	"net/netip"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/limits"
@@ -77,6 +78,8 @@ type Manager struct {
 	config    Config
 	endpoints *endpoint.Group
 	ports     *limits.PortPicker
+
+	deviceOpened atomic.Bool // a dial has resolved an address
 }
 
 // New returns a manager on host. It opens nothing.

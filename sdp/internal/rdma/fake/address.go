@@ -123,6 +123,22 @@ func (h *Host) route(dst netip.Addr) (src netip.Addr) {
 	return src
 }
 
+// Source implements provider.Host.
+func (h *Host) Source(a netip.Addr) netip.Addr {
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	return h.route(a)
+}
+
+// OnLink implements provider.Host. Each subnet is a /24 or a /64.
+func (h *Host) OnLink(a netip.Addr) bool {
+	bits := 64
+	if a.Is4() {
+		bits = 24
+	}
+	return netip.PrefixFrom(h.Source(a), bits).Contains(a)
+}
+
 func (i *id) ResolveAddr(src, dst netip.AddrPort, _ time.Duration) error {
 	return i.do("ResolveAddr", func() error {
 		h, from, to := i.host, src.Addr().Unmap(), dst.Addr().Unmap()
@@ -139,6 +155,11 @@ func (i *id) ResolveAddr(src, dst netip.AddrPort, _ time.Duration) error {
 		if owner == nil || owner.host != h || owner.dev == nil {
 			i.state = attemptFailed
 			i.report(verbs.EventAddrError, -int(syscall.ENODEV), nil)
+			return nil
+		}
+		if h.failARP {
+			i.state = attemptFailed
+			i.report(verbs.EventAddrError, -int(syscall.ETIMEDOUT), nil)
 			return nil
 		}
 		if i.state == idle {

@@ -81,6 +81,13 @@ func (h *Host) FailOpen(err error) {
 	h.openErr = err
 }
 
+// FailARP says whether the host's searches for a peer's link-layer address time out, which they do at once.
+func (h *Host) FailARP(fail bool) {
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	h.failARP = fail
+}
+
 // SetMaxPinned changes [Options.MaxPinned] for later registrations.
 func (h *Host) SetMaxPinned(limit int64) {
 	h.net.mu.Lock()

@@ -62,7 +62,8 @@ type Host struct {
 	nics              []*nic
 	ports             map[uint16][]*id
 	lastPort          uint16
-	killed            bool
+	killed, failARP   bool
+	made              Made
 	openErr           error
 	pinned, maxPinned int64
 	pds, mrs          int
@@ -136,6 +137,16 @@ func (h *Host) Live() Resources {
 		r.CQsByVector[c.vector]++
 	}
 	return r
+}
+
+// Made counts the costly things that a host has ever made.
+type Made struct{ Managers, QPs int }
+
+// Made returns the totals since the host was added.
+func (h *Host) Made() Made {
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	return h.made
 }
 
 // Calls counts a host's use of the data path, and of Notify.

@@ -32,6 +32,17 @@ func (h *Host) openError() error {
 	return h.openErr
 }
 
+// HasDevice implements [provider.Host].
+func (h *Host) HasDevice() bool {
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	return h.hasDevice()
+}
+
+func (h *Host) hasDevice() bool {
+	return slices.ContainsFunc(h.nics, func(c *nic) bool { return c.dev != nil })
+}
+
 // Open implements [provider.Host]. With every device removed it wraps [verbs.ErrNoDevice].
 func (h *Host) Open() (provider.Manager, error) {
 	h.net.mu.Lock()
@@ -39,9 +50,10 @@ func (h *Host) Open() (provider.Manager, error) {
 	if err := h.openError(); err != nil {
 		return nil, err
 	}
-	if !slices.ContainsFunc(h.nics, func(c *nic) bool { return c.dev != nil }) {
+	if !h.hasDevice() {
 		return nil, failure(h.name, verbs.ErrNoDevice)
 	}
+	h.made.Managers++
 	m := &manager{host: h}
 	m.events.init(h, &h.net.mu)
 	h.managers.add(m)

@@ -82,6 +82,7 @@ func (i *id) NewQP(domain provider.PD, queue provider.CQ, config verbs.QPConfig)
 	case c.checked && c.attached+slots > c.size:
 		return nil, h.violate(syscall.EINVAL, "CQ of %d entries is smaller than its %d attached slots", c.size, c.attached+slots)
 	}
+	h.made.QPs++
 	q := &qp{
 		guard: guard{host: h, checked: c.checked}, id: i, pd: p, cq: c, seed: maphash.MakeSeed(), connMu: i.connMu,
 		sq: newWorkQueue[sendSlot](config.SendDepth), rq: newWorkQueue[recvSlot](config.RecvDepth),

@@ -35,6 +35,12 @@ type Host interface {
 	Open() (Manager, error)
 	// IsLoopback reports whether a is a loopback address, which RDMA can't reach.
 	IsLoopback(a netip.Addr) bool
+	// HasDevice reports whether the kernel may have a device. It costs far less than Open.
+	HasDevice() bool
+	// OnLink reports whether a may be in the subnet of one of the host's interfaces.
+	OnLink(a netip.Addr) bool
+	// Source returns the address from which the host would reach a, or zero if it can't tell.
+	Source(a netip.Addr) netip.Addr
 }
 
 // A Manager makes connection ids and reports their events.
