@@ -14,6 +14,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/internal/testkit"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
+	"github.com/sdpnet/sdpnet/verbs"
 )
 
 func awaitServing(t *testing.T, ln *Listener, want Transport) {
@@ -130,4 +133,46 @@ func TestFileListenerLeavesOtherFilesToPackageNet(t *testing.T) {
 		require.EqualError(t, err, want.Error())
 		assert.Nil(t, ln)
 	}
+}
+
+func TestAListenerFollowsItsAddressToAnotherDevice(t *testing.T) {
+	for name, move := range map[string]func(*fake.Host, netip.Addr, string){"moved": (*fake.Host).MoveAddr, "bond": (*fake.Host).FailOver} {
+		t.Run(name, func(t *testing.T) {
+			fx := fakeSetup{device: ordinary}.twoHosts(t)
+			fx.server.fake.AddDevice("fake1")
+			lc := fx.listenConfig()
+			lc.Devices = []string{"fake0"}
+			ln := fx.listenWith(t, lc)
+			move(fx.server.fake, serverAddr, "fake1")
+			testkit.Eventually(t, "the new device to be refused", func() bool { return errors.Is(ln.TransportErr(RDMA), cm.ErrWrongDevice) })
+			move(fx.server.fake, serverAddr, "fake0")
+			awaitServing(t, ln, RDMA)
+			fx.connect(t, ln, RDMA)
+		})
+	}
+}
+
+func TestAWildcardListenerSaysWhenItHasNoDevice(t *testing.T) {
+	fx := fakeSetup{device: ordinary}.twoHosts(t)
+	lc := fx.listenConfig()
+	lc.Devices = []string{"fake0"}
+	ln := fx.listenAt(t, lc, ":0")
+	require.NoError(t, ln.TransportErr(RDMA))
+	fx.server.fake.RemoveDevice("fake0")
+	require.ErrorIs(t, ln.TransportErr(RDMA), verbs.ErrNoDevice)
+	fx.server.fake.AddDevice("fake1")
+	require.ErrorIs(t, ln.TransportErr(Rsocket), cm.ErrWrongDevice)
+	fx.server.fake.RestoreDevice("fake0")
+	require.NoError(t, ln.TransportErr(RDMA))
+}
+
+func TestAServerThatChangesItsUserCarriesOnOverTCP(t *testing.T) {
+	fx := fakeSetup{device: ordinary}.twoHosts(t)
+	ln := fx.listen(t)
+	c, s := fx.connect(t, ln, RDMA)
+	fx.server.fake.ChangeUser()
+	require.ErrorIs(t, ln.TransportErr(RDMA), verbs.ErrPermission)
+	testkit.Eventually(t, "every id to be closed", func() bool { return fx.server.fake.Live().Managers == 0 })
+	transfer(t, s, c, 1<<20)
+	fx.connect(t, ln, TCP)
 }

@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 	"syscall"
 )
 
@@ -106,14 +107,33 @@ func (h host) forEachDevice(names []string, visit func(i int, device handle, err
 
 const identityHint = "start the program as that user instead"
 
+// channelRefused is set once the kernel has refused a command on an event channel. That also
+// shows the changes of credentials that leave the ids alone, such as one of groups.
+var channelRefused atomic.Bool
+
+var errIdentity = fmt.Errorf("%w (%w): the program has changed its user or group since it started: %s", ErrPermission, syscall.EACCES, identityHint)
+
 // checkIdentity fails in a process that has changed its own user or group. Each
 // thread then has its own credentials, and the kernel takes a descriptor's
 // commands only from the one that opened it.
 func checkIdentity() error {
-	if sysIdentityChanged() {
-		return fmt.Errorf("%w: the program has changed its user or group since it started: %s", ErrPermission, identityHint)
+	if channelRefused.Load() || sysIdentityChanged() {
+		return errIdentity
 	}
 	return nil
+}
+
+var errLowPort = fmt.Errorf("%w: an RDMA port below %d needs CAP_NET_BIND_SERVICE, whatever net.ipv4.ip_unprivileged_port_start says: "+
+	"grant it, as systemd's `AmbientCapabilities=` does, or use a higher port", syscall.EACCES, firstUnprivilegedPort)
+
+const firstUnprivilegedPort = 1024
+
+// blameLowPort explains the error of a call that binds to a port.
+func blameLowPort(err error, port uint16) error {
+	if errors.Is(err, syscall.EACCES) && port != 0 && port < firstUnprivilegedPort && checkIdentity() == nil {
+		return errLowPort
+	}
+	return err
 }
 
 // checkDevice returns why a device cannot be used, or nil. It checks the device node
@@ -225,7 +245,7 @@ func withAdvice(op string, err error) error {
 	switch {
 	case isOutOfDescriptors(err):
 		err = descriptorError(err)
-	case errors.Is(err, syscall.EACCES):
+	case errors.Is(err, syscall.EACCES) && err != errLowPort && err != errIdentity:
 		err = fmt.Errorf("%w: if the program has changed its user or groups, %s", err, identityHint)
 	}
 	return fmt.Errorf("%s: %w", op, err)

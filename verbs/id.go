@@ -39,11 +39,13 @@ type ID struct {
 	hasQP  bool
 }
 
-func (id *ID) update(info idInfo) {
-	id.info.Store(&info)
+// update takes the library's description of the id. listener is nil except for a request.
+func (id *ID) update(info idInfo, listener *ID) {
 	if info.context != 0 && id.Device() == nil {
 		id.device.Store(acquireDevice(info.context))
 	}
+	info.addZones(cmp.Or(listener, id).cachedInfo().zone(), id.Device())
+	id.info.Store(&info)
 }
 
 // Device is nil until the id is bound to one, which a wildcard listener never
@@ -77,7 +79,7 @@ func (id *ID) callAndRefresh(op string, f func() error) error {
 		contexts.closing.RUnlock()
 
 		id.manager.mu.Lock()
-		id.update(sysID(id.handle))
+		id.update(sysID(id.handle), nil)
 		id.manager.mu.Unlock()
 		if errors.Is(err, syscall.ENODEV) {
 			//nolint:errorlint // callers test for either
@@ -104,7 +106,7 @@ func (id *ID) Bind(addr netip.AddrPort, v6only bool) error {
 		if errors.Is(err, syscall.EADDRNOTAVAIL) && addr.Port() != 0 && (ip.IsUnspecified() || isLocal(ip)) {
 			return syscall.EADDRINUSE
 		}
-		return err
+		return blameLowPort(err, addr.Port())
 	})
 }
 
@@ -131,7 +133,7 @@ func (id *ID) ResolveAddr(src, dst netip.AddrPort, timeout time.Duration) error 
 		if ip := dst.Addr().Unmap(); !ip.IsValid() || ip.IsLoopback() || ip.IsUnspecified() {
 			return notRoutable(ip)
 		}
-		return sysResolveAddr(id.handle, src, dst, milliseconds(timeout))
+		return blameLowPort(sysResolveAddr(id.handle, src, dst, milliseconds(timeout)), src.Port())
 	})
 }
 

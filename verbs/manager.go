@@ -1,18 +1,22 @@
 package verbs
 
 import (
+	"cmp"
 	"errors"
 	"os"
 	"sync"
+	"sync/atomic"
 	"syscall"
 )
 
 // A Manager is a connection manager channel: it makes ids and reports their
 // events.
 type Manager struct {
-	handle handle
-	events *eventSource[Event]
-	refs   refCount
+	handle  handle
+	fd      int // the library's
+	events  *eventSource[Event]
+	refs    refCount
+	refused atomic.Bool // Next has abandoned the channel
 
 	mu  sync.Mutex // held while an event is fetched; never over a slow call
 	ids map[handle]*ID
@@ -38,7 +42,7 @@ func Open() (*Manager, error) {
 	if err != nil {
 		return nil, err
 	}
-	m := &Manager{handle: manager, ids: make(map[handle]*ID)}
+	m := &Manager{handle: manager, fd: fd, ids: make(map[handle]*ID)}
 	if m.events, err = newEventSource(fd, m.fetch); err != nil {
 		m.unref()
 		return nil, opError("open the connection manager", err)
@@ -53,6 +57,7 @@ func (m *Manager) NewID() (*ID, error) {
 	}
 	made, err := sysCreateID(m.handle)
 	if err != nil {
+		err = cmp.Or(checkIdentity(), err)
 		m.unref()
 		return nil, opError("make a connection id", err)
 	}
@@ -69,13 +74,35 @@ func (m *Manager) add(made handle, reads readDepths) *ID {
 
 // Next parks until there is an event. It drops the events of ids that have been
 // closed, and rejects requests to a closed listener. After Close it returns
-// [os.ErrClosed].
-func (m *Manager) Next() (Event, error) { return m.events.next("read connection events") }
+// [os.ErrClosed]. An error that wraps [ErrPermission] is final: the program has changed
+// its user, so every connection has been ended and every port freed.
+func (m *Manager) Next() (Event, error) {
+	if m.refused.Load() && !m.events.closed.Load() {
+		return Event{}, errIdentity
+	}
+	event, err := m.events.next("read connection events")
+	if errors.Is(err, syscall.EACCES) {
+		m.refused.Store(true)
+		channelRefused.Store(true)
+		m.abandon()
+	}
+	return event, err
+}
+
+// abandon closes the channel's file behind the library's back. The kernel takes no more commands
+// from us, not even to destroy an id, and peers would otherwise wait for answers that never come.
+func (m *Manager) abandon() {
+	// Close waits for Control, so neither descriptor can have been closed and reused.
+	// If there is no descriptor for /dev/null, the file closes with the last id.
+	_ = m.events.conn.Control(func(polled uintptr) { _ = sysReplaceWithNull(m.fd, int(polled)) })
+}
 
 func (m *Manager) fetch() (Event, error) {
 	for {
 		event, err := m.fetchOne()
 		switch {
+		case errors.Is(err, syscall.EACCES):
+			return Event{}, errIdentity
 		case err != nil:
 			return Event{}, err
 		case event.Type == EventConnectRequest && event.Listener == nil:
@@ -118,7 +145,7 @@ func (m *Manager) fetchOne() (Event, error) {
 		}
 	}
 	if event.ID != nil {
-		event.ID.update(info)
+		event.ID.update(info, event.Listener)
 	}
 	// The library opens a device on its first id, and reports any failure as ENODEV.
 	if raw.kind == EventAddrError && raw.status == -int(syscall.ENODEV) {

@@ -56,6 +56,11 @@ func newStream(first transport.Path, tcp *net.TCPConn, secret random, dialler bo
 		wake: [2]chan struct{}{make(chan struct{}, 1), make(chan struct{}, 1)},
 	}
 	s.local, s.remote = addrsOf(tcp)
+	if a := s.remote.Addr(); a.Is6() && a.IsLinkLocalUnicast() && a.Zone() == "" {
+		local, remote := first.Addrs() // A Multipath TCP socket doesn't report its zone.
+		s.local = netip.AddrPortFrom(s.local.Addr().WithZone(local.Addr().Zone()), s.local.Port())
+		s.remote = netip.AddrPortFrom(s.remote.Addr().WithZone(remote.Addr().Zone()), s.remote.Port())
+	}
 	s.moving, s.endMoving = context.WithCancel(context.Background())
 	s.in.drained.L, s.out.pinged = &s.mu, realtime.Now()
 	s.mu.Lock()

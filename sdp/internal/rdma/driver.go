@@ -11,6 +11,7 @@ package rdma
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"net/netip"
 	"sync/atomic"
@@ -22,6 +23,7 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
+	"github.com/sdpnet/sdpnet/verbs"
 )
 
 const (
@@ -97,7 +99,7 @@ func (d *Driver) Listen(config transport.ListenConfig) (transport.Listener, erro
 		return nil, err
 	}
 	if config.Verify == settings.VerifyRequire && !config.Allowed.Has(settings.RDMA) {
-		return nil, errRsocketUnproven
+		return nil, &transport.Error{Reason: transport.NotApplicable, Err: errRsocketUnproven}
 	}
 	config.Backlog = cmp.Or(config.Backlog, defaultBacklog)
 	ln := &listener{config: config, paths: newPathListener(m, config), fault: d.config.Manager.Fault}
@@ -107,15 +109,24 @@ func (d *Driver) Listen(config transport.ListenConfig) (transport.Listener, erro
 		ln.config.Prove = nil
 		ln.Listener, err = m.Listen(config, ln.answerHello)
 	}
+	// A process does not regain the credentials that it has given up, or gain a capability.
+	if errors.Is(err, verbs.ErrNotBuilt) || errors.Is(err, syscall.EACCES) {
+		err = &transport.Error{Reason: transport.NotApplicable, Err: err}
+	}
 	if err != nil {
 		return nil, err
 	}
 	return ln, nil
 }
 
+// AwaitChange implements transport.Waiter.
+func (d *Driver) AwaitChange(ctx context.Context, cause error) bool {
+	return errors.Is(cause, verbs.ErrNoDevice) && d.config.Host.AwaitDevice(ctx)
+}
+
 // A listener serves both protocols on one port.
 type listener struct {
-	transport.Listener
+	*cm.Listener
 	config transport.ListenConfig
 	paths  *pathListener
 	fault  func(netip.AddrPort, error)
@@ -126,7 +137,7 @@ func (ln *listener) TransportErr(t settings.Transport) error {
 	if t == settings.Rsocket && ln.config.Verify == settings.VerifyRequire {
 		return errRsocketUnproven
 	}
-	return nil
+	return ln.Err()
 }
 
 func (ln *listener) Close() error {

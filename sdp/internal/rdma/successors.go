@@ -110,7 +110,7 @@ type pathListener struct {
 	config transport.ListenConfig
 
 	mu       sync.Mutex
-	ln       transport.Listener
+	ln       *cm.Listener
 	port     uint16
 	origins  map[sdpwire.Token]*origin
 	orphaned bool // the listener has closed
@@ -141,7 +141,7 @@ func (l *pathListener) open() (_ uint16, err error) {
 
 // drain frees the listener's backlog. Each path has gone to its connection before it was accepted.
 func drain(ln transport.Listener) {
-	for err := error(nil); !errors.Is(err, net.ErrClosed); {
+	for err := error(nil); !errors.Is(err, net.ErrClosed) && !errors.Is(err, transport.ErrLost); {
 		_, err = ln.Accept()
 	}
 }

@@ -51,6 +51,9 @@ func (l *listener) Accept() (transport.Stream, error) {
 			continue
 		case l.closed.Load():
 			return nil, net.ErrClosed
+		case errors.Is(err, net.ErrClosed):
+			l.prover.wait() // Close would cut short the proofs that Drain has left.
+			return nil, err
 		case err != nil:
 			return nil, err
 		case !errors.Is(pollErr, os.ErrDeadlineExceeded):
@@ -74,10 +77,8 @@ func (l *listener) setDeadline(t time.Time) {
 func (l *listener) tryAccept() (*conn, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for !l.closed.Load() {
-		if mappingsShort() || l.hasFallback && memoryShort() {
-			l.withdrawAdverts(shortageRetry)
-		}
+	for !l.closed.Load() && !l.drained() {
+		l.withdrawIfShort()
 		n, err := unix.EpollWait(l.epoll, l.events[:], 0)
 		if err == nil && n == 0 && (len(l.pending) == 0 || time.Now().Before(l.pending[0].expires)) {
 			l.prepareToWait()
@@ -97,7 +98,7 @@ func (l *listener) tryAccept() (*conn, error) {
 		case !spare.OutOfDescriptors(err):
 			// No event announces the end of a shortage of memory, so try again later.
 			l.lastFailure = err
-			l.withdrawAdverts(shortageRetry)
+			l.withdrawAdverts(shortageRetry, err)
 			l.setDeadline(time.Now().Add(shortageRetry))
 			return nil, nil
 		case !l.dropOneSilent():
@@ -129,7 +130,8 @@ func (l *listener) serveOne(events []unix.EpollEvent) (*conn, error) {
 		if overdue && l.dropIfSilent(i) {
 			return nil, nil
 		}
-		if overdue || ready(p.fd) {
+		// Drain may leave far more clients ready than there are events, and they keep their order.
+		if overdue || ready(p.fd) || l.draining && !nothingUnread(p.fd) {
 			h, mem, err := l.handshake(p)
 			if isShortage(err) {
 				return nil, err
@@ -140,8 +142,8 @@ func (l *listener) serveOne(events []unix.EpollEvent) (*conn, error) {
 	}
 	for range l.sockets {
 		l.turn = (l.turn + 1) % len(l.sockets)
-		if fd := l.sockets[l.turn].fd; ready(fd) {
-			return l.acceptFrom(fd)
+		if s := &l.sockets[l.turn]; ready(s.fd) {
+			return l.acceptFrom(s)
 		}
 	}
 	return nil, nil
@@ -186,8 +188,12 @@ func (l *listener) dropOneSilent() bool {
 
 // acceptFrom takes a client from a listening socket's backlog. The client becomes pending if
 // its handshake can't be finished yet.
-func (l *listener) acceptFrom(listening int) (*conn, error) {
-	fd, _, err := unix.Accept4(listening, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
+func (l *listener) acceptFrom(s *namedSocket) (*conn, error) {
+	fd, _, err := unix.Accept4(s.fd, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
+	if l.draining && backlogEmpty(err) {
+		l.closeEmptied(s)
+		return nil, nil
+	}
 	if errors.Is(err, unix.EAGAIN) || errors.Is(err, unix.EINTR) || errors.Is(err, unix.ECONNABORTED) {
 		return nil, nil
 	} else if err != nil {
@@ -197,21 +203,25 @@ func (l *listener) acceptFrom(listening int) (*conn, error) {
 	if !errors.Is(err, errNoHelloYet) && !isShortage(err) {
 		return l.finishHandshake(fd, h, mem, err)
 	}
+	return nil, l.addPending(fd)
+}
+
+func (l *listener) addPending(fd int) error {
 	if err := l.addToEpoll(fd); err != nil {
 		// Epoll won't report this client. With no expiry time it is overdue, so serveOne tries
 		// it anyway.
 		l.pending = slices.Insert(l.pending, 0, client{fd: fd})
-		return nil, err
+		return err
 	}
 	l.pending = append(l.pending, client{fd: fd, expires: time.Now().Add(l.timeout)})
-	return nil, nil
+	return nil
 }
 
 // finishHandshake takes the results of handshake. It makes a connection, or drops the client
 // if the handshake failed.
 func (l *listener) finishHandshake(fd int, h hello, mem memory, failure error) (*conn, error) {
 	if errors.Is(failure, errWithheld) {
-		l.withdrawAdverts(l.withheldPause)
+		l.withdrawAdverts(l.withheldPause, failure)
 	}
 	if failure != nil {
 		l.lastFailure = failure

@@ -2,11 +2,13 @@ package shm
 
 import (
 	"bytes"
+	"fmt"
 	"net/netip"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/spare"
 )
 
@@ -56,15 +58,41 @@ func (l *listener) allowFallback() {
 
 // withdrawAdverts sends diallers to other transports for at least d. A datagram socket that is
 // connected to itself refuses all others with EPERM, and keeps its name.
-func (l *listener) withdrawAdverts(d time.Duration) {
+func (l *listener) withdrawAdverts(d time.Duration, why error) {
 	if l.withdrawnUntil.IsZero() {
 		for _, s := range l.adverts {
 			_ = connect(s.fd, s.name)
 		}
 	}
 	if until := time.Now().Add(d); until.After(l.withdrawnUntil) {
-		l.withdrawnUntil = until
+		l.withdrawnUntil, l.withdrawnFor = until, why
 	}
+}
+
+// TransportErr implements transport.PartialListener.
+func (l *listener) TransportErr(settings.Transport) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.withdrawnUntil.IsZero() {
+		return nil
+	}
+	return fmt.Errorf("the shared-memory listener is turning clients away: %w", l.withdrawnFor)
+}
+
+// withdrawIfShort withdraws the adverts if the process has no room for another connection.
+func (l *listener) withdrawIfShort() {
+	if mappingsShort() {
+		l.withdrawAdverts(shortageRetry, errTooManyMappings)
+	} else if l.hasFallback && memoryShort() {
+		l.withdrawAdverts(shortageRetry, errMemoryShort)
+	}
+}
+
+func (l *listener) closeAdverts() {
+	for _, s := range l.adverts {
+		closeSocket(s.fd)
+	}
+	l.adverts = nil
 }
 
 func (l *listener) restoreAdvertsIfDue() {

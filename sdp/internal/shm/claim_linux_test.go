@@ -328,7 +328,7 @@ func TestProofsGoOnWhileTheBacklogIsFull(t *testing.T) {
 
 func TestWithdrawnAdvertsSkipTheProof(t *testing.T) {
 	p := listenProving(t, transport.ListenConfig{})
-	p.withdrawAdverts(time.Hour)
+	p.withdrawAdverts(time.Hour, errMemoryShort)
 	_, _, err := dialProved(t.Context(), transport.DialConfig{Remote: p.addr})
 	require.ErrorIs(t, err, errAdvertWithdrawn)
 }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"net/netip"
 	"os"
-	"slices"
 
 	"golang.org/x/sys/unix"
 )
@@ -124,5 +123,10 @@ func (l *listener) checkAddresses(h hello) error {
 func (l *listener) serves(dst netip.AddrPort, zone uint32) bool {
 	exact := version1.appendListenName(make([]byte, 0, maxName), dst, zone)
 	wildcard := version1.appendListenName(make([]byte, 0, maxName), netip.AddrPortFrom(wildcardOf(dst.Addr()), dst.Port()), 0)
-	return slices.ContainsFunc(l.sockets, func(s namedSocket) bool { return bytes.Equal(s.name, exact) || bytes.Equal(s.name, wildcard) })
+	for i := range l.sockets { // A proof holds no lock, so it may read only the names.
+		if name := l.sockets[i].name; bytes.Equal(name, exact) || bytes.Equal(name, wildcard) {
+			return true
+		}
+	}
+	return false
 }

@@ -41,9 +41,11 @@ type listener struct {
 	closed      atomic.Bool
 
 	mu             sync.Mutex
-	pending        []client      // oldest first
+	pending        []client // oldest first
+	draining       bool
 	deadline       time.Time     // file's read deadline
 	withdrawnUntil time.Time     // zero unless the adverts are withdrawn
+	withdrawnFor   error         // why they are
 	withheldPause  time.Duration // forever, until some memfd has reached us; then withheldRetry
 	lastFailure    error         // of a handshake, for the self-test to report
 	turn           int           // the index of the listening socket that was served last
@@ -52,9 +54,11 @@ type listener struct {
 
 // A namedSocket is a Unix socket that is bound to an abstract name.
 type namedSocket struct {
-	fd   int
+	fd   int // noSocket once Drain has closed it
 	name []byte
 }
+
+const noSocket = -1
 
 // Listen implements transport.Driver.
 func (Driver) Listen(config transport.ListenConfig) (transport.Listener, error) {
@@ -65,8 +69,10 @@ func (Driver) Listen(config transport.ListenConfig) (transport.Listener, error) 
 	if config.Verify == settings.VerifyRequire && config.Prove == nil {
 		return nil, fmt.Errorf("shared memory can't require a proof that it can't do: %w", unix.EINVAL)
 	}
-	if err := checkKernel(); err != nil {
+	if err := checkKernel(); err != nil && mayPass(err) {
 		return nil, err
+	} else if err != nil {
+		return nil, &transport.Error{Reason: transport.NotApplicable, Err: err}
 	}
 	l, err := newListener(config)
 	if err != nil {
@@ -204,14 +210,14 @@ func (l *listener) Close() error {
 	err := l.file.Close()
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for _, s := range l.adverts {
-		closeSocket(s.fd)
-	}
+	l.closeAdverts()
 	for _, p := range l.pending {
 		closeSafely(p.fd, nil)
 	}
 	for _, s := range l.sockets {
-		closeListenSocket(s.fd)
+		if s.fd != noSocket {
+			closeListenSocket(s.fd)
+		}
 	}
 	l.prover.close() // This comes last, or a dialler could take us for a listener of the first release.
 	l.pending = nil

@@ -34,10 +34,13 @@ type prover struct {
 	greeting greeting
 	backlog  int
 
-	sockets []proofSocket
-	slots   chan struct{} // has a value for each proof under way
-	cancel  context.CancelFunc
-	running sync.WaitGroup
+	sockets            []proofSocket
+	slots              chan struct{}   // has a value for each proof under way
+	ctx                context.Context // of the proofs
+	cancel             context.CancelFunc
+	accepting, running sync.WaitGroup // of the goroutines of the sockets, and of the proofs
+	stopping           chan struct{}  // closed when no more proofs are to be taken
+	stopOnce           sync.Once
 }
 
 type proofSocket struct {
@@ -47,7 +50,8 @@ type proofSocket struct {
 }
 
 func newProver(l *listener, config transport.ListenConfig, backlog int) *prover {
-	p := &prover{listener: l, verify: config.Prove, backlog: backlog, slots: make(chan struct{}, maxProofs), cancel: func() {}}
+	p := &prover{listener: l, verify: config.Prove, backlog: backlog, slots: make(chan struct{}, maxProofs), stopping: make(chan struct{})}
+	p.ctx, p.cancel = context.WithCancel(context.Background())
 	if config.Verify == settings.VerifyRequire {
 		p.greeting.flags |= proofRequired
 	}
@@ -84,11 +88,17 @@ func (p *prover) open(listenName []byte) error {
 
 // start must be called once the listener has all its sockets.
 func (p *prover) start() {
-	var ctx context.Context
-	ctx, p.cancel = context.WithCancel(context.Background())
 	for _, s := range p.sockets {
-		p.running.Go(func() { p.acceptAll(ctx, s) })
+		p.accepting.Go(func() { p.acceptAll(s) })
 	}
+}
+
+func (p *prover) stopAccepting() {
+	p.stopOnce.Do(func() { close(p.stopping) })
+	for _, s := range p.sockets {
+		_ = s.file.SetReadDeadline(time.Unix(1, 0))
+	}
+	p.accepting.Wait()
 }
 
 // stop ends the proofs, and waits for their goroutines. p may be nil.
@@ -97,13 +107,38 @@ func (p *prover) stop() {
 		return
 	}
 	p.cancel()
-	for _, s := range p.sockets {
-		_ = s.file.SetReadDeadline(time.Unix(1, 0))
-	}
+	p.stopAccepting()
 	p.running.Wait()
 }
 
-// close frees the names, after stop. p may be nil.
+// drain refuses new diallers, and gives those that have come a little longer. One whose proof
+// is cut short would keep away from the successor for a while too. p may be nil.
+func (p *prover) drain() {
+	if p == nil {
+		return
+	}
+	p.stopAccepting()
+	for _, s := range p.sockets {
+		shutdown(s.fd)
+		for len(p.slots) < maxProofs {
+			fd, _, err := unix.Accept4(s.fd, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
+			if err != nil {
+				break
+			}
+			p.begin(fd)
+		}
+	}
+	time.AfterFunc(drainTimeout, p.cancel)
+}
+
+// wait waits for the proofs that drain has left. p may be nil.
+func (p *prover) wait() {
+	if p != nil {
+		p.running.Wait()
+	}
+}
+
+// close frees the names, after stop or drain. p may be nil.
 func (p *prover) close() {
 	if p == nil {
 		return
@@ -115,10 +150,11 @@ func (p *prover) close() {
 			closer.add(s.file.Close)
 		}
 	}
+	p.sockets = nil
 }
 
-func (p *prover) acceptAll(ctx context.Context, s proofSocket) {
-	for ctx.Err() == nil {
+func (p *prover) acceptAll(s proofSocket) {
+	for {
 		var fd int
 		var err error
 		if s.raw.Read(func(uintptr) bool {
@@ -131,15 +167,29 @@ func (p *prover) acceptAll(ctx context.Context, s proofSocket) {
 			return
 		}
 		if err != nil {
-			sleep(ctx, shortageRetry) // No event announces the end of a shortage.
+			sleep(p.ctx, shortageRetry) // No event announces the end of a shortage.
 			continue
 		}
-		p.slots <- struct{}{} // Every proof ends when the context does.
-		p.running.Go(func() {
-			defer func() { <-p.slots }()
-			p.serve(ctx, fd)
-		})
+		p.begin(fd)
 	}
+}
+
+// begin starts a proof once there is a slot for it, and takes the socket over.
+func (p *prover) begin(fd int) {
+	select {
+	case p.slots <- struct{}{}:
+	default:
+		select {
+		case p.slots <- struct{}{}:
+		case <-p.stopping:
+			closeSafely(fd, nil)
+			return
+		}
+	}
+	p.running.Go(func() {
+		defer func() { <-p.slots }()
+		p.serve(p.ctx, fd)
+	})
 }
 
 // serve does one proof, and takes the socket over.
@@ -196,6 +246,10 @@ func (p *prover) greet(ctx context.Context, ch *channel) (hello, error) {
 func (l *listener) admit(fd int, request hello, room int) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	if l.draining {
+		closeSafely(fd, nil) // The dialler falls back.
+		return true
+	}
 	// Nothing else drops a stalled client while the program is not in Accept.
 	for i, now := 0, time.Now(); i < len(l.pending) && now.After(l.pending[i].expires); i++ {
 		if !l.pending[i].spoke && l.dropIfSilent(i) {

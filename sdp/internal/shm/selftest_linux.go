@@ -38,9 +38,14 @@ func checkKernel() error {
 		if kernel.err = selfTest(); kernel.err != nil {
 			kernel.err = fmt.Errorf("shared memory failed its self-test on this kernel or sandbox: %w", kernel.err)
 		}
-		kernel.checked = !isShortage(kernel.err) && !errors.Is(kernel.err, unix.ETOOMANYREFS) && !errors.Is(kernel.err, unix.EADDRINUSE)
+		kernel.checked = !mayPass(kernel.err)
 	}
 	return kernel.err
+}
+
+// mayPass reports whether a self-test that failed with err could succeed later.
+func mayPass(err error) bool {
+	return isShortage(err) || errors.Is(err, unix.ETOOMANYREFS) || errors.Is(err, unix.EADDRINUSE)
 }
 
 func selfTest() error {

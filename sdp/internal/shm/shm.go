@@ -9,7 +9,8 @@
 //   - Formats: wire has the abstract names and the hello, and layout the memfd.
 //   - Connecting: dial is the client. On the server, listen opens the sockets, accept
 //     serves them, and handshake checks a hello. In advert, a listener tells diallers
-//     that it exists. selftest checks that the kernel supports all of this.
+//     that it exists, and in drain it makes way for a successor. selftest checks that the
+//     kernel supports all of this.
 //   - The proof that TCP leads to the same listener: claim is the dialler's side, and proofs
 //     keeps its results. prove is the listener's side. channel carries the messages.
 //   - Addresses: route, owner and netlink ask the kernel about routes and users. port

@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
@@ -65,10 +66,12 @@ func TestListenerShortOfMappingsServesOnlyItsBacklog(t *testing.T) {
 	require.Equal(t, queued.local, accept(t, l).remote)
 	_, err = dialFrom(t.Context(), netip.AddrPort{}, addr)
 	require.ErrorIs(t, err, errAdvertWithdrawn)
+	require.ErrorContains(t, l.TransportErr(settings.SharedMemory), "vm.max_map_count")
 
 	done := acceptAndClose(l)
 	undo()
 	awaitAdvert(t, addr, nil)
+	require.NoError(t, l.TransportErr(settings.SharedMemory))
 	dialTo(t, addr)
 	require.NoError(t, result(done))
 }
@@ -91,7 +94,7 @@ func TestClientThatCannotBeWatchedIsKept(t *testing.T) {
 	fd, h := stalledClient(t, addr)
 	epoll := l.epoll
 	l.epoll = -1
-	_, err := l.acceptFrom(l.sockets[1].fd)
+	_, err := l.acceptFrom(&l.sockets[1])
 	l.epoll = epoll
 	require.ErrorContains(t, err, "epoll_ctl")
 	require.NoError(t, sendHello(fd, h, memfdWith(t, version2.fileSize(), seals)))

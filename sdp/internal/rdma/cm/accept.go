@@ -13,7 +13,7 @@ import (
 )
 
 // onRequest takes over the id of a request, and rejects it or starts to accept it.
-func (ln *listener) onRequest(id provider.ID, hello []byte) {
+func (ln *Listener) onRequest(id provider.ID, hello []byte) {
 	var conn Conn
 	reason := NotOffered
 	if ln.serves(id) {
@@ -41,7 +41,7 @@ func (ln *listener) onRequest(id provider.ID, hello []byte) {
 }
 
 // serves reports whether a request is for an address that TCP would accept on.
-func (ln *listener) serves(id provider.ID) bool {
+func (ln *Listener) serves(id provider.ID) bool {
 	bound, local, remote := ln.Addr.Addr(), id.LocalAddr().Addr(), id.RemoteAddr().Addr()
 	switch {
 	case ln.m.host.IsLoopback(remote) || ln.m.host.IsLoopback(local) || checkDevice(id.Device(), ln.Devices) != nil:
@@ -53,11 +53,11 @@ func (ln *listener) serves(id provider.ID) bool {
 }
 
 // admit gives a connection a slot in the backlog and under the limit, or says why there is none.
-func (ln *listener) admit(conn Conn, ep *endpoint.Endpoint) Reason {
+func (ln *Listener) admit(conn Conn, ep *endpoint.Endpoint) Reason {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
 	switch {
-	case ln.ctx.Err() != nil:
+	case ln.stopped != nil:
 		return NotOffered
 	case len(ln.pending) >= ln.Backlog:
 		return BacklogFull
@@ -72,7 +72,7 @@ func (ln *listener) admit(conn Conn, ep *endpoint.Endpoint) Reason {
 }
 
 // reply opens conn and accepts the request, or rejects it if that fails.
-func (ln *listener) reply(id provider.ID, conn Conn, ep *endpoint.Endpoint) error {
+func (ln *Listener) reply(id provider.ID, conn Conn, ep *endpoint.Endpoint) error {
 	params, err := conn.Open(ln.ctx, ep)
 	if err == nil {
 		ep.Lock()
@@ -93,7 +93,7 @@ func (ln *listener) reply(id provider.ID, conn Conn, ep *endpoint.Endpoint) erro
 }
 
 // rejectReason reports the failure to open a connection, and returns what the dialler is told of it.
-func (ln *listener) rejectReason(ep *endpoint.Endpoint, err error) Reason {
+func (ln *Listener) rejectReason(ep *endpoint.Endpoint, err error) Reason {
 	if ln.ctx.Err() != nil || errors.Is(err, ErrDeclined) {
 		return NotOffered
 	}
@@ -113,7 +113,7 @@ func (ln *listener) rejectReason(ep *endpoint.Endpoint, err error) Reason {
 }
 
 // onHandshake queues a connection for Accept, or frees its slots if it has not come about.
-func (ln *listener) onHandshake(conn Conn, result error) {
+func (ln *Listener) onHandshake(conn Conn, result error) {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
 	switch unproven, ok := conn.(Unproven); {
@@ -122,26 +122,33 @@ func (ln *listener) onHandshake(conn Conn, result error) {
 	case result == nil:
 		ln.enqueue(arrival{conn, conn})
 	case ok:
-		delete(ln.pending, conn)
+		ln.forget(conn)
 	default:
-		delete(ln.pending, conn)
+		ln.forget(conn)
 		ln.Limit.Release()
 	}
 }
 
-func (ln *listener) enqueue(a arrival) {
+// forget frees the backlog's slot of a connection that has not come about.
+func (ln *Listener) forget(conn Conn) {
+	if delete(ln.pending, conn); ln.stopped != nil {
+		ln.changed.Signal()
+	}
+}
+
+func (ln *Listener) enqueue(a arrival) {
 	ln.queue = append(ln.queue, a)
 	ln.changed.Signal()
 }
 
-func (ln *listener) prove(conn Conn, unproven Unproven) {
+func (ln *Listener) prove(conn Conn, unproven Unproven) {
 	s, err := unproven.Prove()
 	ln.mu.Lock()
 	queued := err == nil && ln.ctx.Err() == nil && ln.Limit.Acquire()
 	if queued {
 		ln.enqueue(arrival{conn, s})
 	} else {
-		delete(ln.pending, conn)
+		ln.forget(conn)
 	}
 	ln.mu.Unlock()
 	if err != nil {
@@ -151,9 +158,9 @@ func (ln *listener) prove(conn Conn, unproven Unproven) {
 	}
 }
 
-// Accept waits for a connection. An error other than net.ErrClosed says that
-// descriptors ran out, which may pass.
-func (ln *listener) Accept() (transport.Stream, error) {
+// Accept waits for a connection. An error other than net.ErrClosed or transport.ErrLost says
+// that descriptors ran out, which may pass.
+func (ln *Listener) Accept() (transport.Stream, error) {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
 	for ; ln.ctx.Err() == nil; ln.changed.Wait() {
@@ -162,6 +169,9 @@ func (ln *listener) Accept() (transport.Stream, error) {
 			ln.queue[0], ln.queue = arrival{}, ln.queue[1:]
 			delete(ln.pending, a.conn)
 			return a.stream, nil
+		}
+		if ln.stopped != nil && (len(ln.pending) == 0 || ln.overdue) {
+			return nil, ln.stopped
 		}
 		if err := ln.shortage; err != nil {
 			ln.shortage = nil

@@ -41,6 +41,9 @@ func deliver(ep *endpoint.Endpoint, event provider.Event, accepted bool) {
 
 // eventError returns the failure of a connection that an event stands for, if any.
 func eventError(event provider.Event) error {
+	if event.Err != nil {
+		return fmt.Errorf("%w: %s", syscall.ECONNABORTED, event.Err.Error())
+	}
 	errno := syscall.EHOSTUNREACH
 	if event.Code < 0 {
 		errno = syscall.Errno(-event.Code)
@@ -83,9 +86,13 @@ func checkDevice(d provider.Device, allowed []string) error {
 	if d == nil {
 		return fmt.Errorf("%w: %w serves the address", syscall.ENODEV, verbs.ErrNoDevice)
 	}
-	if len(allowed) == 0 || slices.ContainsFunc(allowed, func(name string) bool { return strings.EqualFold(name, d.Name()) }) {
+	if allows(allowed, d.Name()) {
 		return nil
 	}
 	return fmt.Errorf("%w: %w: the route gives %s, and SDP_DEVICE or Devices allows only %s",
 		syscall.ENODEV, ErrWrongDevice, d.Name(), strings.Join(allowed, ", "))
+}
+
+func allows(allowed []string, device string) bool {
+	return len(allowed) == 0 || slices.ContainsFunc(allowed, func(name string) bool { return strings.EqualFold(name, device) })
 }

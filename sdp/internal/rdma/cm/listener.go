@@ -4,20 +4,24 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
+	"slices"
+	"strings"
 	"sync"
 	"syscall"
 	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/endpoint"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
+	"github.com/sdpnet/sdpnet/sdp/internal/spare"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
-// relistenInterval is how often a listener whose device is gone looks for it. No
-// event tells of a new device.
-const relistenInterval = 250 * time.Millisecond
+// lostPatience is how long a listener that is lost waits for the handshakes that were under
+// way. It can't be replaced meanwhile.
+const lostPatience = 500 * time.Millisecond
 
 // kernelBacklog is the most that Linux allows by default. The kernel drops the
 // requests beyond its backlog, and their diallers wait for seconds to send them
@@ -29,23 +33,26 @@ const kernelBacklog = 1024
 // private data, and looks like another program's. It must not block.
 type HelloFunc func(hello []byte) (Conn, Reason)
 
-// A listener finishes handshakes in the background. This file has its id, and
-// accept.go its requests.
-type listener struct {
+// A Listener finishes handshakes in the background. This file has its id, and
+// accept.go its requests. It implements transport.Listener and transport.Drainer.
+type Listener struct {
 	transport.ListenConfig
 	m       *Manager
 	onHello HelloFunc
 	ctx     context.Context // ends at Close
 	cancel  context.CancelFunc
 
-	idMu sync.Mutex  // comes before the manager's lock
-	id   provider.ID // nil while the device is gone
+	idMu    sync.Mutex  // comes before the manager's lock
+	id      provider.ID // nil once it has stopped
+	unwatch func()      // ends the watch on the address, if there is one
 
 	mu       sync.Mutex
 	changed  sync.Cond                   // Accept has something to return
 	pending  map[Conn]*endpoint.Endpoint // in their handshake or in the queue; at most Backlog
 	queue    []arrival
 	shortage error // of descriptors, for Accept to report once
+	stopped  error // why it takes no more requests; Accept returns that once nothing is pending
+	overdue  bool  // Accept waits no longer for handshakes
 }
 
 // An arrival is a connection that waits for Accept, and the stream that Accept will return for it.
@@ -56,42 +63,46 @@ type arrival struct {
 
 // ListenOnAnyPort is Listen on a port that the kernel chooses. The address must be a wildcard,
 // so that no device's removal can take the port away.
-func (m *Manager) ListenOnAnyPort(config transport.ListenConfig, onHello HelloFunc) (transport.Listener, uint16, error) {
+func (m *Manager) ListenOnAnyPort(config transport.ListenConfig, onHello HelloFunc) (*Listener, uint16, error) {
 	ln, err := m.Listen(config, onHello)
 	if err != nil {
 		return nil, 0, err
 	}
-	return ln, ln.(*listener).id.LocalAddr().Port(), nil
+	ln.idMu.Lock()
+	defer ln.idMu.Unlock()
+	if ln.id == nil {
+		return nil, 0, ln.Err()
+	}
+	return ln, ln.id.LocalAddr().Port(), nil
 }
 
 // Listen starts a listener. config.Backlog must not be 0.
-func (m *Manager) Listen(config transport.ListenConfig, onHello HelloFunc) (transport.Listener, error) {
+func (m *Manager) Listen(config transport.ListenConfig, onHello HelloFunc) (*Listener, error) {
 	if m.host.IsLoopback(config.Addr.Addr()) {
 		return nil, ErrLoopback // the kernel would take it for a wildcard
 	}
-	ln := &listener{ListenConfig: config, m: m, onHello: onHello, pending: map[Conn]*endpoint.Endpoint{}}
+	ln := &Listener{ListenConfig: config, m: m, onHello: onHello, pending: map[Conn]*endpoint.Endpoint{}}
 	ln.changed.L = &ln.mu
 	ln.ctx, ln.cancel = context.WithCancel(context.Background())
 	if err := ln.bind(); err != nil {
-		ln.cancel()
+		_ = ln.Close()
 		return nil, err
 	}
 	return ln, nil
 }
 
-// bind makes an id and listens on it, unless the listener is closed.
-func (ln *listener) bind() error {
+// bind makes an id and listens on it.
+func (ln *Listener) bind() error {
 	ln.idMu.Lock()
 	defer ln.idMu.Unlock()
-	if ln.ctx.Err() != nil {
-		return nil
-	}
 	id, err := ln.m.newID()
 	if err != nil {
 		return err
 	}
 	ln.m.setHandler(id, ln.onEvent)
-	err = id.Bind(ln.Addr, ln.V6Only)
+	if err = ln.watchAddr(); err == nil {
+		err = id.Bind(ln.Addr, ln.V6Only)
+	}
 	if !ln.Addr.Addr().IsUnspecified() {
 		if err == nil {
 			err = checkDevice(id.Device(), ln.Devices)
@@ -114,40 +125,110 @@ func (ln *listener) bind() error {
 	return nil
 }
 
-func (ln *listener) unbind() {
+// watchAddr comes before Bind, so that no removal is missed. A sandbox may forbid the watch, and
+// the listener then does without.
+func (ln *Listener) watchAddr() (err error) {
+	if ln.Addr.Addr().IsUnspecified() {
+		return nil
+	}
+	ln.unwatch, err = ln.m.host.WatchAddr(ln.Addr.Addr(), func() {
+		ln.lose(fmt.Errorf("the address of the listener on %v was removed from its interface", ln.Addr))
+	})
+	if !spare.OutOfDescriptors(err) {
+		return nil
+	}
+	return err
+}
+
+func (ln *Listener) unbind() {
 	ln.idMu.Lock()
 	defer ln.idMu.Unlock()
+	if ln.unwatch != nil {
+		ln.unwatch()
+		ln.unwatch = nil
+	}
 	if ln.id != nil {
 		ln.m.closeID(ln.id)
 		ln.id = nil
 	}
 }
 
-func (ln *listener) onEvent(event provider.Event) {
+func (ln *Listener) onEvent(event provider.Event) {
+	if event.Err != nil {
+		ln.lose(event.Err)
+		return
+	}
 	switch event.Type {
 	case verbs.EventConnectRequest:
 		ln.onRequest(event.ID, event.PrivateData)
 	case verbs.EventDeviceRemoval:
-		ln.m.config.Fault(netip.AddrPort{}, fmt.Errorf("the RDMA device of the listener on %v was removed", ln.Addr))
-		go ln.relisten()
+		ln.lose(fmt.Errorf("the RDMA device of the listener on %v was removed", ln.Addr))
+	case verbs.EventAddrChange: // The id stays on the old device.
+		ln.lose(fmt.Errorf("the address of the listener on %v has moved to another RDMA device", ln.Addr))
 	}
 }
 
-// relisten lets go of a device that is being removed, and listens again as soon as it is back.
-func (ln *listener) relisten() {
-	ln.unbind()
-	for bound := false; !bound; bound = ln.bind() == nil {
+// stop turns further requests away, and reports whether it was the first to.
+func (ln *Listener) stop(why error) bool {
+	ln.mu.Lock()
+	defer ln.mu.Unlock()
+	if ln.stopped != nil {
+		return false
+	}
+	ln.stopped = why
+	ln.changed.Signal()
+	return true
+}
+
+// lose ends a listener that can get no more requests, so that its owner makes another. It does not block.
+func (ln *Listener) lose(cause error) {
+	if !ln.stop(fmt.Errorf("%w: %w", transport.ErrLost, cause)) {
+		return
+	}
+	ln.m.config.Fault(netip.AddrPort{}, cause)
+	go func() {
+		ln.unbind() // A device's removal waits for this.
 		select {
 		case <-ln.ctx.Done():
-		case <-time.After(relistenInterval):
+		case <-time.After(lostPatience):
 		}
+		ln.mu.Lock()
+		defer ln.mu.Unlock()
+		ln.overdue = true
+		ln.changed.Signal()
+	}()
+}
+
+// Drain implements transport.Drainer. The ids of requests don't hold the port.
+func (ln *Listener) Drain() {
+	ln.stop(net.ErrClosed)
+	ln.unbind()
+}
+
+// Err returns why the listener can take no requests now, or nil if it can. A wildcard's id outlives
+// every device and serves those that come later, with no event for either, so this asks the host.
+func (ln *Listener) Err() error {
+	ln.mu.Lock()
+	stopped := ln.stopped
+	ln.mu.Unlock()
+	if stopped != nil {
+		return stopped
 	}
+	names, err := ln.m.host.Devices()
+	if err != nil {
+		return fmt.Errorf("%w: %w", ErrUnavailable, err)
+	}
+	if !slices.ContainsFunc(names, func(name string) bool { return allows(ln.Devices, name) }) {
+		return fmt.Errorf("%w: %w: the host has %s, and SDP_DEVICE or Devices allows only %s",
+			syscall.ENODEV, ErrWrongDevice, strings.Join(names, ", "), strings.Join(ln.Devices, ", "))
+	}
+	return nil
 }
 
 // Close frees the port, and resets the connections that Accept has not returned.
-func (ln *listener) Close() error {
+func (ln *Listener) Close() error {
 	ln.cancel()
-	ln.unbind()
+	ln.Drain()
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
 	pending, queue := ln.pending, ln.queue

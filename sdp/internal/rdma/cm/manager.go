@@ -13,8 +13,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -151,13 +153,18 @@ func (m *Manager) closeIfIdle() {
 
 // dispatch hands out the channel's events, one at a time, until it is closed.
 func (m *Manager) dispatch(channel provider.Manager) {
-	for {
+	for failing := false; ; {
 		event, err := channel.Next()
-		if errors.Is(err, os.ErrClosed) {
+		switch {
+		case errors.Is(err, os.ErrClosed):
 			return
-		}
-		if err != nil {
+		case errors.Is(err, verbs.ErrPermission):
+			m.failAll(channel, err)
+			return
+		case err != nil && !failing:
 			m.config.Fault(netip.AddrPort{}, err)
+		}
+		if failing = err != nil; failing {
 			time.Sleep(50 * time.Millisecond) // the cause, such as lack of memory, may pass, and we must not spin
 			continue
 		}
@@ -173,6 +180,22 @@ func (m *Manager) dispatch(channel provider.Manager) {
 			handle(event)
 		case event.Type == verbs.EventConnectRequest:
 			m.closeID(event.ID) // the listener has just closed
+		}
+	}
+}
+
+// failAll tells each id's handler that the channel has failed for good. An id that has no
+// handler yet finds out from its next call.
+func (m *Manager) failAll(channel provider.Manager, err error) {
+	var handlers []func(provider.Event)
+	m.mu.Lock()
+	if m.channel == channel {
+		handlers = slices.Collect(maps.Values(m.handlers))
+	}
+	m.mu.Unlock()
+	for _, handle := range handlers {
+		if handle != nil {
+			handle(provider.Event{Type: verbs.EventConnectError, Err: err})
 		}
 	}
 }

@@ -13,38 +13,30 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
-func TestAListenerLetsGoOfARemovedDeviceAndListensAgain(t *testing.T) {
+func TestAListenerLetsGoOfARemovedDeviceAndIsLost(t *testing.T) {
 	fx := newFixture(t, fake.Options{})
-	ln := fx.listen(transport.ListenConfig{})
 	for range 2 {
-		c, s := fx.connect(ln, Route{})
+		ln := fx.listen(transport.ListenConfig{})
+		c, err := fx.dial(Route{})
+		require.NoError(t, err)
+		testkit.Eventually(t, "the connection to be queued", func() bool {
+			ln := ln.(*Listener)
+			ln.mu.Lock()
+			defer ln.mu.Unlock()
+			return len(ln.queue) == 1
+		})
 		fx.server.fake.RemoveDevice("fake0")
-		require.ErrorIs(t, s.failure(t), syscall.ECONNABORTED)
 		assert.Equal(t, syscall.ECONNRESET, c.failure(t))
 		faults := receive(t, fx.server.faults).Error() + "\n" + receive(t, fx.server.faults).Error()
 		assert.Contains(t, faults, "the RDMA device of the listener on "+service.String()+" was removed")
 		fx.server.awaitIDs(t, 0)
+		require.ErrorIs(t, ln.(*Listener).Err(), transport.ErrLost)
 
+		require.ErrorIs(t, fx.accept(ln).failure(t), syscall.ECONNABORTED)
+		_, err = ln.Accept()
+		require.ErrorIs(t, err, transport.ErrLost)
 		fx.server.fake.RestoreDevice("fake0")
-		testkit.Eventually(t, "the listener to be back", func() bool {
-			fx.server.mu.Lock()
-			defer fx.server.mu.Unlock()
-			return len(fx.server.listeners) == 1
-		})
 	}
-	fx.connect(ln, Route{})
-}
-
-// goleak finds the goroutine if it goes on looking.
-func TestCloseEndsTheSearchForARemovedDevice(t *testing.T) {
-	fx := newFixture(t, fake.Options{})
-	ln := fx.listen(transport.ListenConfig{})
-	fx.server.fake.RemoveDevice("fake0")
-	fx.server.awaitIDs(t, 0)
-	require.NoError(t, ln.Close())
-	fx.server.fake.RestoreDevice("fake0")
-	require.NoError(t, ln.(*listener).bind())
-	assert.Zero(t, fx.server.fake.Live().IDs, "a closed listener took its port again")
 }
 
 // useOnce has a connection come and go.

@@ -6,6 +6,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
@@ -191,4 +192,54 @@ func (i *id) ResolveRoute(time.Duration) error {
 		i.report(verbs.EventRouteResolved, 0, nil)
 		return nil
 	}, addrResolved)
+}
+
+type addrWatch struct {
+	addr    netip.Addr
+	removed func()
+}
+
+// WatchAddr implements [provider.Host].
+func (h *Host) WatchAddr(a netip.Addr, removed func()) (stop func(), err error) {
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	w := &addrWatch{canonical(a), removed}
+	h.addrWatches.add(w)
+	return func() {
+		h.net.mu.Lock()
+		defer h.net.mu.Unlock()
+		delete(h.addrWatches, w)
+	}, nil
+}
+
+// MoveAddr removes an address from its interface, and adds it to that of the named device.
+func (h *Host) MoveAddr(a netip.Addr, device string) {
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	h.giveAddr(a, device)
+	for w := range h.addrWatches {
+		if w.addr == canonical(a) {
+			delete(h.addrWatches, w)
+			realtime.Go(w.removed)
+		}
+	}
+}
+
+// FailOver gives an address to the named device as a bond does. The address stays on its
+// interface, and the ids that are bound to it get AddrChange.
+func (h *Host) FailOver(a netip.Addr, device string) {
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	h.giveAddr(a, device)
+	for i := range h.ids {
+		if i.local.Addr() == a {
+			i.report(verbs.EventAddrChange, 0, nil)
+		}
+	}
+}
+
+func (h *Host) giveAddr(a netip.Addr, device string) {
+	from, to := h.net.owners[canonical(a)], h.nic(device)
+	from.addrs = slices.DeleteFunc(from.addrs, func(had netip.Addr) bool { return had == a })
+	to.addrs, h.net.owners[canonical(a)] = append(to.addrs, a), to
 }

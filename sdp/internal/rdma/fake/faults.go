@@ -108,3 +108,18 @@ func (h *Host) BreakQPs() {
 		q.connMu.Unlock()
 	}
 }
+
+// ChangeUser does what setuid does to a process: its ids are destroyed, and its event
+// channels, like any later Open, fail with [verbs.ErrPermission].
+func (h *Host) ChangeUser() {
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	h.openErr = failure("the process has changed its user", verbs.ErrPermission)
+	for i := range h.ids {
+		i.destroy(removed)
+	}
+	for m := range h.managers {
+		m.events.broken = h.openErr
+		m.events.cond.Broadcast()
+	}
+}

@@ -75,6 +75,7 @@ type Host struct {
 	cqs               set[*cq]
 	channels          set[*channel]
 	watchers          set[*watcher]
+	addrWatches       set[*addrWatch]
 }
 
 var _ provider.Host = (*Host)(nil)
@@ -87,6 +88,7 @@ func (n *Network) AddHost(o Options, addrs ...netip.Addr) *Host {
 		net: n, name: fmt.Sprint("host ", addrs), opts: o, maxPinned: o.MaxPinned,
 		ports: map[uint16][]*id{}, managers: set[*manager]{}, ids: set[*id]{},
 		qps: set[*qp]{}, cqs: set[*cq]{}, channels: set[*channel]{}, watchers: set[*watcher]{},
+		addrWatches: set[*addrWatch]{},
 	}
 	h.SetTiming(Timing{})
 	h.SetMTU(cmp.Or(o.MTU, provider.MaxMTU))

@@ -1,8 +1,8 @@
 package fake
 
 import (
+	"context"
 	"os"
-	"slices"
 	"syscall"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
@@ -36,22 +36,38 @@ func (h *Host) openError() error {
 func (h *Host) HasDevice() bool {
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()
-	return h.hasDevice()
+	names, _ := h.devices()
+	return len(names) > 0
 }
 
-func (h *Host) hasDevice() bool {
-	return slices.ContainsFunc(h.nics, func(c *nic) bool { return c.dev != nil })
+// Devices implements [provider.Host].
+func (h *Host) Devices() ([]string, error) {
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	return h.devices()
 }
+
+func (h *Host) devices() (names []string, err error) {
+	for _, c := range h.nics {
+		if c.dev != nil {
+			names = append(names, c.name)
+		}
+	}
+	if err = h.openError(); err == nil && len(names) == 0 {
+		err = failure(h.name, verbs.ErrNoDevice)
+	}
+	return names, err
+}
+
+// AwaitDevice implements [provider.Host], for a host that gets no uevents.
+func (*Host) AwaitDevice(context.Context) bool { return false }
 
 // Open implements [provider.Host]. With every device removed it wraps [verbs.ErrNoDevice].
 func (h *Host) Open() (provider.Manager, error) {
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()
-	if err := h.openError(); err != nil {
+	if _, err := h.devices(); err != nil {
 		return nil, err
-	}
-	if !h.hasDevice() {
-		return nil, failure(h.name, verbs.ErrNoDevice)
 	}
 	h.made.Managers++
 	m := &manager{host: h}

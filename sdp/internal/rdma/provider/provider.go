@@ -6,6 +6,7 @@
 package provider
 
 import (
+	"context"
 	"net/netip"
 	"time"
 
@@ -41,12 +42,21 @@ type Host interface {
 	OnLink(a netip.Addr) bool
 	// Source returns the address from which the host would reach a, or zero if it can't tell.
 	Source(a netip.Addr) netip.Addr
+	// Devices names the host's devices. It fails as Open does.
+	Devices() ([]string, error)
+	// AwaitDevice sleeps until a host that has no device may have one, or the context ends, and
+	// reports true. It reports false at once if the host has one, or would not hear of it.
+	AwaitDevice(ctx context.Context) bool
+	// WatchAddr calls removed, at most once, when a may have left an interface. An id that is
+	// bound to a stays with that interface's device, and gets no event. removed must not block.
+	WatchAddr(a netip.Addr, removed func()) (stop func(), err error)
 }
 
 // A Manager makes connection ids and reports their events.
 type Manager interface {
 	NewID() (ID, error)
-	// Next blocks until there is an event. After Close it returns os.ErrClosed.
+	// Next blocks until there is an event. After Close it returns os.ErrClosed. An error that
+	// wraps verbs.ErrPermission is final, and says that the kernel has destroyed every id.
 	Next() (Event, error)
 	// Close must be called after every id is closed.
 	Close() error
@@ -62,6 +72,8 @@ type Event struct {
 	// Code is a negated errno or, if positive, an InfiniBand reject reason.
 	Code        int
 	PrivateData []byte // may be padded with zeros
+	// Err is set only in the ConnectError that package cm makes up when Next has failed for good.
+	Err error
 }
 
 // An ID is a listener or one end of a connection.

@@ -3,6 +3,7 @@ package provider
 import (
 	"fmt"
 	"net/netip"
+	"os"
 	"syscall"
 
 	"github.com/sdpnet/sdpnet/verbs"
@@ -36,6 +37,23 @@ func (systemHost) IsLoopback(a netip.Addr) bool { return a.IsLoopback() }
 func (systemHost) Open() (Manager, error) {
 	m, err := verbs.Open()
 	return orNil[Manager](systemManager{m}, err)
+}
+
+// Devices avoids verbs.Devices, which makes a queue pair on each.
+func (systemHost) Devices() ([]string, error) {
+	m, err := verbs.Open()
+	if err != nil {
+		return nil, err
+	}
+	return deviceNames(), m.Close()
+}
+
+func deviceNames() (names []string) {
+	entries, _ := os.ReadDir("/sys/class/infiniband")
+	for _, entry := range entries {
+		names = append(names, entry.Name())
+	}
+	return names
 }
 
 func (m systemManager) NewID() (ID, error) {

@@ -1,0 +1,177 @@
+package sdp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"runtime"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/internal/testkit"
+)
+
+// eachHandover runs a test on every transport with TCP allowed, under each Verify that a listener may have.
+func eachHandover(t *testing.T, test func(t *testing.T, fx *fixture, lc *ListenConfig)) {
+	run := func(verify Verify) func(*testing.T, *fixture) {
+		return func(t *testing.T, fx *fixture) {
+			fx.allowed = []Transport{fx.want, TCP}
+			lc := fx.listenConfig()
+			lc.Verify = verify
+			test(t, fx, lc)
+		}
+	}
+	eachFastTransport(t, run(0))
+	t.Run("shm with a proof each", func(t *testing.T) { run(VerifyRequire)(t, localFixture(SharedMemory)) })
+}
+
+// succeed gives old's socket to a new listener.
+func succeed(t *testing.T, old *Listener, lc *ListenConfig) *Listener {
+	f := must[*os.File](t)(old.File())
+	defer f.Close()
+	ln := must[net.Listener](t)(lc.fileListener(f))
+	t.Cleanup(func() { _ = ln.Close() })
+	return ln.(*Listener)
+}
+
+// queue makes n connections that each write a byte, their number, and that nobody accepts.
+func (fx *fixture) queue(t *testing.T, ln net.Listener, n int) (clients []net.Conn) {
+	for i := range n {
+		c, err := fx.dialer().Dial("tcp", ln.Addr().String())
+		must[int](t)(own(t, c, err, fx.want).Write([]byte{byte(i)}))
+		clients = append(clients, c)
+	}
+	return clients
+}
+
+// echoAll echoes on each connection of ln, until Accept reports that it has closed.
+func echoAll(t *testing.T, ln net.Listener, handlers *sync.WaitGroup) (accepted int) {
+	for ; ; accepted++ {
+		c, err := ln.Accept()
+		if err != nil {
+			assert.ErrorIs(t, err, net.ErrClosed)
+			return accepted
+		}
+		handlers.Go(func() {
+			defer c.Close()
+			_, _ = io.CopyN(c, struct{ io.Reader }{c}, 1) // The client finds any failure.
+			_, _ = c.Read(make([]byte, 1))
+		})
+	}
+}
+
+func expectByte(c net.Conn, want byte) error {
+	var got [1]byte
+	if _, err := io.ReadFull(c, got[:]); err != nil || got[0] != want {
+		return fmt.Errorf("over %v, read %d for %d: %w", TransportOf(c), got[0], want, err)
+	}
+	return nil
+}
+
+func TestAHandoverKeepsTheQueuedConnections(t *testing.T) {
+	eachHandover(t, func(t *testing.T, fx *fixture, lc *ListenConfig) {
+		old := fx.listenWith(t, lc)
+		clients := fx.queue(t, old, testkit.Size(100, 10))
+		fast := len(clients)
+		for range 5 {
+			c, err := net.Dial("tcp", old.Addr().String())
+			must[int](t)(own(t, c, err, TCP).Write([]byte{byte(len(clients))}))
+			clients = append(clients, c)
+		}
+		successor := succeed(t, old, lc)
+		require.Error(t, successor.TransportErr(fx.want))
+		require.NoError(t, old.Close())
+
+		// The successor gets the transport although the old program has yet to call Accept.
+		awaitServing(t, successor, fx.want)
+		var handlers sync.WaitGroup
+		handlers.Go(func() { echoAll(t, successor, &handlers) })
+		require.NoError(t, expectByte(fx.queue(t, successor, 1)[0], 0))
+
+		assert.GreaterOrEqual(t, echoAll(t, old, &handlers), fast)
+		for i, c := range clients {
+			require.NoError(t, expectByte(c, byte(i)))
+		}
+		closeAll(t, successor)
+	})
+}
+
+func TestDialsThatRaceWithAHandoverAreServed(t *testing.T) {
+	eachHandover(t, func(t *testing.T, fx *fixture, lc *ListenConfig) {
+		ln := fx.listenWith(t, lc)
+		address := ln.Addr().String()
+		var servers, clients sync.WaitGroup
+		serve := func(ln net.Listener) { servers.Go(func() { echoAll(t, ln, &servers) }) }
+		serve(ln)
+		ctx, stop := context.WithCancel(t.Context())
+		defer servers.Wait()
+		defer func() { _ = ln.Close() }()
+		defer clients.Wait()
+		defer stop()
+		fast := make(chan struct{})
+		for range 4 {
+			clients.Go(func() {
+				for ctx.Err() == nil {
+					c, err := fx.dialer().Dial("tcp", address)
+					if !assert.NoError(t, err) {
+						return
+					}
+					_, err = c.Write([]byte{7})
+					assert.NoError(t, errors.Join(err, c.SetDeadline(time.Now().Add(testkit.Timeout)), expectByte(c, 7), c.Close()))
+					if TransportOf(c) != fx.want {
+						time.Sleep(time.Millisecond) // Each leaves a port in TIME_WAIT.
+						continue
+					}
+					select {
+					case fast <- struct{}{}:
+					default:
+					}
+				}
+			})
+		}
+		for range testkit.Size(10, 3) {
+			select {
+			case <-fast:
+			case <-time.After(testkit.Timeout):
+				require.FailNow(t, "the clients did not come back", "%+v", fx.client.stats())
+			}
+			old := ln
+			ln = succeed(t, old, lc)
+			serve(ln)
+			require.NoError(t, old.Close())
+			awaitServing(t, ln, fx.want)
+		}
+	})
+}
+
+func TestAHandoverThatIsCutShortResetsWhatIsLeft(t *testing.T) {
+	for name, end := range map[string]func(*testing.T, *Listener){
+		"closed twice": func(t *testing.T, ln *Listener) { require.ErrorIs(t, ln.Close(), net.ErrClosed) },
+		"dropped":      func(*testing.T, *Listener) {},
+	} {
+		t.Run(name, func(t *testing.T) {
+			eachHandover(t, func(t *testing.T, fx *fixture, lc *ListenConfig) {
+				old := must[net.Listener](t)(lc.Listen(t.Context(), "tcp", net.JoinHostPort(fx.host, "0"))).(*Listener)
+				clients, done := fx.queue(t, old, 5), old.l.done
+				closeAll(t, must[*os.File](t)(old.File()), old)
+				end(t, old)
+				testkit.Eventually(t, "the listener to end", func() bool {
+					runtime.GC()
+					return isDone(done)
+				})
+				for _, c := range clients {
+					_, err := c.Read(make([]byte, 1))
+					require.Error(t, err)
+					require.NotErrorIs(t, err, os.ErrDeadlineExceeded)
+				}
+			})
+		})
+	}
+}
