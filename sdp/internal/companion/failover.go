@@ -59,7 +59,6 @@ func (s *stream) onPathFailed(p *path) {
 
 // leaveFailedPath moves to the companion. But a peer disconnects when it closes or dies too,
 // so in that case we give the companion a moment to say so, and send it nothing meanwhile.
-// On a busy host that news can take longer, so the report of the move waits longer too.
 func (s *stream) leaveFailedPath() {
 	s.detach()
 	left := s.left
@@ -68,16 +67,25 @@ func (s *stream) leaveFailedPath() {
 		return
 	}
 	s.after(s.config.Stall/shortest, func() {
-		if s.left != left {
-			return
+		if s.left == left {
+			s.moveUnconfirmed()
 		}
-		s.unreported = left
-		s.takeOver()
-		s.after(s.config.Stall, func() {
-			if s.unreported == left {
-				s.reportMove()
-			}
-		})
+	})
+}
+
+// moveUnconfirmed is moveToTCP where the peer has only disconnected. On a busy host the news that
+// it has closed can be late, so the report of the move waits.
+func (s *stream) moveUnconfirmed() {
+	left := s.left
+	if left == nil {
+		return
+	}
+	s.unreported = left
+	s.takeOver()
+	s.after(s.config.Stall, func() {
+		if s.unreported == left {
+			s.reportMove()
+		}
 	})
 }
 

@@ -62,6 +62,9 @@ func (p *stubPath) Write(b []byte) (int, error) {
 	return len(b), nil
 }
 
+func (*stubPath) Reserve() ([]byte, error) { return make([]byte, 16), nil }
+func (*stubPath) Commit(int) error         { return net.ErrClosed }
+
 func (p *stubPath) Unread() int {
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -83,3 +83,15 @@ func TestAFaultBeforeThePeersMoveIsAnnouncedAfterIt(t *testing.T) {
 	require.NoError(t, err)
 	require.Equal(t, header(frameLeave, 1, 0), got)
 }
+
+func TestALoanThatMeetsThePeersCloseIsNoMove(t *testing.T) {
+	config := newConfig(t)
+	config.Moved = func(netip.AddrPort, transport.Move, error) { t.Error("a move was reported") }
+	r := newRig(t, config)
+	_, err := r.Reserve()
+	require.NoError(t, err)
+	r.onPathFailed(r.path)
+	require.NoError(t, r.Commit(1))
+	r.say(header(frameClose, 0, 0))
+	r.await("the report to be dropped", func() bool { return r.unreported == nil })
+}

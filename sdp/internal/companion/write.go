@@ -118,7 +118,7 @@ func (s *stream) Commit(n int) (err error) {
 		return lender.Commit(n)
 	}
 	if err = s.writeErr(); err == nil && n > 0 {
-		s.moveToTCP()
+		s.moveUnconfirmed() // Any other failure has moved us already.
 		s.m.sent += uint64(n)
 		s.sendLast(data)
 	}
