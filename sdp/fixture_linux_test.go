@@ -141,6 +141,9 @@ func (fx *fixture) withCompanion(t *testing.T) *fixture {
 		s := ReadStats()
 		delete(s.FailedProofs, "declined")
 		delete(s.FailedProofs, "no-answer") // If a dial that goes on meets this, it gets the wrong transport.
+		// The end that leaves first counts the cause, and both are here. A starved guest can
+		// also count this one when the other end's Close is seconds late.
+		delete(s.Moves, "peer")
 		return Stats{Moves: s.Moves, FailedProofs: s.FailedProofs}
 	}
 	before := troubles()
