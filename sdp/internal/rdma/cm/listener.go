@@ -155,7 +155,7 @@ func (ln *Listener) unbind() {
 
 func (ln *Listener) onEvent(event provider.Event) {
 	if event.Err != nil {
-		ln.lose(event.Err)
+		ln.end(event.Err) // The manager has reported it.
 		return
 	}
 	switch event.Type {
@@ -180,12 +180,19 @@ func (ln *Listener) stop(why error) bool {
 	return true
 }
 
-// lose ends a listener that can get no more requests, so that its owner makes another. It does not block.
+// lose reports why a listener can get no more requests, and ends it.
 func (ln *Listener) lose(cause error) {
-	if !ln.stop(fmt.Errorf("%w: %w", transport.ErrLost, cause)) {
-		return
+	if ln.end(cause) {
+		ln.m.config.Fault(netip.AddrPort{}, cause)
 	}
-	ln.m.config.Fault(netip.AddrPort{}, cause)
+}
+
+// end has Accept give ErrLost, so that the owner makes another listener. It reports false if this
+// one had stopped already, and does not block.
+func (ln *Listener) end(cause error) bool {
+	if !ln.stop(fmt.Errorf("%w: %w", transport.ErrLost, cause)) {
+		return false
+	}
 	go func() {
 		ln.unbind() // A device's removal waits for this.
 		select {
@@ -197,6 +204,7 @@ func (ln *Listener) lose(cause error) {
 		ln.overdue = true
 		ln.changed.Signal()
 	}()
+	return true
 }
 
 // Drain implements transport.Drainer. The ids of requests don't hold the port.

@@ -187,6 +187,7 @@ func (m *Manager) dispatch(channel provider.Manager) {
 // failAll tells each id's handler that the channel has failed for good. An id that has no
 // handler yet finds out from its next call.
 func (m *Manager) failAll(channel provider.Manager, err error) {
+	m.config.Fault(netip.AddrPort{}, err)
 	var handlers []func(provider.Event)
 	m.mu.Lock()
 	if m.channel == channel {

@@ -12,7 +12,7 @@ import (
 // This file has what can be known of this machine without loading the RDMA libraries.
 
 func (systemHost) HasDevice() bool {
-	devices, err := os.ReadDir("/sys/class/infiniband")
+	devices, err := os.ReadDir(deviceClass)
 	return len(devices) > 0 || err != nil && !errors.Is(err, fs.ErrNotExist)
 }
 

@@ -21,8 +21,8 @@ const (
 	initialUserNamespace = 0xEFFFFFFD
 )
 
-func (systemHost) AwaitDevice(ctx context.Context) bool {
-	if hasDevice() || !getsUevents() {
+func (h systemHost) AwaitDevice(ctx context.Context) bool {
+	if h.HasDevice() || !getsUevents() {
 		return false
 	}
 	uevents, err := subscribe(unix.NETLINK_KOBJECT_UEVENT, kernelUevents)
@@ -32,10 +32,8 @@ func (systemHost) AwaitDevice(ctx context.Context) bool {
 	defer uevents.Close()
 	defer context.AfterFunc(ctx, func() { _ = uevents.Close() })()
 	// A device may have come just before we subscribed.
-	return hasDevice() || await(uevents, isRDMAUevent) || ctx.Err() != nil
+	return h.HasDevice() || await(uevents, isRDMAUevent) || ctx.Err() != nil
 }
-
-func hasDevice() bool { return len(deviceNames()) > 0 }
 
 func isRDMAUevent(message []byte) bool {
 	return bytes.Contains(message, []byte("\x00SUBSYSTEM=infiniband"))

@@ -1,6 +1,7 @@
 package provider
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"os"
@@ -8,6 +9,8 @@ import (
 
 	"github.com/sdpnet/sdpnet/verbs"
 )
+
+const deviceClass = "/sys/class/infiniband"
 
 // System is this machine's real RDMA stack.
 func System() Host { return systemHost{} }
@@ -40,20 +43,16 @@ func (systemHost) Open() (Manager, error) {
 }
 
 // Devices avoids verbs.Devices, which makes a queue pair on each.
-func (systemHost) Devices() ([]string, error) {
+func (systemHost) Devices() (names []string, err error) {
 	m, err := verbs.Open()
 	if err != nil {
 		return nil, err
 	}
-	return deviceNames(), m.Close()
-}
-
-func deviceNames() (names []string) {
-	entries, _ := os.ReadDir("/sys/class/infiniband")
+	entries, err := os.ReadDir(deviceClass)
 	for _, entry := range entries {
 		names = append(names, entry.Name())
 	}
-	return names
+	return names, errors.Join(err, m.Close())
 }
 
 func (m systemManager) NewID() (ID, error) {
