@@ -44,5 +44,9 @@ func TestPair(t *testing.T) {
 	t.Run("PeerUnreachable", p.testPeerUnreachable)
 	t.Run("Capacity", p.testCapacity)
 	t.Run("Ports", p.testPorts)
+	together(t, cases{"Takeover": p.testTakeover, "SilentHost": p.testSilentHost, "DialWait": p.testDialWait})
+	t.Run("ServerKilled", p.testServerKilled)
+	t.Run("DeviceComesLater", p.testDeviceComesLater)
+	t.Run("PlainServerIsCheap", p.testPlainServerIsCheap)
 	t.Run("Soak", p.testSoak)
 }
