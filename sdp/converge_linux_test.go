@@ -16,6 +16,7 @@ import (
 	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
@@ -175,4 +176,14 @@ func TestAServerThatChangesItsUserCarriesOnOverTCP(t *testing.T) {
 	testkit.Eventually(t, "every id to be closed", func() bool { return fx.server.fake.Live().Managers == 0 })
 	transfer(t, s, c, 1<<20)
 	fx.connect(t, ln, TCP)
+}
+
+func TestAListenerStopsTryingForWhatCannotCome(t *testing.T) {
+	for _, cause := range []error{verbs.ErrNotBuilt, syscall.EACCES} {
+		fx := fakeSetup{device: ordinary}.twoHosts(t)
+		fx.server.fake.FailOpen(cause)
+		ln := fx.listen(t)
+		require.ErrorIs(t, ln.TransportErr(RDMA), cause)
+		require.Equal(t, transport.NotApplicable, transport.ReasonOf(ln.TransportErr(RDMA)))
+	}
 }
