@@ -76,7 +76,8 @@ func TestAServerThatStartsBeforeItsDevice(t *testing.T) {
 	configure(t, "rdma link del rxe0")
 	for _, e := range []agent.Endpoint{wildcard, wildcard.At(rdmaAddr)} {
 		p := spawn(t)
-		servers[p] = p.echo(anyTransport(e))
+		// With RDMA first, the fixture would try it before it listens.
+		servers[p] = p.echo(anyTransport(e.With(sdp.TCP, sdp.RDMA)))
 	}
 	for p := range servers {
 		require.Contains(t, p.rdmaErr(), "no RDMA device")
@@ -138,6 +139,7 @@ func TestAServerThatChangesItsUser(t *testing.T) {
 			require.NoError(t, err)
 			defer log.Close()
 			p := spawn(t, agent.WithEnv("SDP_LOG=warn"), func(_ *testing.T, cmd *exec.Cmd) { cmd.Stderr = log })
+			p.troubled = true
 			e := p.echo(local(sdp.RDMA, sdp.Rsocket, sdp.TCP).At(host)).At(rdmaAddr)
 			earlier := agent.NewFlow(dial(t, e))
 			require.NoError(t, earlier.Exchange(64))
