@@ -4,6 +4,7 @@ import (
 	"io"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -114,4 +115,16 @@ func TestWithNoMemoryLimitAReaderThatKeepsUpNeedsNoAccount(t *testing.T) {
 	c, s := fx.pair(t)
 	transfer(t, c, s, 4<<10)
 	must[int](t)(c.Write(make([]byte, 192<<10)))
+}
+
+// The ticks that come while the first bytes wait must not make the connection forget them.
+func TestAReaderThatStartsLateNeedsNoAccountEither(t *testing.T) {
+	fx, a := accountFixture(t, RDMA, &faketest.Account{})
+	a.SetLimit(1)
+	c, s := fx.pair(t)
+	data := make([]byte, 192<<10)
+	must[int](t)(c.Write(data[:4<<10]))
+	time.Sleep(5 * accountTick)
+	must[int](t)(io.ReadFull(s, data[:4<<10]))
+	must[int](t)(c.Write(data))
 }

@@ -23,10 +23,12 @@ func confinedFixture(t *testing.T, want settings.Transport, limit int64) (*fixtu
 	return accountFixture(t, want, faketest.ConfinedAccount(t, limit))
 }
 
+const accountTick = 20 * time.Millisecond
+
 // accountFixture has a server that draws on a, and whose memory ticks quickly.
 func accountFixture(t *testing.T, want settings.Transport, a *faketest.Account) (*fixture, *faketest.Account) {
 	fx := fakeSetup{device: ordinary}.fixture(t, want)
-	configure := func(c *cm.Config) { c.MemoryTick, c.Account = 20*time.Millisecond, a }
+	configure := func(c *cm.Config) { c.MemoryTick, c.Account = accountTick, a }
 	fx.server = fakeSetup{device: ordinary, configure: configure}.node(t, fx.network, clientAddr.Next())
 	return fx, a
 }

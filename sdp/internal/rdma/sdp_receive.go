@@ -172,7 +172,7 @@ func (c *sdpConn) Consume(n int) {
 		c.mem.LowerCharge(int64(c.m.Unread())) // nothing more can arrive
 		return
 	}
-	if !c.window.free && c.window.arrived >= freeAfter {
+	if !c.window.free && c.in.total >= freeAfter {
 		c.window.free = !c.mem.Confined()
 	}
 	if c.m.NeedsLargeRecvs() {
