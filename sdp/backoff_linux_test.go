@@ -26,7 +26,7 @@ func TestALiarCantEscapeTheBackOff(t *testing.T) {
 		"by saying that it shares its port": {0, func(ctx context.Context, c transport.Channel, _ transport.Path) (transport.Stream, error) {
 			for _, kind := range []byte{expecting, held} {
 				_ = c.Receive(ctx, make([]byte, 20))
-				_ = c.Send(ctx, append([]byte{kind, 1}, make([]byte, 18)...))
+				_ = c.Send(append([]byte{kind, 1}, make([]byte, 18)...))
 			}
 			return nil, io.EOF
 		}},
@@ -102,7 +102,7 @@ func (c *deafChannel) Receive(ctx context.Context, p []byte) error {
 		c.used = true
 		return err
 	}
-	_ = c.Send(ctx, append([]byte{missing}, make([]byte, 19)...))
+	_ = c.Send(append([]byte{missing}, make([]byte, 19)...))
 	return io.ErrUnexpectedEOF
 }
 

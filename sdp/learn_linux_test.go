@@ -106,7 +106,7 @@ func TestAChannelThatBreaksBacksOffOnlyOnceTheProofIsWritten(t *testing.T) {
 			fx.squat(t, ln.Addr(), settings.RDMA, func(ctx context.Context, channel transport.Channel, _ transport.Path) (transport.Stream, error) {
 				for _, kind := range c.answers {
 					_ = channel.Receive(ctx, make([]byte, 20))
-					_ = channel.Send(ctx, append([]byte{kind}, make([]byte, 19)...))
+					_ = channel.Send(append([]byte{kind}, make([]byte, 19)...))
 				}
 				if len(c.answers) < 2 {
 					return nil, io.EOF

@@ -64,7 +64,7 @@ func liar(kinds ...byte) transport.VerifyFunc {
 			if i == 1 { // The port came with the handshake, and the proof itself goes to another program.
 				_ = c.Receive(ctx, make([]byte, 20))
 			}
-			_ = c.Send(ctx, append([]byte{kind}, make([]byte, 19)...))
+			_ = c.Send(append([]byte{kind}, make([]byte, 19)...))
 		}
 		return nil, errors.Join(io.EOF, c.Receive(ctx, make([]byte, 100)))
 	}

@@ -48,9 +48,9 @@ type hookedChannel struct {
 	sending func()
 }
 
-func (c hookedChannel) Send(ctx context.Context, p []byte) error {
+func (c hookedChannel) Send(p []byte) error {
 	c.sending()
-	return c.Channel.Send(ctx, p)
+	return c.Channel.Send(p)
 }
 
 // Two processes can pick one port, and either may be the one that gets it.

@@ -7,7 +7,6 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"slices"
-	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
@@ -57,22 +56,15 @@ func parseMessage(b [messageLen]byte) message {
 	return m
 }
 
-// sendTimeout bounds the sending of a message. Only a peer that gives no credit makes that wait.
-const sendTimeout = time.Second
-
 // send sends m, unless it has no kind. A failure shows when the answer does not come.
 func send(channel transport.Channel, m message) {
 	if m.kind != 0 {
-		ctx, cancel := context.WithTimeout(context.Background(), sendTimeout)
-		defer cancel()
-		_ = channel.Send(ctx, m.bytes())
+		_ = channel.Send(m.bytes())
 	}
 }
 
-// receive waits for a message. If none comes, the kind is timedOut or channelBroke.
-func receive(ctx context.Context, channel transport.Channel, timeout time.Duration) message {
-	ctx, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
+// receive waits for a message until the context ends. If none comes, the kind is timedOut or channelBroke.
+func receive(ctx context.Context, channel transport.Channel) message {
 	var b [messageLen]byte
 	switch err := channel.Receive(ctx, b[:]); {
 	case err == nil:

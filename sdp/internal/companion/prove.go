@@ -77,7 +77,7 @@ func (p *Proof) await(ctx context.Context) message {
 	if deadline, ok := ctx.Deadline(); ok && p.terms.Fallback {
 		limit = min(limit, max(time.Until(deadline)/2, leastWait))
 	}
-	wait, giveUp := context.WithCancel(ctx)
+	wait, giveUp := context.WithTimeout(ctx, limit)
 	defer giveUp()
 	askAgain := p.terms.Patience
 	defer time.AfterFunc(patience, func() {
@@ -85,7 +85,7 @@ func (p *Proof) await(ctx context.Context) message {
 			giveUp()
 		}
 	}).Stop()
-	m := receive(wait, p.channel, limit)
+	m := receive(wait, p.channel)
 	if m.kind == timedOut {
 		p.passing, p.hurried = false, limit < leastSilence
 		p.terms.UseTCP = p.terms.UseTCP && ctx.Err() == nil

@@ -91,7 +91,9 @@ func (v *verifier) await(ctx context.Context, state listenerState) event {
 	}
 	m := message{kind: msgExpect, port: announcedPort(v.channel)}
 	if m.port == 0 || v.ports > 0 {
-		m = receive(ctx, v.channel, MaxPatience)
+		ctx, cancel := context.WithTimeout(ctx, MaxPatience)
+		m = receive(ctx, v.channel)
+		cancel()
 	}
 	if v.abandoned = m.kind == msgDecline && m.flag; m.kind != msgExpect {
 		return m.kind
@@ -184,7 +186,7 @@ func (v *verifier) awaitProof(ctx context.Context) event {
 		heard <- timedOut
 	} else {
 		go func() {
-			m := receive(ctx, v.channel, holdTimeout)
+			m := receive(ctx, v.channel)
 			v.abandoned = m.kind == msgDecline && m.flag
 			if m.kind != msgDecline && m.kind != timedOut {
 				m.kind = channelBroke // A liar may have named another's connection, which must not be reset.

@@ -22,7 +22,7 @@ type scriptedDialler struct {
 	done        chan struct{} // closed when the listener's proof has ended
 }
 
-func (d *scriptedDialler) Send(_ context.Context, p []byte) error {
+func (d *scriptedDialler) Send(p []byte) error {
 	d.hears <- parseMessage([messageLen]byte(p))
 	return nil
 }

@@ -2,9 +2,13 @@ package rdma
 
 import (
 	"context"
+	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
+
+// sendTimeout bounds the wait for credit to send a message.
+const sendTimeout = time.Second
 
 // A channel is a stream whose calls wait. It implements transport.Channel and transport.EarlyChannel.
 type channel struct {
@@ -19,13 +23,21 @@ func (c *channel) AnnouncedPort() uint16 { return c.port }
 
 func (*channel) Vouched() bool { return false }
 
-func (c *channel) Send(ctx context.Context, p []byte) error {
+func (c *channel) Send(p []byte) error {
 	if c.reply != nil {
 		c.reply <- p
 		c.reply = nil
 		return nil
 	}
-	return c.transfer(ctx, transport.Out, p, c.Write)
+	n, err := c.Write(p)
+	if n == len(p) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), sendTimeout)
+	defer cancel()
+	return c.transfer(ctx, transport.Out, p[n:], c.Write)
 }
 
 func (c *channel) Receive(ctx context.Context, p []byte) error {

@@ -47,7 +47,7 @@ func (ch *channel) detach() (int, error) {
 
 // Send never waits. The socket's buffer holds far more than a proof, so it fills only if the
 // peer keeps asking and does not read.
-func (ch *channel) Send(_ context.Context, p []byte) error {
+func (ch *channel) Send(p []byte) error {
 	n, err := unix.SendmsgN(ch.fd, p, nil, nil, unix.MSG_NOSIGNAL|unix.MSG_DONTWAIT)
 	if err == nil && n < len(p) {
 		return io.ErrShortWrite

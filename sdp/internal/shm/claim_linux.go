@@ -113,7 +113,7 @@ func (c *provingClaim) request() error {
 	c.local, c.remote = withZone(fd, h.src, h.zone), withZone(fd, h.dst, h.zone)
 	h.version, h.src = version2, netip.AddrPortFrom(h.src.Addr(), firstUnprivilegedPort)
 	message := h.encode()
-	if err := c.Send(context.Background(), message[:]); err != nil {
+	if err := c.Send(message[:]); err != nil {
 		c.close()
 		return fmt.Errorf("%w: %w", errNoListener, err)
 	}

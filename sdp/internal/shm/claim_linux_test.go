@@ -39,7 +39,7 @@ func listenProving(t *testing.T, config transport.ListenConfig) *proving {
 		b := make([]byte, 1)
 		err := ch.Receive(ctx, b)
 		if err == nil {
-			err = ch.Send(ctx, b)
+			err = ch.Send(b)
 		}
 		if b[0] != 'y' || path != nil || ch.Vouched() == (config.Verify == settings.VerifyRequire) {
 			err = errors.Join(err, errors.New("not proved"))
@@ -67,7 +67,7 @@ func eachListenerVerify(t *testing.T, test func(*testing.T, transport.ListenConf
 
 func say(ctx context.Context, c transport.Claim, word byte) error {
 	b := []byte{word}
-	if err := c.Channel().Send(ctx, b); err != nil {
+	if err := c.Channel().Send(b); err != nil {
 		return err
 	}
 	return c.Channel().Receive(ctx, b)

@@ -238,7 +238,7 @@ func (p *prover) greet(ctx context.Context, ch *channel) (hello, error) {
 	ch.local, ch.remote = withZone(ch.fd, h.dst, h.zone), withZone(ch.fd, netip.AddrPortFrom(h.src.Addr(), 0), h.zone)
 	ch.required = p.required()
 	answer := p.greeting.encode()
-	return h, ch.Send(ctx, answer[:])
+	return h, ch.Send(answer[:])
 }
 
 // admit makes a client that has done the proof for request pending, and tells it to send its

@@ -42,8 +42,8 @@ type Claim interface {
 
 // A Channel carries the few short messages of the proof.
 type Channel interface {
-	// Send sends all of p.
-	Send(ctx context.Context, p []byte) error
+	// Send sends all of p. It waits only for a peer that takes nothing, and then not for long.
+	Send(p []byte) error
 	// Receive fills p. If the context ends first, it may have taken some of the bytes.
 	// A later call with another context works.
 	Receive(ctx context.Context, p []byte) error
