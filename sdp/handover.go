@@ -2,7 +2,9 @@ package sdp
 
 import (
 	"net"
+	"net/netip"
 	"os"
+	"slices"
 	"syscall"
 	"time"
 
@@ -40,7 +42,27 @@ func (lc *ListenConfig) fileListener(f *os.File) (net.Listener, error) {
 	var l *listener
 	realtime.Do(func() { l = lc.newListener(sc, "tcp") })
 	l.inherited = true
-	return l.start(tcp, tcp.Addr().(*net.TCPAddr).AddrPort().Addr().String(), false)
+	return l.start(tcp, withZone(tcp.Addr().(*net.TCPAddr).AddrPort().Addr()).String(), false)
+}
+
+// withZone gives a link-local address the zone that a Multipath TCP socket does not report, if
+// only one interface has that address.
+func withZone(a netip.Addr) netip.Addr {
+	if a.Zone() != "" || !a.IsLinkLocalUnicast() || a.Unmap().Is4() {
+		return a
+	}
+	interfaces, _ := net.Interfaces()
+	interfaces = slices.DeleteFunc(interfaces, func(i net.Interface) bool {
+		addrs, _ := i.Addrs()
+		return !slices.ContainsFunc(addrs, func(own net.Addr) bool {
+			link, ok := own.(*net.IPNet)
+			return ok && link.IP.Equal(a.AsSlice())
+		})
+	})
+	if len(interfaces) != 1 {
+		return a
+	}
+	return a.WithZone(interfaces[0].Name)
 }
 
 // File returns a copy of the TCP socket, as [net.TCPListener.File] does, for [FileListener] in

@@ -145,7 +145,9 @@ func (l *listener) openBeforeTCP(control func(string, string, syscall.RawConn) e
 // describe tells the drivers what the TCP socket serves. Control may have narrowed that, and no
 // transport may serve more.
 func (l *listener) describe(addr netip.AddrPort, raw syscall.RawConn) {
-	l.socket = describeSocket(raw)
+	if l.socket = describeSocket(raw); addr.Addr().IsLinkLocalUnicast() && addr.Addr().Zone() != "" {
+		l.socket.device = "" // The kernel binds the socket to the zone's interface, which narrows nothing.
+	}
 	l.config.Addr, l.config.V6Only, l.config.SharedPort = addr, l.socket.v6only || l.network == "tcp6", l.socket.reusePort
 }
 

@@ -5,6 +5,7 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"strconv"
 	"syscall"
@@ -182,11 +183,26 @@ func TestALinkLocalAddressKeepsItsZone(t *testing.T) {
 		return err == nil
 	})
 	defer ln.Close()
-	for _, transport := range threeTransports {
-		require.NoError(t, ln.(*Listener).TransportErr(transport))
+	check := func(ln net.Listener) {
+		for _, transport := range threeTransports {
+			require.NoError(t, ln.(*Listener).TransportErr(transport))
+		}
+		c, err := Dial("tcp", net.JoinHostPort(fx.host, strconv.Itoa(ln.Addr().(*net.TCPAddr).Port)))
+		own(t, c, err, SharedMemory)
 	}
-	c, err := Dial("tcp", net.JoinHostPort(fx.host, strconv.Itoa(ln.Addr().(*net.TCPAddr).Port)))
-	own(t, c, err, SharedMemory)
+	check(ln)
+
+	// An ordinary socket gives its zone as an interface that it is bound to, and a Multipath one not at all.
+	for _, multipath := range []bool{false, true} {
+		var plain net.ListenConfig
+		plain.SetMultipathTCP(multipath)
+		activator := must[net.Listener](t)(plain.Listen(t.Context(), "tcp", net.JoinHostPort(fx.host, "0")))
+		f := must[*os.File](t)(activator.(*net.TCPListener).File())
+		ln := must[net.Listener](t)(FileListener(f))
+		check(ln)
+		closeAll(t, f, activator, ln)
+		require.ErrorIs(t, ln.Close(), net.ErrClosed)
+	}
 }
 
 func TestWhatControlForbidsNoTransportAllows(t *testing.T) {
