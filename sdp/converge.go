@@ -93,7 +93,8 @@ func (l *listener) openAll(closeTCP func() error) error {
 	listening := l.CanFallBack()
 	for _, s := range l.services {
 		config := l.config
-		if l.Allowed&^s.driver.Transports() == 0 {
+		// Closing our copy of an inherited socket would free no port, and the proof needs it.
+		if l.Allowed&^s.driver.Transports() == 0 && !l.inherited {
 			config.CloseTCP = closeTCP
 		}
 		l.open(s, config)
@@ -118,9 +119,15 @@ func (s *service) portTaken() bool {
 	return errors.Is(err, syscall.EADDRINUSE)
 }
 
-// retryTakenPorts is called for each client that comes over TCP.
-func (l *listener) retryTakenPorts() {
+// noteTCPClient counts a client against the transports that are missing, and has their ports tried again.
+func (l *listener) noteTCPClient() {
 	for _, s := range l.services {
+		if ln, _ := s.state(); ln != nil || l.ctx.Err() != nil {
+			continue
+		}
+		for t := range (l.Allowed & s.driver.Transports()).All() {
+			l.counters.missed[t].Add(1)
+		}
 		select {
 		case s.retry <- struct{}{}:
 		default:

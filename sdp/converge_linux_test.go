@@ -73,6 +73,18 @@ func TestTheLastOfAReusePortGroupGetsEveryTransport(t *testing.T) {
 	})
 }
 
+func TestAListenerCountsTheClientsThatComeWhileItLacksATransport(t *testing.T) {
+	fx := fakeSetup{device: ordinary}.twoHosts(t)
+	fx.server.fake.RemoveDevice("fake0")
+	ln := fx.allowing(SharedMemory, RDMA, TCP).listen(t)
+	fx.allowing(TCP).connect(t, ln, TCP)
+	fx.server.fake.RestoreDevice("fake0")
+	awaitServing(t, ln, RDMA)
+	fx.allowing(TCP).connect(t, ln, TCP)
+	fx.connect(t, ln, RDMA)
+	assert.Equal(t, map[string]uint64{"rdma": 1}, fx.server.stats().Missed)
+}
+
 func TestListenOpensTCPLast(t *testing.T) {
 	for _, host := range []string{serverAddr.String(), "", "0.0.0.0"} {
 		fx := fakeSetup{device: ordinary}.twoHosts(t)

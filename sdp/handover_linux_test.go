@@ -175,3 +175,15 @@ func TestAHandoverThatIsCutShortResetsWhatIsLeft(t *testing.T) {
 		})
 	}
 }
+
+func TestASuccessorWithoutTCPKeepsTheSocket(t *testing.T) {
+	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
+	lc, ln := fx.listenConfig(), fx.listen(t)
+	for range 2 {
+		old := ln
+		ln = succeed(t, old, lc)
+		require.NoError(t, old.Close())
+		awaitServing(t, ln, RDMA)
+		fx.allowing(RDMA, TCP).connect(t, ln, RDMA)
+	}
+}

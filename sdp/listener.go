@@ -187,7 +187,7 @@ func (l *listener) acceptTCP() acceptResult {
 		if err != nil {
 			return acceptResult{err: err}
 		}
-		l.retryTakenPorts()
+		l.noteTCPClient()
 		a := acceptResult{tcp: c}
 		if l.Allowed.Has(settings.TCP) && l.limit.Acquire() {
 			if l.limit != nil {

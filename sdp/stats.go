@@ -37,6 +37,9 @@ type Stats struct {
 	// Fallbacks counts the dials that got TCP although a faster transport was
 	// allowed, by reason. docs/configuration.md lists the reasons.
 	Fallbacks map[string]uint64
+	// Missed counts, by transport, the TCP connections that came to a listener while it
+	// lacked that transport although it was allowed.
+	Missed map[string]uint64
 	// DialWaits counts the dials that waited in vain for an answer on a faster transport,
 	// and DialWaitTime is how long they waited in all.
 	DialWaits    uint64
@@ -82,6 +85,7 @@ func (s *ConnStats) add(more ConnStats) {
 // they carry bytes.
 type counters struct {
 	dialed, accepted [settings.MaxTransport + 1]atomic.Uint64
+	missed           [settings.MaxTransport + 1]atomic.Uint64
 	fallbacks        [transport.Reasons]atomic.Uint64
 	failedProofs     [companion.Failures]atomic.Uint64
 	moves            [transport.Moves]atomic.Uint64
@@ -115,6 +119,7 @@ func (s *stack) stats() Stats {
 	stats := Stats{
 		Transports:   map[Transport]TransportStats{},
 		Fallbacks:    byName[transport.Reason](k.fallbacks[:]),
+		Missed:       byName[settings.Transport](k.missed[:]),
 		DialWaits:    k.dialWaits.Load(),
 		DialWaitTime: time.Duration(k.dialWaitTime.Load()),
 		FailedProofs: byName[companion.Failure](k.failedProofs[:]),
