@@ -155,6 +155,18 @@ func TestADialWaitsLongerForAListenerThatAnswersOthers(t *testing.T) {
 	assert.Equal(t, SharedMemory, <-got)
 }
 
+func TestAFixedWaitCoversASlowProof(t *testing.T) {
+	t.Parallel()
+	fx, _ := shmAndTCP()
+	fx.server.gateProofs(0, func(_ context.Context, _ int32, c transport.Channel) transport.Channel {
+		time.Sleep(proofPatience * 3 / 2)
+		return c
+	})
+	d := fx.dialer()
+	d.DialWait = time.Minute
+	connectBy(t, d, fx.listen(t), SharedMemory)
+}
+
 func TestADialWithoutTCPGivesTheProofAllItsTime(t *testing.T) {
 	t.Parallel()
 	fx, _ := shmAndTCP()

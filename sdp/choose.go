@@ -181,7 +181,7 @@ func (a *attempt) dialDriver(ctx context.Context, driver transport.Driver, confi
 		config.Again = true
 		return a.connected(driver.Dial(ctx, config))
 	case unable && a.Verify == settings.VerifyAuto && a.CanFallBack():
-		a.pending = &pending{key: key, start: start}
+		a.pending = &pending{key: key, start: start, claimer: claimer}
 	case unable:
 		a.proofFailed(a.remote, &companion.ProofError{Failure: companion.Unsupported})
 	case err != nil:

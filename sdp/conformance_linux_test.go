@@ -29,9 +29,13 @@ func (fx *fixture) conformanceNetwork(differences map[string]string) conformance
 		Listen: func(network, address string) (net.Listener, error) {
 			return fx.listenConfig().Listen(context.Background(), network, address)
 		},
-		Dial:        fx.dialUnhurried,
-		Host:        fx.host,
-		Check:       func(t *testing.T, c net.Conn) { require.Equal(t, fx.want.String(), TransportOf(c).String()) },
+		Dial: fx.dialUnhurried,
+		Host: fx.host,
+		Check: func(t *testing.T, c net.Conn) {
+			if got := TransportOf(c); got != fx.want {
+				t.Fatalf("%v to %v is on %v, not %v\nclient: %+v\nserver: %+v", c.LocalAddr(), c.RemoteAddr(), got, fx.want, fx.client.stats(), fx.server.stats())
+			}
+		},
 		Slow:        testkit.InGuest(),
 		Differences: differences,
 	}
@@ -42,7 +46,9 @@ func (fx *fixture) conformanceNetwork(differences map[string]string) conformance
 func (fx *fixture) dialUnhurried(ctx context.Context, network, address string) (net.Conn, error) {
 	deadline, limited := ctx.Deadline()
 	hurried := limited && time.Until(deadline)/2 < proofPatience
-	c, err := fx.dialer().DialContext(ctx, network, address)
+	d := fx.dialer()
+	d.DialWait = testkit.Timeout // By default a dial may settle for TCP after a second, which a loaded host can take.
+	c, err := d.DialContext(ctx, network, address)
 	if err != nil || !hurried || fx.want == TCP || TransportOf(c) != TCP {
 		return c, err
 	}

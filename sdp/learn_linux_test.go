@@ -14,6 +14,7 @@ import (
 
 	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/internal/testkit"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
@@ -174,4 +175,21 @@ func TestEveryDialAfterARestartGetsTheFastTransport(t *testing.T) {
 		stop()
 		clients.Wait()
 	}
+}
+
+// The kernel rejects a request that was waiting when its listener went, as after setuid, with no
+// reason. That is also how another program's listener answers.
+func TestAListenerThatHasJustGoneCostsNoWait(t *testing.T) {
+	fx := fakeSetup{device: ordinary}.twoHosts(t)
+	ln, made := fx.plainListener(t), make(chan *cm.Listener, 1)
+	config := transport.ListenConfig{Addr: addrPort(ln.Addr().(*net.TCPAddr)), Backlog: 1}
+	m := cm.New(fx.server.fake, cm.Config{Fault: fx.server.log.fault})
+	made <- must[*cm.Listener](t)(m.Listen(config, func([]byte) (cm.Conn, cm.Reason) {
+		assert.NoError(t, (<-made).Close())
+		return nil, 0
+	}))
+	fx.connect(t, ln, TCP)
+	assert.Empty(t, made)
+	assert.Empty(t, fx.client.stats().FailedProofs)
+	assert.Equal(t, map[string]uint64{"no-listener": 1}, fx.client.stats().Fallbacks)
 }

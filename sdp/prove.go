@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"net/netip"
 	"syscall"
 	"time"
 
@@ -31,6 +32,8 @@ type pending struct {
 	key   peers.Key
 	start time.Time // of the driver's dial
 
+	claimer transport.Claimer // set if the listener can't do the proof
+
 	// These are set if the listener can do the proof.
 	claim    transport.Claim
 	proof    *companion.Proof
@@ -38,7 +41,7 @@ type pending struct {
 }
 
 func (a *attempt) newPending(key peers.Key, start time.Time, claim transport.Claim) *pending {
-	table, least := &a.peers, proofPatience+loadFactor*time.Since(start)
+	table, least := &a.peers, max(proofPatience+loadFactor*time.Since(start), min(a.wait, companion.MaxPatience))
 	if !a.CanFallBack() {
 		least = companion.MaxPatience
 	}
@@ -204,7 +207,7 @@ func (a *attempt) settleWithoutProof(ctx context.Context, conn net.Conn, err err
 		return trustAny
 	case errors.Is(err, syscall.ECONNRESET):
 		return trustOurs
-	case err != nil:
+	case err != nil, errors.Is(a.why, transport.ErrForeignListener) && a.listenerHasGone(ctx, patience):
 		return useTCP
 	}
 	tcp, _ := conn.(*net.TCPConn)
@@ -215,6 +218,28 @@ func (a *attempt) settleWithoutProof(ctx context.Context, conn net.Conn, err err
 	}
 	a.backOff(&companion.ProofError{Failure: companion.Unsupported, Passing: hurried})
 	return useTCP
+}
+
+// listenerHasGone asks again, because the kernel rejects a request that was waiting for a listener
+// which has closed just as another program's listener would. A successor may have the port by now.
+func (a *attempt) listenerHasGone(ctx context.Context, patience time.Duration) bool {
+	if deadline, ok := ctx.Deadline(); ok {
+		patience = min(patience, time.Until(deadline)/4) // The wait for a reset may have to follow.
+	}
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	config := a.dialConfig()
+	config.Local, config.PickPort = netip.AddrPortFrom(config.Local.Addr(), 0), nil
+	claim, err := a.pending.claimer.Claim(ctx, config)
+	switch {
+	case err == nil:
+		claim.Cancel()
+	case transport.ReasonOf(err) == transport.NoListener:
+		a.why = err
+	default:
+		return false
+	}
+	return true
 }
 
 // backOff records a failed proof, and has later dials kept from repeating it for a while, unless TCP fails too.

@@ -146,14 +146,14 @@ func TestAServerThatChangesItsUser(t *testing.T) {
 
 			setuid.Call(t, p, 65534)
 			require.Contains(t, p.rdmaErr(), "changed its user")
-			// With no TCP to fall back on, a dial that got no answer would time out.
-			requireOpError(t, echoOnce(t, e.With(sdp.RDMA)), "dial", syscall.ECONNREFUSED)
 			for range 5 {
 				c := dial(t, anyTransport(e))
 				require.Equal(t, sdp.TCP, sdp.TransportOf(c))
 				require.NoError(t, agent.NewFlow(c).Exchange(64))
 			}
 			require.Equal(t, map[string]uint64{"no-listener": 5}, sdp.ReadStats().Fallbacks)
+			// With no TCP to fall back on, a dial that got no answer would time out.
+			requireOpError(t, echoOnce(t, e.With(sdp.RDMA)), "dial", syscall.ECONNREFUSED)
 			require.NoError(t, errors.Join(earlier.Exchange(buffered), earlier.Close()))
 			p.awaitRDMAErr("changed its user")
 			p.end().awaitIdle(t)

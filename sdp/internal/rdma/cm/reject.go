@@ -85,7 +85,7 @@ func (e *RejectError) Error() string {
 	case e.status == statusNoListener || e.status < 0:
 		return "connection refused"
 	}
-	return fmt.Sprintf("connection refused by an RDMA listener that speaks another protocol (status %d)", e.status)
+	return fmt.Sprintf("connection refused by an RDMA listener that is closing or speaks another protocol (status %d)", e.status)
 }
 
 // IWARP reports whether the reject came over iWARP, which gives an errno for its status.
