@@ -186,7 +186,7 @@ linters:
             - github.com/sdpnet/sdpnet/sdp/internal/realtime$
             - github.com/sdpnet/sdpnet/internal/settings$
         leaves:
-          files: ["**/sdp/internal/rdma/sdpwire/*.go", "**/sdp/internal/spare/*.go", "**/sdp/internal/chunks/*.go", "**/sdp/internal/realtime/*.go", "**/internal/settings/*.go", "**/verbs/*.go", "!$test"]
+          files: ["**/sdp/internal/rdma/sdpwire/*.go", "**/sdp/internal/spare/*.go", "**/sdp/internal/chunks/*.go", "**/sdp/internal/realtime/*.go", "**/internal/settings/*.go", "**/internal/netpatch/*.go", "**/verbs/*.go", "!$test"]
           list-mode: lax
           deny: *others
         programs:

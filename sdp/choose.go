@@ -66,13 +66,20 @@ func (d *dialCall) hooked() bool { return d.plain.Control != nil || d.plain.Cont
 
 func (a *attempt) dialTCP(ctx context.Context, dialer *net.Dialer) (tcp net.Conn, err error) {
 	if a.hooked() { // A retry would call the hook again.
-		return dialer.DialContext(ctx, a.network, a.text)
+		return a.connect(ctx, dialer)
 	}
 	err = spare.Retry(func() (err error) {
-		tcp, err = dialer.DialContext(ctx, a.network, a.text)
+		tcp, err = a.connect(ctx, dialer)
 		return err
 	})
 	return tcp, err
+}
+
+func (a *attempt) connect(ctx context.Context, dialer *net.Dialer) (net.Conn, error) {
+	if a.tcp != nil {
+		return a.tcp(ctx, dialer)
+	}
+	return dialer.DialContext(ctx, a.network, a.text)
 }
 
 // result returns what the attempt has come to, given the outcome of its TCP dial.

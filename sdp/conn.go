@@ -16,8 +16,8 @@ import (
 )
 
 // A Conn is a connection over shared memory or RDMA. Its methods behave as
-// those of [net.TCPConn] do. It has no descriptor to hand out, so it lacks File
-// and SyscallConn. One that is dropped without Close is closed when collected.
+// those of [net.TCPConn] do. No socket carries its bytes, so it lacks File.
+// One that is dropped without Close is closed when collected.
 type Conn struct {
 	c       *conn
 	cleanup runtime.Cleanup
@@ -42,6 +42,8 @@ type conn struct {
 
 	optionsMu sync.Mutex
 	options   options
+
+	standIns standIns
 }
 
 // newConn must be called outside any synctest bubble.
@@ -98,10 +100,9 @@ func (c *conn) read(p []byte) (int, error) {
 		if err != nil {
 			return 0, err
 		}
-		n, err := c.stream.Read(p)
+		n, err := c.readNow(p)
 		switch {
 		case n > 0:
-			c.in.bytes.add(n)
 			return n, nil
 		case err != nil:
 			return 0, err
@@ -110,6 +111,19 @@ func (c *conn) read(p []byte) (int, error) {
 		}
 		c.in.waiter.Wait(state)
 	}
+}
+
+// readNow is the stream's Read, but for the bytes that have been read ahead.
+func (c *conn) readNow(p []byte) (n int, err error) {
+	if len(c.in.ahead) > 0 {
+		n = copy(p, c.in.ahead)
+		c.in.takeAhead(n)
+		return n, nil
+	}
+	if n, err = c.stream.Read(p); n > 0 {
+		c.in.bytes.add(n)
+	}
+	return n, err
 }
 
 func (c *conn) readError(err error) error {
@@ -215,7 +229,8 @@ func (c *conn) close() (first bool) {
 	}
 	c.loanMu.Lock()
 	defer c.loanMu.Unlock()
-	if abort {
+	c.standIns.close()
+	if abort || len(c.in.ahead) > 0 || c.out.state.Load()&broken != 0 {
 		c.stream.Abort()
 	} else {
 		c.stream.Close()
@@ -259,6 +274,8 @@ func (c *conn) closeWrite() error {
 	defer c.out.mu.Unlock()
 	if c.isClosed() {
 		return net.ErrClosed
+	} else if c.out.state.Load()&broken != 0 {
+		return syscall.ENOTCONN
 	}
 	c.loanMu.Lock()
 	defer c.loanMu.Unlock()

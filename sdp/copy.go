@@ -20,19 +20,23 @@ import (
 const copyBufferSize = 32 << 10
 
 // ReadFrom implements [io.ReaderFrom]. Files, sockets, other Conns and readers
-// of memory fill the transport's buffers directly, which saves a copy.
+// of memory fill the transport's buffers directly, which saves a copy. A [*net.Buffers] is
+// written whole, with no other goroutine's write between its pieces.
 func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
 	if !c.ok() {
 		return 0, syscall.EINVAL
 	}
 	defer runtime.KeepAlive(c)
+	if pieces, ok := r.(*net.Buffers); ok {
+		return c.writeBuffers(pieces, "readfrom")
+	}
 	limited, ok := r.(*io.LimitedReader)
 	if !ok {
 		limited = &io.LimitedReader{R: r, N: math.MaxInt64}
 	}
 	var n int64
 	var err error
-	if src, ok := limited.R.(*Conn); ok && src.ok() {
+	if src := connOf(limited.R); src != nil {
 		n, err = src.drain(c, relay{c.c}, limited.N)
 		limited.N -= n
 	} else if nonblocking := nonblockingReader(limited.R); nonblocking != nil {
@@ -79,13 +83,12 @@ func nonblockingReader(r io.Reader) io.Reader {
 
 // nonblockingWriter returns a writer to w that takes only what it can at once, or nil.
 func nonblockingWriter(w io.Writer) io.Writer {
+	if c := connOf(w); c != nil {
+		return relay{c.c}
+	}
 	switch w := w.(type) {
 	case *bytes.Buffer, *strings.Builder:
 		return w
-	case *Conn:
-		if w.ok() {
-			return relay{w.c}
-		}
 	case socket:
 		if raw := rawSocket(w); raw != nil {
 			return socketWriter(raw)

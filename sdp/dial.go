@@ -72,6 +72,7 @@ func (d *Dialer) Dial(network, address string) (net.Conn, error) {
 
 // DialContext is [DialContext] with d's options.
 func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
+	ctx = roundHooks(ctx)
 	plain := net.Dialer{
 		Timeout: d.Timeout, Deadline: d.Deadline, LocalAddr: d.LocalAddr, FallbackDelay: d.FallbackDelay,
 		KeepAlive: d.KeepAlive, KeepAliveConfig: d.KeepAliveConfig, Resolver: d.Resolver,
@@ -124,4 +125,6 @@ type dialCall struct {
 	network string
 	wait    time.Duration
 	local   netip.AddrPort // its address may be zero although its port is not
+	// tcp, if set, makes the TCP dial of the call's one address. Package net supplies it: see hooks.go.
+	tcp func(context.Context, *net.Dialer) (net.Conn, error)
 }

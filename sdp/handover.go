@@ -29,11 +29,16 @@ func FileListener(f *os.File) (net.Listener, error) {
 }
 
 func (lc *ListenConfig) fileListener(f *os.File) (net.Listener, error) {
-	ln, err := net.FileListener(f)
+	ln, err := plainFileListener(f)
 	tcp, ok := ln.(*net.TCPListener)
 	if !ok {
 		return ln, err
 	}
+	return lc.inherit(tcp)
+}
+
+// inherit takes over a TCP listener that has come from another process, even if it fails.
+func (lc *ListenConfig) inherit(tcp *net.TCPListener) (net.Listener, error) {
 	sc, err := lc.scope()
 	if err != nil {
 		_ = tcp.Close()

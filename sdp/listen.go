@@ -65,6 +65,13 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 	if err != nil {
 		return nil, &net.OpError{Op: "listen", Net: network, Err: err}
 	}
+	return lc.listen(sc, network, address, plain, func(config net.ListenConfig) (net.Listener, error) {
+		return config.Listen(roundHooks(ctx), network, address)
+	})
+}
+
+// listen opens every transport. It has listenTCP open TCP, with plain or a variant of it.
+func (lc *ListenConfig) listen(sc scope, network, address string, plain net.ListenConfig, listenTCP func(net.ListenConfig) (net.Listener, error)) (net.Listener, error) {
 	host, service, _ := net.SplitHostPort(address)
 	anyPort := service == "" || service == "0"
 
@@ -75,7 +82,7 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 		if tcpLast {
 			config.Control = l.openBeforeTCP(lc.Control)
 		}
-		tcp, err := config.Listen(ctx, network, address)
+		tcp, err := listenTCP(config)
 		if err != nil {
 			realtime.Do(l.close)
 			// Software iWARP runs on the TCP port, so it may be our own driver that has taken it.

@@ -62,13 +62,24 @@ func (c *conn) commit(n int) (err error) {
 }
 
 // peek waits for bytes and borrows them, until consume.
-func (c *conn) peek() ([]byte, error) { return c.in.borrow(c.stream.Peek) }
+func (c *conn) peek() ([]byte, error) {
+	return c.in.borrow(func() ([]byte, error) {
+		if len(c.in.ahead) > 0 {
+			return c.in.ahead, nil
+		}
+		return c.stream.Peek()
+	})
+}
 
 func (c *conn) consume(n int) {
 	c.loanMu.Lock()
 	defer c.loanMu.Unlock()
-	c.stream.Consume(n)
-	c.in.bytes.add(n)
+	if len(c.in.ahead) > 0 {
+		c.in.takeAhead(n)
+	} else {
+		c.stream.Consume(n)
+		c.in.bytes.add(n)
+	}
 	c.in.endLoan()
 }
 

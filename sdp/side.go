@@ -18,6 +18,7 @@ const (
 	expired        // the deadline has passed
 	shut           // by CloseRead or CloseWrite
 	lent           // ReadFrom or WriteTo has a loan from the stream
+	broken         // RawConn.Write has lost bytes
 )
 
 // A byteCounter is a count that one goroutine at a time adds to, and any may load.
@@ -35,6 +36,7 @@ type side struct {
 	mu        sync.Mutex
 	waiter    spin.Waiter
 	loanEnded chan struct{} // wakes a caller that waits for a loan to end
+	ahead     []byte        // what RawConn.Read has taken from the stream, and the program has not read
 
 	deadline deadline
 	_        [64]byte // keeps the two sides off each other's cache lines
@@ -70,6 +72,17 @@ func (s *side) wakeLoanWaiter() {
 	select {
 	case s.loanEnded <- struct{}{}:
 	default:
+	}
+}
+
+// awaitInterrupt waits for a change of the state, and may return early. s.mu is held.
+func (s *side) awaitInterrupt() { <-s.loanEnded }
+
+// takeAhead counts n of the bytes in ahead as read.
+func (s *side) takeAhead(n int) {
+	s.bytes.add(n)
+	if s.ahead = s.ahead[n:]; len(s.ahead) == 0 {
+		s.ahead = nil
 	}
 }
 

@@ -38,10 +38,11 @@ func (t *Transport) UnmarshalText(text []byte) error {
 }
 
 // TransportOf returns the transport that c is using now. An RDMA connection gives TCP
-// for as long as it has moved there. TransportOf sees through a tls.Conn, and any
-// other wrapper that has its NetConn method.
+// for as long as it has moved there. TransportOf sees through a tls.Conn, any
+// other wrapper that has its NetConn method, and any struct that embeds a connection, as those of
+// netutil.LimitListener do.
 func TransportOf(c net.Conn) Transport {
-	for {
+	for range maxWrappers {
 		switch inner := c.(type) {
 		case *Conn:
 			if !inner.ok() {
@@ -52,14 +53,23 @@ func TransportOf(c net.Conn) Transport {
 			}
 			return Transport(inner.c.stream.Transport())
 		case *net.TCPConn:
-			return TCP
+			if inner == nil || connOf(inner) == nil {
+				return TCP
+			}
+			c = connOf(inner)
 		case interface{ NetConn() net.Conn }:
 			c = inner.NetConn()
-		default:
+		case nil:
 			return 0
+		default:
+			c = embeddedConn(inner)
 		}
 	}
+	return 0
 }
+
+// maxWrappers ends the search in a wrapper that leads back to itself.
+const maxWrappers = 64
 
 // accelerated reports whether the network is one that the drivers can carry.
 func accelerated(network string) bool {

@@ -224,7 +224,7 @@ func (r *route) probe(ctx context.Context) bool {
 		return err
 	}
 	for {
-		c, err := d.DialContext(ctx, "tcp", r.tcpAddr(r.remote).String())
+		c, err := d.DialContext(transport.Plain(ctx), "tcp", r.tcpAddr(r.remote).String())
 		switch {
 		case err == nil: // A proxy may take every port.
 			_ = c.Close()

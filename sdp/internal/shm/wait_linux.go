@@ -167,6 +167,17 @@ func (c *conn) poll(s transport.Side) bool {
 	if c.Ready(s) {
 		return true
 	}
+	return c.noticeHangUp()
+}
+
+// CheckPeer implements transport.PeerChecker.
+func (c *conn) CheckPeer() {
+	if !c.readable() {
+		c.noticeHangUp()
+	}
+}
+
+func (c *conn) noticeHangUp() bool {
 	// A paused connection does not hear of its peer's end. Both sides are woken when it resumes.
 	if c.peerStatus.Load() != peerAway && hungUp(c.fd) {
 		c.peerGone(c.own.tail.Load())

@@ -31,6 +31,9 @@ var ErrPeerClosed = errors.New("the peer has closed")
 // Peek and Reserve make a loan: they hand out the transport's own buffer, which saves
 // ReadFrom and WriteTo a copy.
 //
+// Read and Write only copy to and from p, and store no pointer to it even for a moment. Under
+// sdpctl go it may be on the caller's stack.
+//
 // Errors are permanent. Reading gives every byte that arrived and then io.EOF or a
 // failure. Writing gives ErrPeerClosed or a failure. A failure is a bare
 // syscall.Errno, such as ECONNRESET, or wraps one and names the cause.
@@ -87,6 +90,12 @@ type Stream interface {
 type Mover interface {
 	// OnTCP reports whether it is there now. It may run at any time.
 	OnTCP() bool
+}
+
+// A PeerChecker is a [Stream] that learns of its peer's death only while it waits.
+type PeerChecker interface {
+	// CheckPeer finds out now, for a caller that will not wait. It is an In call, and may make a system call.
+	CheckPeer()
 }
 
 // Tuning holds the settings of a connection.

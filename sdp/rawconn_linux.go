@@ -1,0 +1,136 @@
+package sdp
+
+import (
+	"net"
+	"os"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+// maxRawBytes is the most that one call of a RawConn's callback can see or write. It
+// fits in a new Unix socket's buffer.
+const maxRawBytes = 64 << 10
+
+// standIns are the descriptors that a connection keeps for its RawConn. Each is made on first use.
+type standIns struct {
+	mu      sync.Mutex
+	control *os.File // which puts off its closing while a callback has it
+
+	reader *rawReader // guarded by the incoming side's lock
+}
+
+// close is called once no Read can run.
+func (s *standIns) close() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.control != nil {
+		_ = s.control.Close()
+	}
+	if s.reader != nil {
+		s.reader.close()
+	}
+}
+
+func (c *conn) rawControl(f func(fd uintptr)) error {
+	socket, err := c.controlSocket()
+	if err != nil {
+		return err
+	}
+	if raw, err := socket.SyscallConn(); err != nil || raw.Control(f) != nil {
+		return net.ErrClosed
+	}
+	return nil
+}
+
+func (c *conn) controlSocket() (*os.File, error) {
+	s := &c.standIns
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if c.isClosed() {
+		return nil, net.ErrClosed
+	}
+	if s.control == nil {
+		family := unix.AF_INET
+		if c.addrs.local.Addr().Is6() {
+			family = unix.AF_INET6
+		}
+		fd, err := unix.Socket(family, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+		if err != nil {
+			return nil, os.NewSyscallError("socket", err)
+		}
+		s.control = os.NewFile(uintptr(fd), "sdpnet")
+	}
+	return s.control, nil
+}
+
+// A socketPair carries bytes between the stream and one call of a callback. It is closed
+// afterwards, so a copy that the program has kept of its end shows a hang-up.
+type socketPair struct{ theirs, ours int }
+
+func newSocketPair() (socketPair, error) {
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	return socketPair{fds[0], fds[1]}, os.NewSyscallError("socketpair", err)
+}
+
+func (p *socketPair) closeOurs() {
+	if p.ours >= 0 {
+		_ = unix.Close(p.ours)
+		p.ours = -1
+	}
+}
+
+func (p *socketPair) close() {
+	p.closeOurs()
+	_ = unix.Close(p.theirs)
+}
+
+func (c *conn) rawWrite(f func(fd uintptr) bool) error {
+	c.out.mu.Lock()
+	defer c.out.mu.Unlock()
+	for idleCalls := 0; ; {
+		state, err := c.out.check()
+		if err != nil {
+			return err
+		}
+		done, wrote, err := c.writeThroughPair(f)
+		switch {
+		case done || err != nil:
+			return err
+		case wrote:
+			idleCalls = 0
+		case !c.out.Ready():
+			c.out.waiter.Wait(state)
+		case idleCalls == 0: // The callback may only have wanted to wait for room.
+			idleCalls++
+		default:
+			c.out.awaitInterrupt()
+		}
+	}
+}
+
+// writeThroughPair calls f once, and then sends what it has written.
+func (c *conn) writeThroughPair(f func(fd uintptr) bool) (done, wrote bool, err error) {
+	pair, err := newSocketPair()
+	if err != nil {
+		return false, false, err
+	}
+	defer pair.close()
+	_ = unix.SetsockoptInt(pair.theirs, unix.SOL_SOCKET, unix.SO_SNDBUF, maxRawBytes/2) // The kernel doubles it.
+	done = f(uintptr(pair.theirs))
+
+	buffer := joinBuffers.Get().(*[joinSize]byte)
+	defer joinBuffers.Put(buffer)
+	for {
+		n, _ := unix.Read(pair.ours, buffer[:])
+		if n <= 0 {
+			return done, wrote, nil
+		}
+		if _, err := c.write(buffer[:n]); err != nil {
+			// The callback counts these bytes as written, so the peer must see neither later ones nor a clean end.
+			c.out.state.Or(shut | broken)
+			return done, true, err
+		}
+		wrote = true
+	}
+}
