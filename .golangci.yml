@@ -189,6 +189,12 @@ linters:
           files: ["**/sdp/internal/rdma/sdpwire/*.go", "**/sdp/internal/spare/*.go", "**/sdp/internal/chunks/*.go", "**/sdp/internal/realtime/*.go", "**/internal/settings/*.go", "**/internal/netpatch/*.go", "**/verbs/*.go", "!$test"]
           list-mode: lax
           deny: *others
+        gocmd:
+          files: ["**/internal/gocmd/*.go", "!$test"]
+          list-mode: lax
+          deny: *others
+          allow:
+            - github.com/sdpnet/sdpnet/internal/netpatch$
         programs:
           files: ["!$test", "!**/cmd/**", "!**/examples/**"]
           deny:

@@ -1,13 +1,15 @@
-// Command sdpctl tells whether RDMA works on a host, why not, and how fast.
+// Command sdpctl tells whether RDMA works on a host, why not, and how fast. It also
+// builds unedited programs with the library inside.
 //
 //	sdpctl devices                    list the RDMA devices
 //	sdpctl doctor                     check this host, and say how to fix it
 //	sdpctl probe HOST:PORT            try each transport towards a listener
 //	sdpctl bench --listen HOST:PORT   serve benchmarks
 //	sdpctl bench HOST:PORT            measure each transport beside TCP
+//	sdpctl go build|install|run|test  run go, with the transports inside package net
 //
-// Every command takes --json and -h. The exit status is 0 for success, 1 for a
-// failure that the output explains, and 2 for a mistake in the command line.
+// Every command takes -h, and all but go take --json. The exit status is 0 for success,
+// 1 for a failure that the output explains, and 2 for a mistake in the command line.
 package main
 
 import (
@@ -18,6 +20,8 @@ import (
 	"os"
 	"slices"
 	"strings"
+
+	"github.com/sdpnet/sdpnet/internal/gocmd"
 )
 
 const (
@@ -37,6 +41,7 @@ func usagef(format string, args ...any) error { return usageError{fmt.Errorf(for
 type command struct {
 	name, summary, help string
 	// define declares the command's flags, and returns what runs once they are parsed.
+	// It is nil for go, whose flags are the go command's.
 	define func(flags *flag.FlagSet) action
 }
 
@@ -47,6 +52,7 @@ var commands = []command{
 	{"doctor", "check that RDMA works on this host, and say how to mend it", doctorHelp, defineDoctor},
 	{"probe", "try each transport towards a listener", probeHelp, defineProbe},
 	{"bench", "measure each transport's latency and throughput beside TCP's", benchHelp, defineBench},
+	{"go", "build, install, run or test unedited programs, with the transports inside", goHelp, nil},
 }
 
 func main() { os.Exit(run(os.Args[1:], os.Stdout, os.Stderr)) }
@@ -71,9 +77,12 @@ func run(args []string, stdout, stderr io.Writer) int {
 		err = out.err
 	}
 
+	var status gocmd.ExitError
 	switch {
 	case err == nil:
 		return exitOK
+	case errors.As(err, &status):
+		return int(status)
 	case errors.As(err, new(usageError)):
 		fmt.Fprintf(stderr, "%s: %v\nRun '%[1]s -h' for help.\n", name, err)
 		return exitUsage
@@ -101,13 +110,20 @@ func findCommand(args []string) (command, []string, error) {
 			return command{}, nil, usagef("unknown command %q%s", arg, suggest(arg, "", names))
 		}
 	}
-	if slices.Contains([]string{"h", "help"}, strings.TrimLeft(args[0], "-")) {
+	if isHelp(args[0]) {
 		return command{}, nil, flag.ErrHelp
 	}
 	return command{}, nil, usagef("give a command: %s", strings.Join(names, ", "))
 }
 
+func isHelp(arg string) bool {
+	return slices.Contains([]string{"h", "help"}, strings.TrimLeft(arg, "-"))
+}
+
 func (c command) run(out *output, args []string) error {
+	if c.define == nil {
+		return runGo(out, args)
+	}
 	flags := flag.NewFlagSet(c.name, flag.ContinueOnError)
 	flags.BoolVar(&out.json, "json", false, "print JSON")
 	act := c.define(flags)
@@ -129,7 +145,7 @@ func printCommands(w io.Writer) {
 		fmt.Fprintf(w, "  %-8s %s\n", c.name, c.summary)
 	}
 	fmt.Fprint(w, `
-Every command takes --json, and -h for its own help.
+Every command takes -h for its own help, and all but go take --json.
 Exit status: 0 for success, 1 for failure, 2 for a mistake in the command line.
 `)
 }

@@ -104,7 +104,8 @@ func TestHelp(t *testing.T) {
 			assert.Contains(t, overview.stdout, c.summary)
 			for _, got := range []outcome{runInProcess(sendRequest, c.name), runInProcess(c.name, "argument", "-help")} {
 				assert.Equal(t, exitOK, got.status)
-				assert.Regexp(t, `(?s)^Usage: sdpctl `+c.name+`.*Exit status.*--json`, got.stdout)
+				assert.Regexp(t, `(?s)^Usage: sdpctl `+c.name+`.*Exit status`, got.stdout)
+				assert.Equal(t, c.name != "go", strings.Contains(got.stdout, "--json"), c.name)
 				assert.Empty(t, got.stderr)
 			}
 		}
@@ -117,7 +118,10 @@ func TestUsageErrors(t *testing.T) {
 		"--json":                            "give a command",
 		"docter":                            `unknown command "docter"; did you mean doctor?`,
 		"--json Devices":                    "did you mean devices?",
-		"help launch":                       "the choices are devices, doctor, probe, bench",
+		"help launch":                       "the choices are devices, doctor, probe, bench, go",
+		"go":                                "give build, install, run or test",
+		"go vet ./...":                      `give build, install, run or test, not "vet"`,
+		"go -race build":                    `not "-race"`,
 		"doctor --jsno":                     "unknown flag --jsno; did you mean --json?",
 		"doctor now":                        `unexpected argument "now"`,
 		"devices -":                         `unexpected argument "-"`,

@@ -79,7 +79,7 @@ func TestExportedNames(t *testing.T) {
 	for _, path := range goList(t, "-f", `{{if and .GoFiles (ne .Name "main")}}{{.ImportPath}}{{end}}`, module+"...") {
 		if !strings.Contains(path, "/internal/") {
 			// Reading the folder makes go test's cache notice changes to it.
-			_, err := os.ReadDir("../../" + strings.TrimPrefix(path, module))
+			_, err := os.ReadDir("../../" + strings.TrimPrefix(path+"/", module))
 			require.NoError(t, err)
 			pkg, err := load.Import(path)
 			require.NoError(t, err)
@@ -99,7 +99,7 @@ func TestUsersCompileInNothingButXSys(t *testing.T) {
 	paths := goList(t, "-deps", "-f", "{{if not .Standard}}{{.ImportPath}}{{end}}", module+"sdp", module+"cmd/...", module+"examples/...")
 	require.Contains(t, paths, module+"sdp")
 	for _, path := range paths {
-		require.True(t, strings.HasPrefix(path, module) || strings.HasPrefix(path, "golang.org/x/sys/"), path)
+		require.True(t, strings.HasPrefix(path+"/", module) || strings.HasPrefix(path, "golang.org/x/sys/"), path)
 		require.NotContains(t, path, "rdma/fake")
 	}
 }
