@@ -85,6 +85,24 @@ func TestAnEditToTheInstallationIsNoticed(t *testing.T) {
 	assert.NotEqual(t, describe("package fmt"), describe("package fmt // edited"))
 }
 
+func TestWritingToACopyOfLinksLeavesTheOriginal(t *testing.T) {
+	original, links, copied := t.TempDir(), t.TempDir(), t.TempDir()
+	names := []string{"file.go", "dir/file.go"}
+	for _, name := range names {
+		require.NoError(t, writeFile(filepath.Join(original, name), []byte("original")))
+	}
+	require.NoError(t, linkMissing(original, links))
+	require.NoError(t, os.Symlink("nothing", filepath.Join(links, "dangling")))
+	require.NoError(t, copyTree(links, copied))
+	for _, name := range names {
+		require.False(t, differ(filepath.Join(original, name), filepath.Join(copied, name)), name)
+		require.NoError(t, writeFile(filepath.Join(copied, name), []byte("patched")))
+		text, err := os.ReadFile(filepath.Join(original, name))
+		require.NoError(t, err)
+		assert.Equal(t, "original", string(text), name)
+	}
+}
+
 func TestAnOldGoIsRefused(t *testing.T) {
 	_, err := copyGoroot(cache(t.TempDir()), goEnv{GOVERSION: "go1.25.3 X:jsonv2"})
 	assert.EqualError(t, err, "go1.25.3 is too old: the library needs go1.26 or later")

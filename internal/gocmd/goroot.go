@@ -3,11 +3,11 @@ package gocmd
 import (
 	"cmp"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"go/version"
 	"io"
 	"io/fs"
-	"os"
 	"path/filepath"
 	"strings"
 
@@ -53,7 +53,7 @@ func copyGoroot(c cache, env goEnv) (string, error) {
 		// The packages are copied, since the go command's patterns and go:embed
 		// don't follow symbolic links. Its own source and all the rest are linked.
 		dst := filepath.Join(dir, "src")
-		if err := copyTree(src, dst, "cmd"); err != nil {
+		if err := copyTree(src, dst, filepath.Join(src, "cmd")); err != nil {
 			return err
 		}
 		for name, content := range patched {
@@ -64,16 +64,16 @@ func copyGoroot(c cache, env goEnv) (string, error) {
 		if err := addLibrary(src, dst); err != nil {
 			return err
 		}
-		if err := linkMissing(env.GOROOT, dir); err != nil {
+		if err := markCopy(dir, env.GOROOT); err != nil {
 			return err
 		}
-		return markCopy(dir, env.GOROOT)
+		return errors.Join(linkMissing(src, dst), linkMissing(env.GOROOT, dir))
 	})
 }
 
 // addLibrary makes the library a part of the standard library at dst, a copy of src.
 func addLibrary(src, dst string) error {
-	if err := copyTree(filepath.Join(src, xsysSource), filepath.Join(dst, stdPrefix+xsysPackage), ""); err != nil {
+	if err := copyTree(filepath.Join(src, xsysSource), filepath.Join(dst, stdPrefix+xsysPackage)); err != nil {
 		return fmt.Errorf("copying %s from the go command's source: %w", xsysPackage, err)
 	}
 	imports := strings.NewReplacer(`"`+module+"/", `"`+stdPrefix, `"`+xsysPackage, `"`+stdPrefix+xsysPackage)
@@ -104,19 +104,10 @@ func walkLibrary(visit func(name string, content []byte) error) error {
 // describeTree writes the size and time of each file that could be compiled, so that
 // an installation that is edited in place gets a new copy.
 func describeTree(w io.Writer, src string) error {
-	return fs.WalkDir(os.DirFS(src), ".", func(name string, entry fs.DirEntry, err error) error {
-		switch {
-		case err != nil:
-			return err
-		case entry.IsDir() && (name == "cmd" || entry.Name() == "testdata"):
-			return fs.SkipDir
-		case entry.IsDir():
-			return nil
-		}
-		info, err := entry.Info()
-		if err == nil {
-			fmt.Fprintln(w, name, info.Size(), info.ModTime().UnixNano())
-		}
+	cmd := filepath.Join(src, "cmd")
+	skip := func(dir string) bool { return dir == cmd || filepath.Base(dir) == "testdata" }
+	return walkFiles(src, skip, func(path string, info fs.FileInfo) error {
+		_, err := fmt.Fprintln(w, path, info.Size(), info.ModTime().UnixNano())
 		return err
 	})
 }

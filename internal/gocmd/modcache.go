@@ -20,7 +20,7 @@ func mirrorModCache(c cache, modCache string, links []link) (string, error) {
 		for _, l := range links {
 			if from := l.to.Module.Dir; !copied[from] {
 				copied[from] = true
-				if err := copyTree(from, move(from, modCache, dir), ""); err != nil {
+				if err := copyTree(from, move(from, modCache, dir)); err != nil {
 					return err
 				}
 			}

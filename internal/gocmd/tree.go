@@ -5,38 +5,54 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 )
 
-// copyTree copies a directory, as files that can be changed and removed. What is
-// at the relative path linked, or is no regular file, becomes a symbolic link.
-func copyTree(from, to, linked string) error {
-	return fs.WalkDir(os.DirFS(from), ".", func(name string, entry fs.DirEntry, err error) error {
-		if err != nil {
-			return err
-		}
-		src, dst := filepath.Join(from, name), filepath.Join(to, name)
+// walkFiles visits the regular files beneath dir, but not in directories that skip
+// names. It follows symbolic links, of which some installations of Go are made.
+func walkFiles(dir string, skip func(dir string) bool, visit func(path string, info fs.FileInfo) error) error {
+	entries, err := os.ReadDir(dir)
+	if err != nil {
+		return err
+	}
+	for _, entry := range entries {
+		path := filepath.Join(dir, entry.Name())
+		info, err := os.Stat(path)
 		switch {
-		case entry.IsDir() && name != linked:
-			return os.MkdirAll(dst, 0o777)
-		case !entry.Type().IsRegular():
-			if err := os.Symlink(src, dst); err != nil || !entry.IsDir() {
-				return err
-			}
-			return fs.SkipDir
+		case errors.Is(err, fs.ErrNotExist):
+			continue // a link to nothing
+		case err != nil:
+		case info.IsDir() && !skip(path):
+			err = walkFiles(path, skip, visit)
+		case info.Mode().IsRegular():
+			err = visit(path, info)
 		}
-		info, err := entry.Info()
 		if err != nil {
 			return err
 		}
-		content, err := os.ReadFile(src)
+	}
+	return nil
+}
+
+// copyTree copies a directory, but for those beneath it that are left out. The copy
+// has no symbolic links, so that writing to it can never change the original.
+func copyTree(from, to string, leftOut ...string) error {
+	skip := func(dir string) bool { return slices.Contains(leftOut, dir) }
+	return walkFiles(from, skip, func(path string, info fs.FileInfo) error {
+		content, err := os.ReadFile(path)
 		if err != nil {
 			return err
 		}
-		return os.WriteFile(dst, content, info.Mode().Perm()|0o600)
+		path = move(path, from, to)
+		if err := os.MkdirAll(filepath.Dir(path), 0o777); err != nil {
+			return err
+		}
+		return os.WriteFile(path, content, info.Mode().Perm()|0o600)
 	})
 }
 
 // linkMissing gives the directory to a symbolic link for each entry of from that it lacks.
+// Nothing may be written beneath to after this.
 func linkMissing(from, to string) error {
 	entries, err := os.ReadDir(from)
 	if err != nil {
