@@ -2,11 +2,14 @@ package companion
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"net"
 	"net/netip"
+	"os"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/spare"
 )
@@ -20,6 +23,7 @@ const maxWaiting = 64
 // proofs, and the others to Accept in the order in which they came.
 type Listener struct {
 	tcp    *net.TCPListener
+	accept func() (*net.TCPConn, error) // tcp's, unless a test slows it down
 	config *Config
 	// shared says that the kernel may give a companion to another listener, and deferred that
 	// it keeps a connection back until that has bytes.
@@ -35,6 +39,9 @@ type Listener struct {
 	err      error // for the Accept that is waiting
 	failing  bool  // the kernel gave an error, and has not been asked since
 	proofs   int   // under way; each may yet give Accept a connection
+	asking   bool  // run is in the kernel's accept, or has yet to sort what that gave
+	// sorted is set while awaitSorted has interrupted that, and closed when it is over.
+	sorted chan struct{}
 	// After Drain or Close the socket is closed, and soon after that run has stopped.
 	draining, stopped, closed bool
 }
@@ -76,7 +83,7 @@ func (l *Listener) giveUp(e *expectation) {
 
 // NewListener takes over tcp. It must be called outside any synctest bubble.
 func NewListener(tcp *net.TCPListener, config *Config) *Listener {
-	l := &Listener{tcp: tcp, config: config, expected: map[addresses]*expectation{}}
+	l := &Listener{tcp: tcp, accept: tcp.AcceptTCP, config: config, expected: map[addresses]*expectation{}}
 	l.wanted.L, l.changed.L = &l.mu, &l.mu
 	if config.NoTCP {
 		acceptAtOnce(tcp) // The option would serve no client, and shut out all that bring the proof.
@@ -99,10 +106,11 @@ func (l *Listener) run() {
 			l.wanted.Wait()
 			continue
 		}
+		l.asking = true
 		l.mu.Unlock()
 		var tcp *net.TCPConn
 		err := spare.Retry(func() (err error) {
-			tcp, err = l.tcp.AcceptTCP()
+			tcp, err = l.accept()
 			return err
 		})
 		l.mu.Lock()
@@ -111,12 +119,38 @@ func (l *Listener) run() {
 			l.sort(tcp)
 		case errors.Is(err, net.ErrClosed):
 			l.stopped = true
+		case errors.Is(err, os.ErrDeadlineExceeded):
 		default:
 			if l.failing = true; l.inAccept {
 				l.err = cmp.Or(errors.Unwrap(err), err) // The caller adds an OpError of its own.
 				l.changed.Signal()
 			}
 		}
+		if l.asking = false; l.sorted != nil {
+			_ = l.tcp.SetDeadline(time.Time{})
+			close(l.sorted)
+			l.sorted = nil
+		}
+	}
+}
+
+// awaitSorted waits until every connection that has left the kernel's queue has been sorted. On a
+// busy host, run can be held up between the two for longer than a proof looks for its companion.
+func (l *Listener) awaitSorted(ctx context.Context) {
+	l.mu.Lock()
+	if l.asking && l.sorted == nil {
+		l.sorted = make(chan struct{})
+		_ = l.tcp.SetDeadline(time.Unix(1, 0))
+	}
+	sorted := l.sorted
+	l.mu.Unlock()
+	if sorted == nil {
+		return
+	}
+	select {
+	case <-sorted:
+	case <-ctx.Done():
+	case <-time.After(MaxPatience): // No deadline interrupts a socket that os.File.Fd has made blocking.
 	}
 }
 

@@ -136,6 +136,7 @@ func (v *verifier) awaitConnection(ctx context.Context, unused bool) event {
 			break
 		}
 	}
+	v.awaitSorted(ctx)
 	select {
 	case tcp := <-v.expectation.arrived:
 		if v.take(ctx, tcp, unused) {

@@ -46,10 +46,15 @@ func (*scriptedDialler) Vouched() bool { return false }
 
 // announce starts a proof, and returns a TCP connection from the port that it has announced.
 func announce(t *testing.T) (*scriptedDialler, *net.TCPConn) {
+	return announceTo(t, func(*Listener) {})
+}
+
+func announceTo(t *testing.T, prepare func(*Listener)) (*scriptedDialler, *net.TCPConn) {
 	ln, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
 	require.NoError(t, err)
 	l := NewListener(ln, &Config{ProofFailed: func(netip.AddrPort, *ProofError) {}})
 	t.Cleanup(func() { _ = l.Close() })
+	prepare(l)
 	d := &scriptedDialler{l, make(chan message), make(chan message, 1), make(chan struct{})}
 	go func() {
 		defer close(d.done)
@@ -98,4 +103,18 @@ func TestNoProgramSeesACompanionThatWasResetBeforeItWasHeld(t *testing.T) {
 	d.listener.mu.Lock()
 	defer d.listener.mu.Unlock()
 	assert.Empty(t, d.listener.waiting)
+}
+
+func TestAListenerThatIsHeldUpStillFindsTheCompanion(t *testing.T) {
+	d, _ := announceTo(t, func(l *Listener) {
+		l.accept = func() (*net.TCPConn, error) {
+			tcp, err := l.tcp.AcceptTCP()
+			if err == nil {
+				time.Sleep(4 * lookInterval)
+			}
+			return tcp, err
+		}
+	})
+	d.says <- message{kind: msgConnected}
+	assert.Equal(t, msgHeld, (<-d.hears).kind)
 }
