@@ -56,8 +56,8 @@ func (p *pair) testListenAddress(t *testing.T) {
 	loop4, loop6 := netip.MustParseAddr("127.0.0.1"), netip.IPv6Loopback()
 	// An address that is deprecated is never chosen as a source.
 	for _, prefix := range []string{second4.String() + "/24", second6.String() + "/64"} {
-		p.a.run(t, "ip address add "+prefix+" dev eth0 preferred_lft 0")
-		t.Cleanup(func() { p.a.run(t, "ip address del "+prefix+" dev eth0") })
+		p.a.Run(t, "ip address add "+prefix+" dev eth0 preferred_lft 0")
+		t.Cleanup(func() { p.a.Run(t, "ip address del "+prefix+" dev eth0") })
 	}
 	server, local, remote := p.a.spawn(t), p.a.spawn(t), p.b.spawn(t)
 	all := []netip.Addr{a4, second4, loop4, a6, second6, loop6}

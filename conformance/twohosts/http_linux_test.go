@@ -69,7 +69,7 @@ func (p *pair) testHTTP(t *testing.T) {
 func (p *pair) testCurl(t *testing.T) {
 	l := p.a.spawn(t).listenHTTP(t)
 	for _, host := range []netip.Addr{a4, a6} {
-		out := p.b.run(t, "curl --disable --silent --show-error --globoff --include http://"+l.at(host).Address+"/100000")
+		out := p.b.Run(t, "curl --disable --silent --show-error --globoff --include http://"+l.at(host).Address+"/100000")
 		response, err := http.ReadResponse(bufio.NewReader(strings.NewReader(out.Value)), nil)
 		require.NoError(t, err)
 		require.Equal(t, http.StatusOK, response.StatusCode)

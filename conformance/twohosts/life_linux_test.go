@@ -10,6 +10,7 @@ import (
 
 	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/internal/testkit/agent"
+	"github.com/sdpnet/sdpnet/internal/testkit/guests"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
@@ -170,7 +171,7 @@ func (p *pair) testOutage(t *testing.T) {
 
 func (p *pair) testRDMACut(t *testing.T) {
 	s := p.newService(t, a6)
-	s.survive(t, fault{begin: func() func() { return s.drop(t, roce, p.a, p.b) }, lasts: form(time.Minute, 6*time.Second), tcpWorks: true})
+	s.survive(t, fault{begin: func() func() { return s.drop(t, guests.RoCE, p.a, p.b) }, lasts: form(time.Minute, 6*time.Second), tcpWorks: true})
 	require.Positive(t, s.client.stats(t).Moves["stall"])
 	require.Positive(t, s.server.stats(t).Moves["peer"])
 	for _, end := range s.ends() {
@@ -200,16 +201,16 @@ func (p *pair) testAddressRemoved(t *testing.T) {
 // testOtherDevice takes the client's device away for good, and gives its route another.
 func (p *pair) testOtherDevice(t *testing.T) {
 	// Each interface must speak only for its own addresses, since they share the wire.
-	p.b.change(t, "sysctl net.ipv4.conf.all.arp_ignore=1 net.ipv4.conf.all.arp_announce=2",
+	p.b.Change(t, "sysctl net.ipv4.conf.all.arp_ignore=1 net.ipv4.conf.all.arp_announce=2",
 		"sysctl net.ipv4.conf.all.arp_ignore=0 net.ipv4.conf.all.arp_announce=0")
-	p.b.change(t, "ip link add other link eth0 up type macvlan", "ip link del other")
-	p.b.run(t, fmt.Sprintf("ip address add %v/32 dev other", p.newAddress(a4)))
+	p.b.Change(t, "ip link add other link eth0 up type macvlan", "ip link del other")
+	p.b.Run(t, fmt.Sprintf("ip address add %v/32 dev other", p.newAddress(a4)))
 	s := p.newService(t, a4)
 	s.survive(t, fault{tcpWorks: true, begin: func() func() {
 		p.b.removeDevice(t)
 		return func() {
-			p.b.run(t, fmt.Sprintf("ip route add %v dev other", s.host))
-			p.b.change(t, "rdma link add rxe1 type rxe netdev other", "rdma link del rxe1")
+			p.b.Run(t, fmt.Sprintf("ip route add %v dev other", s.host))
+			p.b.Change(t, "rdma link add rxe1 type rxe netdev other", "rdma link del rxe1")
 		}
 	}})
 	require.Contains(t, s.client.stats(t).Workers, "rxe1")
@@ -218,10 +219,10 @@ func (p *pair) testOtherDevice(t *testing.T) {
 // testLinkChanged gives the server another MAC address and a smaller MTU, for good.
 func (p *pair) testLinkChanged(t *testing.T) {
 	// The server announces its new address, as a host does when a bond fails over.
-	p.a.run(t, "sysctl net.ipv4.conf.eth0.arp_notify=1 net.ipv6.conf.eth0.ndisc_notify=1")
+	p.a.Run(t, "sysctl net.ipv4.conf.eth0.arp_notify=1 net.ipv6.conf.eth0.ndisc_notify=1")
 	s := p.newService(t, a4)
 	s.survive(t, fault{tcpWorks: true, mayStay: true, begin: func() func() {
-		p.a.change(t, "ip link set eth0 address 02:00:00:00:01:01", "ip link set eth0 address 02:00:00:00:00:01")
+		p.a.Change(t, "ip link set eth0 address 02:00:00:00:01:01", "ip link set eth0 address 02:00:00:00:00:01")
 		p.a.setMTU(t, 1500)
 		return func() {}
 	}})
@@ -245,7 +246,7 @@ func (p *pair) testMTUMismatch(t *testing.T) {
 // testLargePacketsDropped has a path that is narrower than either end knows.
 func (p *pair) testLargePacketsDropped(t *testing.T) {
 	s := p.newService(t, a4)
-	s.drop(t, roce+" meta length > 1500", p.a, p.b)
+	s.drop(t, guests.RoCE+" meta length > 1500", p.a, p.b)
 	eachLibrary(t, func(t *testing.T, lib library) {
 		links := s.open(t, lib, 2)
 		up, down := links[0], links[1]

@@ -11,30 +11,12 @@ import (
 	"github.com/sdpnet/sdpnet/internal/testkit"
 )
 
-// roce matches the packets of RDMA over Ethernet, in a rule for nftables.
-const roce = "udp dport 4791"
-
 // newAddress returns an unused address in the subnet of like.
 func (p *pair) newAddress(like netip.Addr) netip.Addr {
 	b := like.AsSlice()
 	b[len(b)-1] = byte(100 + p.addresses.Add(1))
 	address, _ := netip.AddrFromSlice(b)
 	return address
-}
-
-// change runs a command, and runs another when undo is called or the test ends.
-func (g *guest) change(t *testing.T, command, opposite string) (undo func()) {
-	t.Helper()
-	g.run(t, command)
-	done := false
-	undo = func() {
-		if !done {
-			done = true
-			g.run(t, opposite)
-		}
-	}
-	t.Cleanup(undo)
-	return undo
 }
 
 // addAddress gives eth0 another address. It is deprecated, so that it is never
@@ -45,19 +27,12 @@ func (g *guest) addAddress(t *testing.T, address netip.Addr) (remove func()) {
 	if address.Is4() {
 		prefix = netip.PrefixFrom(address, 24)
 	}
-	return g.change(t, fmt.Sprintf("ip address add %v dev eth0 preferred_lft 0", prefix), fmt.Sprintf("ip address del %v dev eth0", prefix))
+	return g.Change(t, fmt.Sprintf("ip address add %v dev eth0 preferred_lft 0", prefix), fmt.Sprintf("ip address del %v dev eth0", prefix))
 }
 
 func (g *guest) setMTU(t *testing.T, mtu int) (undo func()) {
 	t.Helper()
-	return g.change(t, fmt.Sprint("ip link set eth0 mtu ", mtu), "ip link set eth0 mtu 4200")
-}
-
-// nft adds rules to a chain, such as "filter hook input", in a table of their own.
-func (p *pair) nft(t *testing.T, g *guest, chain string, rules ...string) (remove func()) {
-	t.Helper()
-	table := fmt.Sprint("table inet t", p.tables.Add(1))
-	return g.change(t, fmt.Sprintf("nft %s { chain c { type %s priority 0; %s; }; }", table, chain, strings.Join(rules, "; ")), "nft delete "+table)
+	return g.Change(t, fmt.Sprint("ip link set eth0 mtu ", mtu), "ip link set eth0 mtu 4200")
 }
 
 // drop discards the packets to and from s that match, as they arrive at the guests
@@ -70,7 +45,7 @@ func (s *service) drop(t *testing.T, match string, at ...*guest) (mend func()) {
 	}
 	var undo []func()
 	for _, g := range at {
-		undo = append(undo, s.nft(t, g, "filter hook prerouting",
+		undo = append(undo, g.Nft(t, "filter hook prerouting",
 			fmt.Sprintf("%s daddr %v %s drop", family, s.host, match), fmt.Sprintf("%s saddr %v %s drop", family, s.host, match)))
 	}
 	return func() {
@@ -87,18 +62,18 @@ func (p *pair) impair(t *testing.T, services ...*service) (set []func(t *testing
 	t.Helper()
 	sides := map[*guest]string{p.a: "src", p.b: "dst"}
 	for g := range sides {
-		g.change(t, fmt.Sprintf("tc qdisc add dev eth0 root handle 1: prio bands %d priomap %s", 1+len(services), strings.Repeat("0 ", 16)),
+		g.Change(t, fmt.Sprintf("tc qdisc add dev eth0 root handle 1: prio bands %d priomap %s", 1+len(services), strings.Repeat("0 ", 16)),
 			"tc qdisc del dev eth0 root")
 	}
 	for i, s := range services {
 		netem := fmt.Sprintf("dev eth0 parent 1:%d netem limit 100000 ", i+2)
 		for g, side := range sides {
-			g.run(t, "tc qdisc add "+netem)
-			g.run(t, fmt.Sprintf("tc filter add dev eth0 parent 1: protocol ip u32 match ip %s %v flowid 1:%d", side, s.host, i+2))
+			g.Run(t, "tc qdisc add "+netem)
+			g.Run(t, fmt.Sprintf("tc filter add dev eth0 parent 1: protocol ip u32 match ip %s %v flowid 1:%d", side, s.host, i+2))
 		}
 		set = append(set, func(t *testing.T, options string) {
 			for g := range sides {
-				g.run(t, "tc qdisc change "+netem+options)
+				g.Run(t, "tc qdisc change "+netem+options)
 			}
 		})
 	}
@@ -108,7 +83,7 @@ func (p *pair) impair(t *testing.T, services ...*service) (set []func(t *testing
 // sockets lists the TCP sockets that a filter for ss selects, whatever their state.
 func (g *guest) sockets(t *testing.T, filter string) (lines []string) {
 	t.Helper()
-	for line := range strings.Lines(g.run(t, "ss --no-header --tcp --all --numeric "+filter).Value) {
+	for line := range strings.Lines(g.Run(t, "ss --no-header --tcp --all --numeric "+filter).Value) {
 		lines = append(lines, line)
 	}
 	return lines

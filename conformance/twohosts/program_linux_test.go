@@ -62,7 +62,7 @@ func (p *pair) testRDMAPortTaken(t *testing.T) {
 	l := s.server.listenPlain(t, onPort(port))
 	p.a.Spawn(t, "unprivileged", "rstream", "-T", "b", "-S", "64", "-b", s.host.String(), "-p", fmt.Sprint(port))
 	testkit.Eventually(t, "rstream to listen", func() bool {
-		return strings.Contains(p.a.run(t, "rdma res show cm_id state LISTEN").Value, l.at(s.host).Address)
+		return strings.Contains(p.a.Run(t, "rdma res show cm_id state LISTEN").Value, l.at(s.host).Address)
 	})
 	eachLibrary(t, func(t *testing.T, lib library) { s.client.reach(t, lib, l.at(s.host), l) })
 	require.Equal(t, 1, sum(s.client.stats(t).FailedProofs))
@@ -77,15 +77,15 @@ func (p *pair) testRDMAPortTaken(t *testing.T) {
 func (p *pair) testServiceAddress(t *testing.T) {
 	neighbour := p.b.spawn(t)
 	s, virtual := p.newService(t, a4), p.newAddress(a4)
-	p.b.change(t, "ip link add services type dummy", "ip link del services")
-	p.b.run(t, fmt.Sprintf("ip address add %v/32 dev services", virtual))
+	p.b.Change(t, "ip link add services type dummy", "ip link del services")
+	p.b.Run(t, fmt.Sprintf("ip address add %v/32 dev services", virtual))
 	eachLibrary(t, func(t *testing.T, lib library) {
 		backend := lib.listenOn(t, s.server, anywhere)
 		unrelated := lib.listenOn(t, neighbour, onPort(8080))
 		defer unrelated.close(t)
 		e := unrelated.at(virtual)
-		p.b.change(t, "ipvsadm -A -s rr -t "+e.Address, "ipvsadm -D -t "+e.Address)
-		p.b.run(t, fmt.Sprintf("ipvsadm -a -t %s -r %s -m", e.Address, backend.at(s.host).Address))
+		p.b.Change(t, "ipvsadm -A -s rr -t "+e.Address, "ipvsadm -D -t "+e.Address)
+		p.b.Run(t, fmt.Sprintf("ipvsadm -a -t %s -r %s -m", e.Address, backend.at(s.host).Address))
 		s.client.reach(t, lib, e, backend)
 		unrelated.requireNoStrays(t)
 		// The unrelated program can be had, at an address that leads to it.
@@ -109,7 +109,7 @@ func (p *pair) testFirewall(t *testing.T) {
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			l := s.server.listen(t, anywhere)
-			open := p.nft(t, c.at, "filter hook "+c.hook, fmt.Sprintf("ip daddr %v tcp dport %d %s", s.host, l.port, c.verdict))
+			open := c.at.Nft(t, "filter hook "+c.hook, fmt.Sprintf("ip daddr %v tcp dport %d %s", s.host, l.port, c.verdict))
 			limit := testkit.Timeout
 			if c.errno == 0 {
 				limit = 2 * time.Second
@@ -175,7 +175,7 @@ func (p *pair) testNAT(t *testing.T) {
 				right = s.server.listen(t, anywhere)
 				action = "dnat ip to " + right.at(s.host).Address
 			}
-			p.nft(t, c.at, "nat hook "+c.hook, fmt.Sprintf("ip daddr %v tcp dport %d %s", s.host, dialled.port, action))
+			c.at.Nft(t, "nat hook "+c.hook, fmt.Sprintf("ip daddr %v tcp dport %d %s", s.host, dialled.port, action))
 			s.client.requireFailedProofs(t, 1, func() {
 				eachLibrary(t, func(t *testing.T, lib library) {
 					k := s.client.reach(t, lib, dialled.at(s.host), right)
@@ -273,7 +273,7 @@ func (p *pair) testVerify(t *testing.T) {
 				k.close(t)
 			}
 			connect()
-			p.nft(t, p.a, "filter hook input", fmt.Sprintf("ip daddr %v tcp dport %d %s", host, l.port, c.verdict))
+			p.a.Nft(t, "filter hook input", fmt.Sprintf("ip daddr %v tcp dport %d %s", host, l.port, c.verdict))
 			if c.connects {
 				connect()
 			} else {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/internal/testkit/agent"
+	"github.com/sdpnet/sdpnet/internal/testkit/guests"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
@@ -98,7 +99,7 @@ func (p *pair) testSilentHost(t *testing.T) {
 	const timeout = 4 * time.Second
 	s := p.newService(t, a4)
 	l := s.server.listen(t, anywhere)
-	mend := s.drop(t, roce, p.a)
+	mend := s.drop(t, guests.RoCE, p.a)
 	slow := 0
 	for range 10 {
 		k := s.client.dial(t, l, within(timeout, l.at(s.host)))
@@ -122,7 +123,7 @@ func (p *pair) testDialWait(t *testing.T) {
 	s := p.newService(t, a4)
 	l, outage := s.server.listen(t, anywhere), form(15*time.Second, 7*time.Second)
 	patient, hasty := p.b.spawnLogging(t, "SDP_DIAL_WAIT=60s"), p.b.spawnLogging(t)
-	mend := s.drop(t, roce, p.a)
+	mend := s.drop(t, guests.RoCE, p.a)
 	waiting := agent.Dial.Start(patient, l.at(s.host))
 	hasty.dial(t, l, l.at(s.host)).requireFallback(t, "no-answer")
 	require.EqualValues(t, 1, hasty.stats(t).DialWaits)
@@ -138,7 +139,7 @@ func (p *pair) testPlainServerIsCheap(t *testing.T) {
 	client.meet(t, server, a4)
 	l := server.listenPlain(t, anywhere)
 	sent := func() (n int) {
-		devices := query[map[string]json.RawMessage](t, p.b, "rdma -j statistic show link rxe0/1")
+		devices := guests.Query[map[string]json.RawMessage](t, p.b.Guest, "rdma -j statistic show link rxe0/1")
 		_, err := fmt.Sscan(string(devices[0]["sent_pkts"]), &n)
 		require.NoError(t, err)
 		return n

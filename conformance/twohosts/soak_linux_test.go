@@ -10,6 +10,7 @@ import (
 
 	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/internal/testkit/agent"
+	"github.com/sdpnet/sdpnet/internal/testkit/guests"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
@@ -31,8 +32,8 @@ func (p *pair) testSoak(t *testing.T) {
 		name  string
 		begin func() (mend func())
 	}{
-		{"RDMA cut at the server", func() func() { return s.drop(t, roce, p.a) }},
-		{"RDMA cut at the client", func() func() { return s.drop(t, roce, p.b) }},
+		{"RDMA cut at the server", func() func() { return s.drop(t, guests.RoCE, p.a) }},
+		{"RDMA cut at the client", func() func() { return s.drop(t, guests.RoCE, p.b) }},
 		{"everything cut at the server", func() func() { return s.drop(t, "", p.a) }},
 		{"everything cut at the client", func() func() { return s.drop(t, "", p.b) }},
 		{"the server's device removed", func() func() { return p.a.removeDevice(t) }},
