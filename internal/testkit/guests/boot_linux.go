@@ -17,8 +17,10 @@ import (
 
 // The addresses that the runner gives the guests.
 var (
-	A4, A6 = netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("2001:db8::1")
-	B4, B6 = netip.MustParseAddr("192.0.2.2"), netip.MustParseAddr("2001:db8::2")
+	A4 = netip.MustParseAddr("192.0.2.1")
+	A6 = netip.MustParseAddr("2001:db8::1")
+	B4 = netip.MustParseAddr("192.0.2.2")
+	B6 = netip.MustParseAddr("2001:db8::2")
 )
 
 // A Pair is two running guests.
