@@ -31,7 +31,7 @@ const (
 
 	headerLen   = 32         // SDP's base header and our extension
 	udpOverhead = 8 + 12 + 4 // UDP's header, the transport header and the CRC
-	proofLen    = 5 * 20     // the messages of a proof that succeeds
+	proofLen    = 3 * 20     // the messages of a proof that follow the handshake
 	psnMask     = 1<<24 - 1
 )
 
