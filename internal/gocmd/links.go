@@ -3,8 +3,10 @@ package gocmd
 import (
 	"bytes"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
 	"runtime/debug"
 	"slices"
 	"strings"
@@ -58,13 +60,14 @@ func (b *build) findLinks() (links []link, err error) {
 		}
 
 		path := stdPrefix + "sdp"
-		if program.uses(sdpPackage) || p.moduleNamesLibrary() {
+		// Under -mod=mod, a new import of the module's own copy could change go.mod.
+		if program.uses(sdpPackage) || p.moduleNamesLibrary() && b.line.value("mod") != "mod" {
 			own, err := ownCopy()
 			switch {
 			case err != nil:
 				return nil, err
 			case program.uses(sdpPackage) && own.Dir != "" && !own.hasHooks():
-				return nil, tooOld(p, own)
+				return nil, unfit(p, own)
 			case program.uses(sdpPackage):
 				links = append(links, l)
 				continue
@@ -92,29 +95,30 @@ func (p listed) moduleNamesLibrary() bool {
 
 // findOwnCopy describes the package sdp that the user's module would import.
 func (b *build) findOwnCopy() (listed, error) {
-	var flags []string
-	if b.line.value("mod") == "mod" {
-		flags = []string{"-mod=readonly"} // the question must not add a requirement
-	}
-	packages, err := b.list(flags, sdpPackage)
+	packages, err := b.list(nil, sdpPackage)
 	if err != nil || len(packages) == 0 {
 		return listed{}, err
 	}
 	return packages[0], nil
 }
 
+// hooksName is the method through which package sdp sets the hooks. It has their version.
+var hooksName = regexp.MustCompile(`SDPNetHooksV\d+\(`)
+
+// hasHooks reports whether a copy of package sdp has the hooks that our patch offers.
 func (p listed) hasHooks() bool {
-	_, err := os.Stat(filepath.Join(p.Dir, "hooks.go"))
-	return p.Dir != "" && err == nil
+	ours, _ := fs.ReadFile(Library, "sdp/hooks.go")
+	theirs, err := os.ReadFile(filepath.Join(p.Dir, "hooks.go"))
+	return p.Dir != "" && err == nil && bytes.Contains(theirs, hooksName.Find(ours))
 }
 
-func tooOld(p, own listed) error {
+func unfit(p, own listed) error {
 	need := "the source that this sdpctl was built from"
 	if version := ownVersion(); version != "" {
 		need = version + ", which this sdpctl was built from"
 	}
-	return fmt.Errorf("%s imports a copy of package sdp that is too old to work inside package net: %s in %s. It needs %s at %s, or later",
-		p.ImportPath, own.Module.Version, own.Dir, module, need)
+	return fmt.Errorf("%s imports a copy of package sdp that lacks the hooks for package net: %s. It needs %s at %s",
+		p.ImportPath, strings.TrimSpace(own.Module.Version+" in "+own.Dir), module, need)
 }
 
 // ownVersion returns the version of the library in this program, if that was recorded.

@@ -35,11 +35,11 @@ func mirrorModCache(c cache, modCache string, links []link) (string, error) {
 	}
 	// The user's cache may have gained modules since the mirror was made.
 	for _, l := range links {
-		for dir := filepath.Dir(l.to.Module.Dir); within(modCache, dir); dir = filepath.Dir(dir) {
+		for dir := filepath.Dir(l.to.Module.Dir); dir != modCache && within(modCache, dir); dir = filepath.Dir(dir) {
 			if err := linkMissing(dir, move(dir, modCache, mirror)); err != nil {
 				return "", err
 			}
 		}
 	}
-	return mirror, nil
+	return mirror, linkMissing(modCache, mirror)
 }

@@ -19,15 +19,17 @@ func (b *build) addLinks(root string, links []link) error {
 	if err != nil {
 		return err
 	}
-	var cached []link
+	var downloaded []link
+	mirror := false
 	for _, l := range links {
 		switch {
 		case l.source == nil:
 			continue
-		case within(b.env.GOMODCACHE, l.to.Dir) && !within(b.env.GOROOT, l.to.Dir) && l.to.Module.Dir != "":
-			cached = append(cached, l)
+		case l.to.downloaded():
+			downloaded, mirror = append(downloaded, l), true
 		default:
 			path := filepath.Join(move(l.to.Dir, b.env.GOROOT, root), l.name)
+			mirror = mirror || within(b.env.GOMODCACHE, path) // the user is working in there
 			if o.Replace[path], err = b.cache.file(l.name, l.source); err != nil {
 				return err
 			}
@@ -37,8 +39,8 @@ func (b *build) addLinks(root string, links []link) error {
 			b.line.packages = append(b.line.packages, dir+l.name)
 		}
 	}
-	if len(cached) > 0 {
-		dir, err := mirrorModCache(b.cache, b.env.GOMODCACHE, cached)
+	if mirror {
+		dir, err := mirrorModCache(b.cache, b.env.GOMODCACHE, downloaded)
 		if err != nil {
 			return err
 		}

@@ -75,7 +75,16 @@ type listed struct {
 	ImportPath, Name, Dir string
 	Match, Deps           []string
 	Incomplete            bool
-	Module                struct{ Path, Version, Dir, GoMod string }
+	Module                struct {
+		Version, Dir, GoMod string
+		Replace             *struct{ Version string }
+	}
+}
+
+// downloaded reports whether the go command finds p by its module's version, and not by a directory.
+func (p listed) downloaded() bool {
+	m := p.Module
+	return p.ImportPath != namedFiles && m.Dir != "" && m.Version != "" && (m.Replace == nil || m.Replace.Version != "")
 }
 
 // list loads packages as the user's command will. A package that has errors is
