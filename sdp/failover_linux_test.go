@@ -461,7 +461,9 @@ func TestConformanceWhileMoving(t *testing.T) {
 		return dial(ctx, network, address)
 	}
 	network.Check = func(t *testing.T, c net.Conn) {
-		require.IsType(t, &Conn{}, c, "from %v: %+v, %+v", c.RemoteAddr(), fx.client.stats(), fx.server.stats())
+		if _, ok := c.(*Conn); !ok { // Only then, since the counters take the lock of every connection.
+			t.Fatalf("a %T from %v: %+v, %+v", c, c.RemoteAddr(), fx.client.stats(), fx.server.stats())
+		}
 	}
 	t.Run("suite", func(t *testing.T) { conformance.Run(t, network) })
 	close(done)
