@@ -112,6 +112,11 @@ func TestWorkspace(t *testing.T) {
 	assert.NoFileExists(t, u.path("go.work.sum"))
 }
 
+func TestWithoutModules(t *testing.T) {
+	u := newUser(t, nil).with("GO111MODULE=off")
+	u.onShm(1, u.tool("run", "main.go"))
+}
+
 func TestModulesOwnCopy(t *testing.T) {
 	u := newUser(t, files{
 		"go.mod":           "module example.com/app\n\ngo 1.26.0\n\nrequire " + module + " v0.0.0\n\nreplace " + module + " => " + repository + "\n",

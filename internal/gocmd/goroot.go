@@ -8,6 +8,7 @@ import (
 	"go/version"
 	"io"
 	"io/fs"
+	"os"
 	"path/filepath"
 	"strings"
 
@@ -36,7 +37,7 @@ func copyGoroot(c cache, env goEnv) (string, error) {
 	src := filepath.Join(env.GOROOT, "src")
 	key := sha256.New()
 	fmt.Fprintln(key, env.GOROOT, env.GOVERSION)
-	err := walkLibrary(func(name string, content []byte) error {
+	err := walkSource(Library, func(name string, content []byte) error {
 		fmt.Fprintln(key, name, len(content))
 		_, err := key.Write(content)
 		return err
@@ -73,18 +74,20 @@ func copyGoroot(c cache, env goEnv) (string, error) {
 
 // addLibrary makes the library a part of the standard library at dst, a copy of src.
 func addLibrary(src, dst string) error {
-	if err := copyTree(filepath.Join(src, xsysSource), filepath.Join(dst, stdPrefix+xsysPackage)); err != nil {
-		return fmt.Errorf("copying %s from the go command's source: %w", xsysPackage, err)
-	}
 	imports := strings.NewReplacer(`"`+module+"/", `"`+stdPrefix, `"`+xsysPackage, `"`+stdPrefix+xsysPackage)
-	return walkLibrary(func(name string, content []byte) error {
+	add := func(name string, content []byte) error {
 		return writeFile(filepath.Join(dst, stdPrefix+name), []byte(imports.Replace(string(content))))
-	})
+	}
+	addXsys := func(name string, content []byte) error { return add(xsysPackage+"/"+name, content) }
+	if err := walkSource(os.DirFS(filepath.Join(src, xsysSource)), addXsys); err != nil {
+		return fmt.Errorf("copying %s from the go command's source in %s: %w", xsysPackage, src, err)
+	}
+	return walkSource(Library, add)
 }
 
-// walkLibrary visits the library's files, but for its tests.
-func walkLibrary(visit func(name string, content []byte) error) error {
-	return fs.WalkDir(Library, ".", func(name string, entry fs.DirEntry, err error) error {
+// walkSource visits a tree's files, but for its tests.
+func walkSource(tree fs.FS, visit func(name string, content []byte) error) error {
+	return fs.WalkDir(tree, ".", func(name string, entry fs.DirEntry, err error) error {
 		switch {
 		case err != nil:
 			return err
@@ -93,7 +96,7 @@ func walkLibrary(visit func(name string, content []byte) error) error {
 		case entry.IsDir() || strings.HasSuffix(name, "_test.go"):
 			return nil
 		}
-		content, err := fs.ReadFile(Library, name)
+		content, err := fs.ReadFile(tree, name)
 		if err != nil {
 			return err
 		}
