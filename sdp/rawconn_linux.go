@@ -15,7 +15,8 @@ const maxRawBytes = 64 << 10
 // standIns are the descriptors that a connection keeps for its RawConn. Each is made on first use.
 type standIns struct {
 	mu      sync.Mutex
-	control *os.File // which puts off its closing while a callback has it
+	control *os.File            // which puts off its closing while a callback has it
+	shown   net.KeepAliveConfig // what has been set on it
 
 	reader *rawReader // guarded by the incoming side's lock
 }
@@ -59,9 +60,30 @@ func (c *conn) controlSocket() (*os.File, error) {
 		if err != nil {
 			return nil, os.NewSyscallError("socket", err)
 		}
+		_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1)
 		s.control = os.NewFile(uintptr(fd), "sdpnet")
 	}
+	c.optionsMu.Lock()
+	keepAlive := c.options.keepAlive
+	c.optionsMu.Unlock()
+	if keepAlive != s.shown {
+		s.shown = keepAlive
+		showKeepAlive(int(s.control.Fd()), keepAlive)
+	}
 	return s.control, nil
+}
+
+// showKeepAlive lets getsockopt give what the connection's own methods have set.
+func showKeepAlive(fd int, k net.KeepAliveConfig) {
+	enable := 0
+	if k.Enable {
+		enable = 1
+	}
+	// The values are all within the kernel's limits.
+	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_KEEPALIVE, enable)
+	_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_KEEPIDLE, int(k.Idle.Seconds()))
+	_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_KEEPINTVL, int(k.Interval.Seconds()))
+	_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_KEEPCNT, k.Count)
 }
 
 // A socketPair carries bytes between the stream and one call of a callback. It is closed

@@ -20,6 +20,8 @@ const (
 func (d *dialCall) matchesFamily(a netip.Addr) bool {
 	if from := d.local.Addr(); from.IsValid() && !from.IsUnspecified() && !a.IsUnspecified() && from.Is4() != a.Is4() {
 		return false
+	} else if from.Is6() && d.network == "tcp4" {
+		return false
 	}
 	return d.inNetwork(a)
 }
