@@ -69,6 +69,8 @@ func (l *listener) open(s *service, config transport.ListenConfig) {
 	defer s.opening.Unlock()
 	switch ln, _ := s.state(); {
 	case ln != nil || l.ctx.Err() != nil:
+	case l.standingBy():
+		s.setState(nil, errStandingBy)
 	case l.socket.device != "":
 		s.setState(nil, &transport.Error{
 			Reason: transport.NotApplicable,
@@ -148,13 +150,21 @@ func (l *listener) serve(s *service) {
 				stream, err := ln.Accept()
 				return acceptResult{stream: stream, err: err}
 			}); errors.Is(err, net.ErrClosed) {
-				return
+				if l.ctx.Err() != nil || isDone(l.done) {
+					return
+				}
+				err = errStandingBy // Nothing else drains a driver before Close.
 			}
 			s.close(err)
 			pause, logged = firstRetry, ""
 		}
 		if l.ctx.Err() != nil {
 			return
+		}
+		if err == errStandingBy {
+			l.awaitAccept()
+			l.open(s, l.config)
+			continue
 		}
 		if err.Error() != logged {
 			logged = err.Error()

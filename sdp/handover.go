@@ -1,6 +1,7 @@
 package sdp
 
 import (
+	"errors"
 	"net"
 	"net/netip"
 	"os"
@@ -75,22 +76,53 @@ func withZone(a netip.Addr) netip.Addr {
 //
 // Connections that wait here for Accept can't follow the socket. So from now on Close does not reset
 // them: Accept goes on to return them, and only then [net.ErrClosed]. A second Close resets any that are left.
+//
+// A listener whose Accept has never been called leaves all new clients to the socket's other holders,
+// such as a worker process or an event loop, until it is called.
 func (l *Listener) File() (*os.File, error) {
 	if !l.ok() {
 		return nil, syscall.EINVAL
 	}
-	l.l.handOver()
+	l.l.handOut()
 	return l.l.rawTCP.File()
 }
 
 // SyscallConn gives access to the TCP socket, as [net.TCPListener.SyscallConn] does. Programs
-// pass sockets on that way too, so it has the same effect on Close as [Listener.File].
+// pass sockets on that way too, so it has the same effects as [Listener.File].
 func (l *Listener) SyscallConn() (syscall.RawConn, error) {
 	if !l.ok() {
 		return nil, syscall.EINVAL
 	}
-	l.l.handOver()
+	l.l.handOut()
 	return l.l.rawTCP.SyscallConn()
+}
+
+var errStandingBy = errors.New("the socket has been handed out, and Accept has not been called")
+
+// handOut is called when the program takes the socket. If it has not called Accept it may never do so, and
+// clients would then wait here for good. So the other transports are freed for whoever does accept.
+func (l *listener) handOut() {
+	realtime.Do(func() {
+		if l.handOver(); !l.handedOut.Swap(true) && l.standingBy() {
+			for _, s := range l.services {
+				s.drain()
+			}
+		}
+	})
+}
+
+// standingBy reports whether the listener must take no client. One that may not use TCP has no
+// other way to serve its port, so it keeps its transports.
+func (l *listener) standingBy() bool {
+	return l.handedOut.Load() && !isDone(l.asked) && l.CanFallBack()
+}
+
+// awaitAccept returns once the program has called Accept or Close.
+func (l *listener) awaitAccept() {
+	select {
+	case <-l.asked:
+	case <-l.ctx.Done():
+	}
 }
 
 func (l *listener) handOver() {

@@ -78,6 +78,7 @@ func expectByte(c net.Conn, want byte) error {
 func TestAHandoverKeepsTheQueuedConnections(t *testing.T) {
 	eachHandover(t, func(t *testing.T, fx *fixture, lc *ListenConfig) {
 		old := fx.listenWith(t, lc)
+		fx.connect(t, old, fx.want)
 		clients := fx.queue(t, old, testkit.Size(100, 10))
 		fast := len(clients)
 		for range 5 {
@@ -100,6 +101,36 @@ func TestAHandoverKeepsTheQueuedConnections(t *testing.T) {
 			require.NoError(t, expectByte(c, byte(i)))
 		}
 		closeAll(t, successor)
+	})
+}
+
+// A supervisor listens, passes the socket to a worker or an event loop, and never calls Accept.
+func TestAListenerThatHasNotAcceptedLeavesClientsToTheSocket(t *testing.T) {
+	eachHandover(t, func(t *testing.T, fx *fixture, lc *ListenConfig) {
+		supervisor := fx.listenWith(t, lc)
+		defer supervisor.Close() //nolint:errcheck // with the clean-up's, it resets what is left
+		early := fx.queue(t, supervisor, 1)[0]
+		f := must[*os.File](t)(supervisor.File())
+		defer f.Close()
+		plain := must[net.Listener](t)(net.FileListener(f))
+		require.NoError(t, plain.(*net.TCPListener).SetDeadline(time.Now().Add(testkit.Timeout)))
+		fx.connect(t, plain, TCP)
+		require.NoError(t, plain.Close())
+
+		worker := succeed(t, supervisor, lc)
+		awaitServing(t, worker, fx.want)
+		fx.connect(t, worker, fx.want)
+		require.NoError(t, worker.Close())
+		assert.Empty(t, fx.client.stats().FailedProofs)
+
+		// It still has the client that came before, and Accept brings its transports back.
+		c, err := supervisor.Accept()
+		require.Equal(t, early.LocalAddr().String(), own(t, c, err, fx.want).RemoteAddr().String())
+		testkit.Eventually(t, "a connection on the transport", func() bool {
+			client := must[net.Conn](t)(fx.dialer().Dial("tcp", supervisor.Addr().String()))
+			defer closeAll(t, client, must[net.Conn](t)(supervisor.Accept()))
+			return TransportOf(client) == fx.want
+		})
 	})
 }
 

@@ -113,6 +113,7 @@ func (lc *ListenConfig) newListener(sc scope, network string) *listener {
 	l := &listener{
 		scope: sc, network: network, options: newOptions(lc.KeepAlive, lc.KeepAliveConfig),
 		results: make(chan acceptResult), started: make(chan struct{}), done: make(chan struct{}), timedOut: make(chan struct{}),
+		asked: make(chan struct{}),
 	}
 	l.ctx, l.cancel = context.WithCancel(context.Background())
 	l.ctx.Done() // Done makes its channel on first use, which must be outside any bubble.

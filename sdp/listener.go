@@ -58,6 +58,9 @@ type listener struct {
 	cancel     context.CancelFunc
 	closed     atomic.Bool
 	handedOver atomic.Bool   // another process may have the TCP socket: see handover.go
+	handedOut  atomic.Bool   // by File or SyscallConn
+	asked      chan struct{} // closed by the first call of Accept
+	firstAsk   sync.Once
 	inherited  bool          // it has come from another process, which may still have it
 	done       chan struct{} // closed once no more results will be offered
 	finish     sync.Once
@@ -90,6 +93,7 @@ func (l *Listener) Accept() (net.Conn, error) {
 		return nil, syscall.EINVAL
 	}
 	defer runtime.KeepAlive(l)
+	l.l.firstAsk.Do(func() { close(l.l.asked) })
 	for {
 		a := l.l.next()
 		if a.err != nil {
@@ -182,6 +186,9 @@ func (l *listener) acceptLoop(accept func() acceptResult) error {
 }
 
 func (l *listener) acceptTCP() acceptResult {
+	if l.CanFallBack() {
+		l.awaitAccept() // Until then clients stay with the kernel, since the socket may be meant for another process.
+	}
 	for {
 		c, err := l.tcp.Accept()
 		if err != nil {

@@ -40,7 +40,7 @@ type Listener struct {
 	failing  bool  // the kernel gave an error, and has not been asked since
 	proofs   int   // under way; each may yet give Accept a connection
 	asking   bool  // run is in the kernel's accept, or has yet to sort what that gave
-	// sorted is set while awaitSorted has interrupted that, and closed when it is over.
+	// sorted is set while that is being interrupted, and closed when it is over.
 	sorted chan struct{}
 	// After Drain or Close the socket is closed, and soon after that run has stopped.
 	draining, stopped, closed bool
@@ -93,8 +93,25 @@ func NewListener(tcp *net.TCPListener, config *Config) *Listener {
 	return l
 }
 
-// MayShare says that another process may be taking connections from the same socket.
-func (l *Listener) MayShare() { l.mayShare.Store(true) }
+// MayShare says that another process may be taking connections from the same socket. From then
+// on, none is taken that nobody here wants. It must be called outside any synctest bubble.
+func (l *Listener) MayShare() {
+	l.mayShare.Store(true)
+	l.mu.Lock()
+	taking := l.taking()
+	l.mu.Unlock()
+	if !taking {
+		l.awaitSorted(context.Background())
+	}
+}
+
+// interrupt ends run's wait in the kernel.
+func (l *Listener) interrupt() {
+	if l.asking && l.sorted == nil {
+		l.sorted = make(chan struct{})
+		_ = l.tcp.SetDeadline(time.Unix(1, 0))
+	}
+}
 
 // run takes connections from the kernel for as long as somebody is waiting for one.
 func (l *Listener) run() {
@@ -138,10 +155,7 @@ func (l *Listener) run() {
 // busy host, run can be held up between the two for longer than a proof looks for its companion.
 func (l *Listener) awaitSorted(ctx context.Context) {
 	l.mu.Lock()
-	if l.asking && l.sorted == nil {
-		l.sorted = make(chan struct{})
-		_ = l.tcp.SetDeadline(time.Unix(1, 0))
-	}
+	l.interrupt()
 	sorted := l.sorted
 	l.mu.Unlock()
 	if sorted == nil {
@@ -261,6 +275,9 @@ func (l *Listener) forget(e *expectation) {
 	if e.proofs--; e.proofs == 0 {
 		delete(l.expected, e.addresses)
 		l.giveUp(e)
+	}
+	if l.mayShare.Load() && !l.taking() {
+		l.interrupt()
 	}
 }
 
