@@ -114,10 +114,18 @@ func (a *attempt) dialConfig() transport.DialConfig {
 }
 
 func (a *attempt) tryDrivers(ctx context.Context, config transport.DialConfig, wantProof bool) error {
-	realtime.DoContext(ctx, func(ctx context.Context) {
+	if realtime.InBubble() {
+		*a = a.tryOutsideBubble(ctx, config, wantProof)
+	} else {
 		a.why = spare.Retry(func() error { return a.dialDrivers(ctx, config, wantProof) })
-	})
+	}
 	return a.decided(ctx)
+}
+
+// tryOutsideBubble works on a copy of the attempt, so that other dials keep theirs off the heap.
+func (a attempt) tryOutsideBubble(ctx context.Context, config transport.DialConfig, wantProof bool) attempt {
+	realtime.DoContext(ctx, func(ctx context.Context) { _ = a.tryDrivers(ctx, config, wantProof) })
+	return a
 }
 
 // decided returns errDriversDecided unless TCP is the next thing to try.

@@ -273,3 +273,16 @@ func BenchmarkFakeCardOwnCPU(b *testing.B) {
 	b.ReportMetric(float64(whole)/float64(b.N*batch), "ns/op")
 	b.ReportMetric(float64(whole-verbsAlone)/float64(b.N*batch), "own-ns/op")
 }
+
+func TestADialToAPlainServerAllocatesLittleMoreThanPackageNet(t *testing.T) {
+	if testkit.Race() {
+		t.Skip("the race detector allocates")
+	}
+	ln := must[net.Listener](t)(net.Listen("tcp", "127.0.0.1:0"))
+	defer ln.Close()
+	address := ln.Addr().String()
+	allocations := func(dial func(network, address string) (net.Conn, error)) float64 {
+		return testing.AllocsPerRun(50, func() { _ = must[net.Conn](t)(dial("tcp", address)).(*net.TCPConn).Close() })
+	}
+	assert.LessOrEqual(t, allocations(Dial), allocations(net.Dial)+1)
+}

@@ -41,6 +41,8 @@ func (d *Driver) Claim(ctx context.Context, config transport.DialConfig) (transp
 	switch {
 	case !config.Allowed.Has(settings.RDMA) && !rsocket:
 		return nil, errRsocketUnproven
+	case d.isLoopback(config.Remote.Addr()):
+		return nil, cm.ErrLoopback
 	case !config.Allowed.Has(settings.RDMA):
 		features |= sdpwire.FeatureProofOnly
 	case config.CanFallBack():
@@ -49,8 +51,8 @@ func (d *Driver) Claim(ctx context.Context, config transport.DialConfig) (transp
 	o := &origin{driver: d, config: config}
 	newClaim := func() cm.Conn {
 		var port uint16
-		if features&sdpwire.FeatureMove != 0 && config.PickPort != nil {
-			port = config.PickPort()
+		if features&sdpwire.FeatureMove != 0 && o.config.PickPort != nil {
+			port = o.config.PickPort()
 		}
 		c := &claim{path: newPath(&sdpConn{terms: terms{features: features, number: uint32(port)}}, o)}
 		c.c.terms.check = func(reply sdpwire.Hello) error { return c.checkReply(reply, rsocket) }

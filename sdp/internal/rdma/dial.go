@@ -25,9 +25,16 @@ const (
 
 // Dial implements transport.Dialer.
 func (d *Driver) Dial(ctx context.Context, config transport.DialConfig) (transport.Stream, error) {
+	if d.isLoopback(config.Remote.Addr()) {
+		return nil, cm.ErrLoopback
+	}
 	return d.dial(ctx, config, func(m *cm.Manager, route cm.Route) (transport.Stream, error) {
 		return dialProtocols(ctx, m, route, config)
 	})
+}
+
+func (d *Driver) isLoopback(remote netip.Addr) bool {
+	return remote.IsUnspecified() || d.config.Host.IsLoopback(remote)
 }
 
 // A connectFunc makes one try at a connection.
@@ -36,9 +43,6 @@ type connectFunc func(m *cm.Manager, route cm.Route) (transport.Stream, error)
 // dial calls connect with the route that suits the host, and records the host's answer.
 func (d *Driver) dial(ctx context.Context, config transport.DialConfig, connect connectFunc) (s transport.Stream, err error) {
 	remote, table := config.Remote, d.config.Peers
-	if remote.Addr().IsUnspecified() || d.config.Host.IsLoopback(remote.Addr()) {
-		return nil, cm.ErrLoopback
-	}
 	m, err := d.use()
 	if err != nil {
 		return nil, err
