@@ -81,7 +81,7 @@ func (r *rawReader) call(f func(fd uintptr) bool) (outcome, error) {
 		r.callbacks[code] = cb
 	}
 	if checker, ok := r.c.stream.(transport.PeerChecker); ok && !cb.waits {
-		checker.CheckPeer()
+		checker.CheckPeer() // A callback that waits finds out that way, and is spared the system call.
 	}
 	if !cb.reads {
 		// A new callback may be about to copy the descriptor for an event loop, in which the empty socket would stay silent.

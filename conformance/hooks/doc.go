@@ -3,5 +3,4 @@
 //
 // Under plain go test, the tests of package net's types run on TCP, as a control. Under
 // "SDP_TEST_HOOKS=1 sdpctl go test" they require shared memory, or RDMA if SDP_TEST_ADDR is set.
-// The script run does that, and also runs Go's own tests of the packages that use TCP.
 package hooks
