@@ -1,6 +1,7 @@
 package sdp
 
 import (
+	"context"
 	"errors"
 	"net"
 	"net/netip"
@@ -18,6 +19,9 @@ import (
 
 // drainPatience is how long Accept waits, after Close, for a handshake that was under way.
 const drainPatience = 2 * time.Second
+
+// acceptGrace is how long after SyscallConn a program has to call Accept. It is shorter than a dialler waits for the proof.
+const acceptGrace = proofPatience / 2
 
 // FileListener is [net.FileListener] on every transport. It is for a socket that has come from
 // systemd or from a predecessor. For a TCP socket the listener is a [*Listener], with the
@@ -83,32 +87,58 @@ func (l *Listener) File() (*os.File, error) {
 	if !l.ok() {
 		return nil, syscall.EINVAL
 	}
-	l.l.handOut()
+	realtime.Do(l.l.handOut)
 	return l.l.rawTCP.File()
 }
 
 // SyscallConn gives access to the TCP socket, as [net.TCPListener.SyscallConn] does. Programs
-// pass sockets on that way too, so it has the same effects as [Listener.File].
+// pass sockets on that way too, so it has the same effects as [Listener.File]. But most only look at
+// options, so a listener has half a second to call Accept before it leaves its clients to others.
 func (l *Listener) SyscallConn() (syscall.RawConn, error) {
 	if !l.ok() {
 		return nil, syscall.EINVAL
 	}
-	l.l.handOut()
+	realtime.Do(func() {
+		l.l.handOver()
+		if over := make(chan struct{}); !isDone(l.l.asked) && l.l.CanFallBack() && l.l.grace.CompareAndSwap(nil, &over) {
+			inner := l.l // The timer must not keep a dropped Listener from being collected.
+			time.AfterFunc(acceptGrace, func() {
+				inner.handOut()
+				close(over)
+			})
+		}
+	})
 	return l.l.rawTCP.SyscallConn()
 }
 
 var errStandingBy = errors.New("the socket has been handed out, and Accept has not been called")
 
-// handOut is called when the program takes the socket. If it has not called Accept it may never do so, and
+// handOut is called when the program has taken the socket. If it has not called Accept it may never do so, and
 // clients would then wait here for good. So the other transports are freed for whoever does accept.
+// It must be called outside any synctest bubble.
 func (l *listener) handOut() {
-	realtime.Do(func() {
-		if l.handOver(); !l.handedOut.Swap(true) && l.standingBy() {
-			for _, s := range l.services {
-				s.drain()
-			}
+	if l.handOver(); !l.handedOut.Swap(true) && l.standingBy() {
+		for _, s := range l.services {
+			s.drain()
 		}
-	})
+	}
+}
+
+// awaitGrace holds a dialler up while it is open whether the program will call Accept.
+func (l *listener) awaitGrace(ctx context.Context) error {
+	over := l.grace.Load()
+	if over == nil {
+		return nil
+	}
+	select {
+	case <-l.asked:
+	case <-*over:
+	case <-ctx.Done():
+	}
+	if !isDone(l.asked) {
+		return errStandingBy
+	}
+	return nil
 }
 
 // standingBy reports whether the listener must take no client. One that may not use TCP has no

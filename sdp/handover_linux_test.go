@@ -9,6 +9,7 @@ import (
 	"os"
 	"runtime"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -121,7 +122,6 @@ func TestAListenerThatHasNotAcceptedLeavesClientsToTheSocket(t *testing.T) {
 		awaitServing(t, worker, fx.want)
 		fx.connect(t, worker, fx.want)
 		require.NoError(t, worker.Close())
-		assert.Empty(t, fx.client.stats().FailedProofs)
 
 		// It still has the client that came before, and Accept brings its transports back.
 		c, err := supervisor.Accept()
@@ -131,6 +131,43 @@ func TestAListenerThatHasNotAcceptedLeavesClientsToTheSocket(t *testing.T) {
 			defer closeAll(t, client, must[net.Conn](t)(supervisor.Accept()))
 			return TransportOf(client) == fx.want
 		})
+	})
+}
+
+// gRPC's server reads the socket's options, and then accepts.
+func TestSyscallConnKeepsTheTransportsForAccept(t *testing.T) {
+	eachHandover(t, func(t *testing.T, fx *fixture, lc *ListenConfig) {
+		ln := fx.listenWith(t, lc)
+		defer ln.Close() //nolint:errcheck // with the clean-up's, it resets what is left
+		must[syscall.RawConn](t)(ln.SyscallConn())
+		require.NoError(t, ln.TransportErr(fx.want))
+		var dialler sync.WaitGroup
+		defer dialler.Wait()
+		dialler.Go(func() {
+			if c, err := fx.dialer().Dial("tcp", ln.Addr().String()); assert.NoError(t, err) {
+				assert.Equal(t, fx.want, TransportOf(c))
+				t.Cleanup(func() { _ = c.Close() })
+			}
+		})
+		c, err := ln.Accept()
+		own(t, c, err, fx.want)
+	})
+}
+
+func TestAnEventLoopGetsTheClientsOfAListener(t *testing.T) {
+	eachHandover(t, func(t *testing.T, fx *fixture, lc *ListenConfig) {
+		ln := fx.listenWith(t, lc)
+		defer ln.Close() //nolint:errcheck // with the clean-up's, it resets what is left
+		var taken int
+		require.NoError(t, must[syscall.RawConn](t)(ln.SyscallConn()).Control(func(fd uintptr) {
+			taken = must[int](t)(syscall.Dup(int(fd)))
+		}))
+		f := os.NewFile(uintptr(taken), "listener")
+		loop := must[net.Listener](t)(net.FileListener(f)).(*net.TCPListener)
+		defer closeAll(t, f, loop)
+		require.NoError(t, loop.SetDeadline(time.Now().Add(testkit.Timeout)))
+		client, server := fx.connect(t, loop, TCP)
+		transfer(t, client, server, 10)
 	})
 }
 

@@ -163,6 +163,9 @@ func (l *listener) describe(addr netip.AddrPort, raw syscall.RawConn) {
 func (l *listener) prove(ctx context.Context, channel transport.Channel, path transport.Path) (transport.Stream, error) {
 	select {
 	case <-l.started:
+		if err := l.awaitGrace(ctx); err != nil {
+			return nil, err
+		}
 		return l.tcp.Verify(ctx, channel, path)
 	case <-ctx.Done():
 		return nil, ctx.Err()

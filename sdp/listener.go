@@ -57,9 +57,10 @@ type listener struct {
 	ctx        context.Context // ends at Close
 	cancel     context.CancelFunc
 	closed     atomic.Bool
-	handedOver atomic.Bool   // another process may have the TCP socket: see handover.go
-	handedOut  atomic.Bool   // by File or SyscallConn
-	asked      chan struct{} // closed by the first call of Accept
+	handedOver atomic.Bool                   // another process may have the TCP socket: see handover.go
+	handedOut  atomic.Bool                   // by File or SyscallConn
+	asked      chan struct{}                 // closed by the first call of Accept
+	grace      atomic.Pointer[chan struct{}] // set by SyscallConn before that, and closed after acceptGrace
 	firstAsk   sync.Once
 	inherited  bool          // it has come from another process, which may still have it
 	done       chan struct{} // closed once no more results will be offered
