@@ -159,9 +159,19 @@ func (l *commandLine) value(name string) string {
 
 // set gives a flag a value, in place of any that it has.
 func (l *commandLine) set(name, value string) {
-	same := func(o option) bool { return o.name == name }
-	l.before = slices.Insert(slices.DeleteFunc(l.before, same), 0, option{name, value, []string{"-" + name + "=" + value}})
-	l.after = slices.DeleteFunc(l.after, same)
+	ours := option{name, value, []string{"-" + name + "=" + value}}
+	found := false
+	// None can be removed, since that could change what the next word means to go test.
+	for _, options := range [][]option{l.before, l.after} {
+		for i, o := range options {
+			if o.name == name {
+				options[i], found = ours, true
+			}
+		}
+	}
+	if !found {
+		l.before = slices.Insert(l.before, 0, ours)
+	}
 }
 
 // words returns the flags with the given names, as they stand on the command line.
