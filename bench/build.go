@@ -17,6 +17,7 @@ type build struct {
 	Commit   string // abbreviated; empty for the working tree
 	Bench    string // this program
 	SDPTests string // package sdp's tests, if a row needs them
+	Patched  string // a folder with the builds of "sdpctl go", if a row needs them; empty for a commit
 }
 
 func moduleRoot(ctx context.Context) (string, error) {

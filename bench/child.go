@@ -45,6 +45,11 @@ func runChild(r role, spec string) error {
 	if r == neighbourRole {
 		return runNeighbour()
 	}
+	if j.Via.patched() {
+		if err := checkPatched(); err != nil {
+			return err
+		}
+	}
 	procs := runtime.GOMAXPROCS(0)
 	if j.Pin == apart {
 		if err := pinSelf(j.cpusOf(r)); err != nil {

@@ -44,6 +44,10 @@ func (j job) newLoop() (l loop, release func(), err error) {
 		return l, release, nil
 	case grpcCalls:
 		return j.grpcLoop()
+	case natsRequests, natsPublishes:
+		return j.natsLoop()
+	case etcdGets, etcdPuts:
+		return j.etcdLoop()
 	}
 	c, err := j.open()
 	if err != nil {

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"path/filepath"
 )
 
 // A job holds the instructions for the processes of one program in one round.
@@ -36,6 +37,7 @@ func plainDials() (sdpDial, netDial program) {
 // A processSet is the processes that do a job.
 type processSet struct {
 	server  *worker
+	service *service  // in place of the server
 	clients []*worker // the first is the one that is measured
 	spins   bool      // the server never sleeps, so it is stopped between turns
 	cgroup  cgroup
@@ -45,6 +47,12 @@ type processSet struct {
 // start starts new processes, so that no round inherits the heap, pages or adaptive
 // state of another.
 func (j job) start(ctx context.Context) (session, error) {
+	if j.Via.patched() {
+		if j.Build.Patched == "" {
+			return nil, errUnavailable
+		}
+		j.Build.Bench = filepath.Join(j.Build.Patched, patchedBench)
+	}
 	c := &processSet{spins: j.Via == viaRing}
 	ctx, c.cancel = context.WithCancel(ctx)
 	if err := c.startAll(ctx, j); err != nil {
@@ -61,11 +69,7 @@ func (c *processSet) startAll(ctx context.Context, j job) (err error) {
 		j.cgroup = c.cgroup
 	}
 	// One failure ends them all, since a client that spins would never notice.
-	if c.server, err = startWorker(ctx, serverRole, j, c.cancel); err != nil {
-		return err
-	}
-	j.ServerPID = c.server.process.Pid
-	if j.Addresses, err = answerOf[[]string](c.server); err != nil {
+	if j.ServerPID, j.Addresses, err = c.startServer(ctx, j); err != nil {
 		return err
 	}
 	jobs := []job{j}
@@ -81,6 +85,20 @@ func (c *processSet) startAll(ctx context.Context, j job) (err error) {
 		c.clients = append(c.clients, client)
 	}
 	return c.awaitClients()
+}
+
+func (c *processSet) startServer(ctx context.Context, j job) (pid int, addresses []string, err error) {
+	if j.server() != "" {
+		if c.service, err = startService(ctx, j, c.cancel); err != nil {
+			return 0, nil, err
+		}
+		return c.service.cmd.Process.Pid, []string{c.service.address.String()}, nil
+	}
+	if c.server, err = startWorker(ctx, serverRole, j, c.cancel); err != nil {
+		return 0, nil, err
+	}
+	addresses, err = answerOf[[]string](c.server)
+	return c.server.process.Pid, addresses, err
 }
 
 func (c *processSet) awaitClients() error {
@@ -125,6 +143,9 @@ func (c *processSet) stopAll() (err error) {
 			_ = resume(c.server.process) // if it has died, end says why
 		}
 		err = errors.Join(err, c.server.end())
+	}
+	if c.service != nil {
+		err = errors.Join(err, c.service.end())
 	}
 	return errors.Join(err, c.cgroup.Remove())
 }

@@ -129,6 +129,11 @@ func (o *options) prepare(ctx context.Context, rows []row, scratch string) (err 
 	if o.Ours, err = o.builder.workingTree(ctx); err != nil {
 		return err
 	}
+	if slices.ContainsFunc(rows, func(r row) bool { return r.needsSdpctl }) {
+		if o.Ours.Patched, err = o.builder.patched(ctx, serversOf(rows)); err != nil {
+			return err
+		}
+	}
 	for _, revision := range o.revisions {
 		other, err := o.builder.commit(ctx, revision)
 		if err != nil {

@@ -21,7 +21,32 @@ const (
 	viaTCP     path = "tcp"
 	viaUnix    path = "unix"
 	viaRing    path = "bare ring"
+
+	// These call package net, in processes that "sdpctl go build" has made.
+	viaPatchedShm path = "sdpctl go, shm"
+	viaPatchedTCP path = "sdpctl go, tcp"
 )
+
+func (p path) patched() bool { return p == viaPatchedShm || p == viaPatchedTCP }
+
+// transport returns the path that a connection must report.
+func (p path) transport() path {
+	switch p {
+	case viaPatchedShm:
+		return viaShm
+	case viaPatchedTCP:
+		return viaTCP
+	}
+	return p
+}
+
+// environment returns that of the path's processes.
+func (p path) environment() []string {
+	if p == viaPatchedTCP {
+		return append(os.Environ(), "SDP_TRANSPORTS=tcp")
+	}
+	return os.Environ()
+}
 
 // transports leaves shared memory to the default settings. The others have to
 // be asked for, or two processes on one host would get shared memory too. RDMA has TCP beside
@@ -40,7 +65,7 @@ func (p path) transports() []sdp.Transport {
 func (p path) listen(host netip.Addr, n, backlog int) (ln net.Listener, err error) {
 	address := netip.AddrPortFrom(host, 0).String()
 	switch p {
-	case viaTCP:
+	case viaTCP, viaPatchedShm, viaPatchedTCP:
 		if ln, err = net.Listen("tcp", address); err == nil && backlog > 0 {
 			err = setBacklog(ln.(*net.TCPListener), backlog)
 		}
@@ -61,6 +86,8 @@ func (p path) dialContext(ctx context.Context, address string) (net.Conn, error)
 	switch p {
 	case viaTCP, viaUnix:
 		return p.check(new(net.Dialer).DialContext(ctx, string(p), address))
+	case viaPatchedShm, viaPatchedTCP:
+		return p.check(new(net.Dialer).DialContext(ctx, "tcp", address))
 	}
 	if p == viaRDMA {
 		meeting.Do(func() { meet(ctx, address) })
@@ -90,9 +117,9 @@ func (p path) check(c net.Conn, err error) (net.Conn, error) {
 	if _, ok := c.(*net.UnixConn); ok {
 		got = viaUnix
 	}
-	if got != p {
+	if got != p.transport() {
 		c.Close()
-		return nil, fmt.Errorf("the connection is over %s, not %s", got, p)
+		return nil, fmt.Errorf("the connection is over %s, not %s", got, p.transport())
 	}
 	return c, nil
 }

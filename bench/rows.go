@@ -12,7 +12,9 @@ type row struct {
 	metric      metric
 	also        []metric // further figures that are held against the same target
 	size        int
-	needsRDMA   bool // it needs an RDMA device
+	needsRDMA   bool   // it needs an RDMA device
+	needsSdpctl bool   // it needs the builds of "sdpctl go"
+	server      string // the unedited program among them that it needs, if any
 	section     section
 	neighbours  int // busy processes that share its processors
 	schedule    schedule
@@ -100,6 +102,8 @@ var (
 func allRows() []row {
 	return slices.Concat(
 		hostRows(),
+		patchedRows(),
+		serviceRows(),
 		sweep(viaShm, 1, 4, 16, 64, 256, kib, 4*kib, 16*kib, 64*kib, 256*kib, mib, 4*mib),
 		harmRows(),
 		rdmaRows(),

@@ -28,6 +28,13 @@ var (
 	threadedSchedule = schedule{"many goroutines", 51, 100 * time.Millisecond, 50 * time.Millisecond}
 	pacedSchedule    = schedule{"paced", 30, 300 * time.Millisecond, 300 * time.Millisecond}
 
+	// A target within a few percent of 1 needs a narrower interval.
+	closeSchedule         = schedule{"sdpctl go", 65, 80 * time.Millisecond, 40 * time.Millisecond}
+	closeThreadedSchedule = schedule{"sdpctl go, gRPC", 65, 100 * time.Millisecond, 50 * time.Millisecond}
+
+	// These servers are slow to start, and their rows have no target.
+	serviceSchedule = schedule{"NATS and etcd", 9, 300 * time.Millisecond, 100 * time.Millisecond}
+
 	// Turns are long beside the kernel's time slices, a quota's period, or a long request.
 	busySchedule      = schedule{"busy host", 12, 200 * time.Millisecond, 100 * time.Millisecond}
 	quotaSchedule     = schedule{"quota", 9, 6 * quotaPeriod, 6 * quotaPeriod}

@@ -19,7 +19,7 @@ import (
 type tool struct {
 	commands  func(host, port string, steps int) (server, client []string)
 	env       []string
-	listening func(ctx context.Context, pid, port int) (bool, error)
+	listening listenCheck
 	parse     func(out string) (sample, error)
 	steps     int // for the next run
 
@@ -27,6 +27,9 @@ type tool struct {
 	firstSteps int
 	firstCPU   time.Duration
 }
+
+// A listenCheck reports whether a process listens on a port.
+type listenCheck func(ctx context.Context, pid, port int) (bool, error)
 
 const minSteps = 10
 
@@ -78,7 +81,7 @@ func (t *tool) runOnce(ctx context.Context, tr trial, steps int) (sample, time.D
 	}()
 
 	var out string
-	if err = t.awaitServer(ctx, server.Process.Pid, port); err == nil {
+	if err = awaitServer(ctx, t.listening, server.Process.Pid, port); err == nil {
 		out, err = outputOn(tr.cpusOf(clientRole), "client", client)
 	}
 	if err != nil {
@@ -98,15 +101,15 @@ func cpuUsed(cmd *exec.Cmd) time.Duration {
 	return cmd.ProcessState.UserTime() + cmd.ProcessState.SystemTime()
 }
 
-// awaitServer asks the kernel, because these servers accept only one connection.
-func (t *tool) awaitServer(ctx context.Context, pid, port int) error {
+// awaitServer asks the kernel, because some servers accept only one connection.
+func awaitServer(ctx context.Context, listening listenCheck, pid, port int) error {
 	for {
 		select {
 		case <-ctx.Done():
 			return errors.New("the server never listened")
 		case <-time.After(10 * time.Millisecond):
 		}
-		if ok, err := t.listening(ctx, pid, port); ok || err != nil {
+		if ok, err := listening(ctx, pid, port); ok || err != nil {
 			return err
 		}
 	}

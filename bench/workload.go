@@ -32,6 +32,11 @@ const (
 	stalledDials kind = "stalled dials"
 	bystanding   kind = "bystanding"
 	longRequests kind = "long requests"
+
+	natsRequests  kind = "nats requests"
+	natsPublishes kind = "nats publishes"
+	etcdGets      kind = "etcd gets"
+	etcdPuts      kind = "etcd puts"
 )
 
 // A one-way stream is filler up to its last byte. The sender then waits for the
