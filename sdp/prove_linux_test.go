@@ -297,10 +297,16 @@ func TestATakenSourcePortIsReplaced(t *testing.T) {
 	for _, local := range []net.Addr{nil, &net.TCPAddr{IP: clientAddr.AsSlice()}} {
 		d := fx.dialer()
 		d.LocalAddr = local
-		next := portOf(connectBy(t, d, ln, RDMA).LocalAddr()) + 1 // Ports are taken in turn.
-		if taken, err := net.Listen("tcp", fmt.Sprint(":", next)); err == nil {
-			defer taken.Close()
-		}
+		// A port that some other connection comes from can't be listened on, and yet a dial may share it.
+		var next int
+		testkit.EventuallyNoError(t, func() error {
+			next = portOf(connectBy(t, d, ln, RDMA).LocalAddr()) + 1 // Ports are taken in turn.
+			taken, err := net.Listen("tcp", fmt.Sprint(":", next))
+			if err == nil {
+				t.Cleanup(func() { taken.Close() })
+			}
+			return err
+		})
 		assert.NotEqual(t, next, portOf(connectBy(t, d, ln, RDMA).LocalAddr()))
 	}
 }

@@ -40,6 +40,6 @@ func TestReasonsKeepTheirNames(t *testing.T) {
 		names = append(names, r.String())
 	}
 	assert.Equal(t, []string{
-		"other", "no-listener", "no-rdma", "no-route", "no-answer", "no-memory", "wrong-device", "refused", "no-route",
+		"other", "no-listener", "no-rdma", "no-route", "no-answer", "no-memory", "wrong-device", "refused", "unproven", "no-route",
 	}, names)
 }
