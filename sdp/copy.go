@@ -74,7 +74,8 @@ func nonblockingReader(r io.Reader) io.Reader {
 			return socketReader(raw)
 		}
 	case file:
-		if isRegular(r) {
+		// Files in /proc have no size, and some give nothing after fill's read of one byte.
+		if size, ok := regularSize(r); ok && size > 0 {
 			return r
 		}
 	}
@@ -94,7 +95,7 @@ func nonblockingWriter(w io.Writer) io.Writer {
 			return socketWriter(raw)
 		}
 	case file:
-		if isRegular(w) {
+		if _, ok := regularSize(w); ok {
 			return w
 		}
 	}
@@ -128,9 +129,13 @@ type file interface {
 	Stat() (fs.FileInfo, error)
 }
 
-func isRegular(f file) bool {
+// regularSize returns the size of f, if that is a regular file.
+func regularSize(f file) (size int64, ok bool) {
 	info, err := f.Stat()
-	return err == nil && info.Mode().IsRegular()
+	if err != nil {
+		return 0, false
+	}
+	return info.Size(), info.Mode().IsRegular()
 }
 
 // fill sends all of r. It waits for one byte from r and then for room, and has

@@ -107,6 +107,24 @@ func TestCopy(t *testing.T) {
 	})
 }
 
+// This file has no size, and gives nothing to a read that does not begin at its start.
+func TestCopyFromAFileOfTheKernels(t *testing.T) {
+	const name = "/proc/sys/kernel/pid_max"
+	want, err := os.ReadFile(name)
+	require.NoError(t, err)
+	eachWay(t, func(t *testing.T, w way) {
+		client, server := w.pair(t)
+		f, err := os.Open(name)
+		require.NoError(t, err)
+		defer f.Close()
+		_, err = io.Copy(client, f)
+		require.NoError(t, errors.Join(err, client.CloseWrite()))
+		got, err := io.ReadAll(server)
+		require.NoError(t, err)
+		require.Equal(t, string(want), string(got))
+	})
+}
+
 // writeBuffers returns the call that keeps a net.Buffers whole on c.
 func writeBuffers(c tcpLike) func(*net.Buffers) (int64, error) {
 	if _, ok := c.(*net.TCPConn); ok {
