@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"runtime"
 	"slices"
 	"syscall"
 	"time"
@@ -19,6 +20,10 @@ import (
 
 // drainPatience is how long Accept waits, after Close, for a handshake that was under way.
 const drainPatience = 2 * time.Second
+
+// unacceptedLimit is how long connections that can't follow the socket wait for a call of Accept. The
+// program expects them to be in the socket's queue, so that call may never come.
+const unacceptedLimit = 10 * time.Second
 
 // acceptGrace is how long after SyscallConn a program has to call Accept. It is shorter than a dialler waits for the proof.
 const acceptGrace = proofPatience / 2
@@ -79,14 +84,16 @@ func withZone(a netip.Addr) netip.Addr {
 // another process. That one serves TCP at once, and the other transports once this listener closes.
 //
 // Connections that wait here for Accept can't follow the socket. So from now on Close does not reset
-// them: Accept goes on to return them, and only then [net.ErrClosed]. A second Close resets any that are left.
+// them: Accept goes on to return them, and only then [net.ErrClosed]. A second Close resets any that are
+// left, and so do 10 s without a call of Accept.
 //
 // A listener whose Accept has never been called leaves all new clients to the socket's other holders,
-// such as a worker process or an event loop, until it is called.
+// such as a worker process or an event loop, until it is called. Those that came earlier are reset after 10 s.
 func (l *Listener) File() (*os.File, error) {
 	if !l.ok() {
 		return nil, syscall.EINVAL
 	}
+	defer runtime.KeepAlive(l)
 	realtime.Do(l.l.handOut)
 	return l.l.rawTCP.File()
 }
@@ -108,7 +115,22 @@ func (l *Listener) SyscallConn() (syscall.RawConn, error) {
 			})
 		}
 	})
-	return l.l.rawTCP.SyscallConn()
+	raw, err := l.l.rawTCP.SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+	return rawListener{raw, l}, nil
+}
+
+// A rawListener keeps its Listener from being collected, which would close the socket.
+type rawListener struct {
+	syscall.RawConn
+	owner *Listener
+}
+
+func (r rawListener) Control(f func(fd uintptr)) error {
+	defer runtime.KeepAlive(r.owner)
+	return r.RawConn.Control(f)
 }
 
 var errStandingBy = errors.New("the socket has been handed out, and Accept has not been called")
@@ -121,6 +143,21 @@ func (l *listener) handOut() {
 		for _, s := range l.services {
 			s.drain()
 		}
+		l.expectAccept()
+	}
+}
+
+// expectAccept starts the wait of unacceptedLimit. It must be called outside any synctest bubble.
+func (l *listener) expectAccept() { l.acceptDue.set(time.Now().Add(unacceptedLimit)) }
+
+// onAcceptDue has the connections that wait for Accept reset, so that their clients don't hang.
+func (l *listener) onAcceptDue(passed bool) {
+	switch {
+	case !passed:
+	case l.ctx.Err() != nil:
+		go l.close() // which takes the deadline's lock
+	case !isDone(l.asked) && !isDone(l.abandoned):
+		close(l.abandoned)
 	}
 }
 
@@ -169,6 +206,7 @@ func (l *listener) drain() {
 	}
 	l.tcp.Drain()
 	l.deadline.set(time.Time{})
+	l.expectAccept()
 	go func() {
 		l.accepting.Wait()
 		l.close()
@@ -194,6 +232,7 @@ func (l *listener) nextAfterClose() (a acceptResult) {
 		return a
 	}
 	realtime.Do(func() {
+		l.expectAccept()
 		select {
 		case a = <-l.results:
 		case <-l.done:

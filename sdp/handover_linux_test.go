@@ -219,10 +219,47 @@ func TestDialsThatRaceWithAHandoverAreServed(t *testing.T) {
 	})
 }
 
+// passAcceptDue has the time pass for which connections wait for Accept.
+func passAcceptDue(t *testing.T, ln *Listener) {
+	due := &ln.l.acceptDue
+	due.mu.Lock()
+	when := due.when
+	due.mu.Unlock()
+	require.False(t, when.IsZero(), "they would wait for ever")
+	due.set(time.Now())
+}
+
+// An event loop may take the socket long after Listen.
+func TestClientsThatCameBeforeAnEventLoopAreReset(t *testing.T) {
+	eachHandover(t, func(t *testing.T, fx *fixture, lc *ListenConfig) {
+		lc.MaxConns = 3
+		ln := fx.listenWith(t, lc)
+		defer ln.Close() //nolint:errcheck // with the clean-up's, it resets what is left
+		clients := fx.queue(t, ln, lc.MaxConns)
+		closeAll(t, must[*os.File](t)(ln.File()))
+		passAcceptDue(t, ln)
+		for _, c := range clients {
+			_, err := c.Read(make([]byte, 1))
+			require.ErrorIs(t, err, syscall.ECONNRESET)
+		}
+
+		// A late Accept still brings the transports back, and the clients that were reset don't count.
+		testkit.Eventually(t, "a connection on the transport", func() bool {
+			client := must[net.Conn](t)(fx.dialer().Dial("tcp", ln.Addr().String()))
+			defer closeAll(t, client, must[net.Conn](t)(ln.Accept()))
+			return TransportOf(client) == fx.want
+		})
+	})
+}
+
 func TestAHandoverThatIsCutShortResetsWhatIsLeft(t *testing.T) {
 	for name, end := range map[string]func(*testing.T, *Listener){
 		"closed twice": func(t *testing.T, ln *Listener) { require.ErrorIs(t, ln.Close(), net.ErrClosed) },
 		"dropped":      func(*testing.T, *Listener) {},
+		"Accept is not called": func(t *testing.T, ln *Listener) {
+			t.Cleanup(func() { runtime.KeepAlive(ln) })
+			passAcceptDue(t, ln)
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			eachHandover(t, func(t *testing.T, fx *fixture, lc *ListenConfig) {

@@ -113,13 +113,13 @@ func (lc *ListenConfig) newListener(sc scope, network string) *listener {
 	l := &listener{
 		scope: sc, network: network, options: newOptions(lc.KeepAlive, lc.KeepAliveConfig),
 		results: make(chan acceptResult), started: make(chan struct{}), done: make(chan struct{}), timedOut: make(chan struct{}),
-		asked: make(chan struct{}),
+		asked: make(chan struct{}), abandoned: make(chan struct{}),
 	}
 	l.ctx, l.cancel = context.WithCancel(context.Background())
 	l.ctx.Done() // Done makes its channel on first use, which must be outside any bubble.
 	l.limit = transport.NewConnLimit(lc.MaxConns, func() { l.tcpConns.releaseClosed(l.limit) })
 	l.config = transport.ListenConfig{Config: sc.Config, Backlog: lc.Backlog, Limit: l.limit, Prove: l.prove}
-	l.deadline.changed = l.onDeadline
+	l.deadline.changed, l.acceptDue.changed = l.onDeadline, l.onAcceptDue
 	for _, driver := range sc.drivers {
 		if sc.Allowed&driver.Transports() != 0 {
 			l.services = append(l.services, &service{driver: driver, retry: make(chan struct{}, 1)})

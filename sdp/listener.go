@@ -65,6 +65,8 @@ type listener struct {
 	inherited  bool          // it has come from another process, which may still have it
 	done       chan struct{} // closed once no more results will be offered
 	finish     sync.Once
+	acceptDue  deadline      // see unacceptedLimit
+	abandoned  chan struct{} // closed if that has passed before the first call of Accept
 
 	deadline deadline
 	timedOut chan struct{} // closed while the deadline has passed; guarded by the deadline's lock
@@ -176,9 +178,16 @@ func (l *listener) acceptLoop(accept func() acceptResult) error {
 		case a.err != nil:
 			stale = time.After(errorLifetime)
 		}
+		var abandoned <-chan struct{}
+		if a.stream != nil && !isDone(l.asked) {
+			abandoned = l.abandoned
+		}
 		select {
 		case l.results <- a:
 		case <-stale:
+		case <-abandoned:
+			a.reset()
+			l.limit.Release()
 		case <-l.done:
 			a.reset()
 			return net.ErrClosed
@@ -239,6 +248,7 @@ func (l *listener) close() {
 			s.close(net.ErrClosed)
 		}
 		l.deadline.set(time.Time{})
+		l.acceptDue.set(time.Time{})
 	})
 }
 

@@ -243,6 +243,28 @@ func TestWhatIsDroppedIsCollected(t *testing.T) {
 	})
 }
 
+func TestARawConnKeepsItsListener(t *testing.T) {
+	eachWay(t, func(t *testing.T, w way) {
+		ln, err := w.listen("tcp", anyPort())
+		require.NoError(t, err)
+		address, raw := ln.Addr().String(), rawOf(t, ln.(syscall.Conn))
+		free := func(address string) bool {
+			runtime.GC()
+			ln, err := plainTCP().listen("tcp", address)
+			return err == nil && ln.Close() == nil
+		}
+		// These show when the collector has had time to close it.
+		for range 2 {
+			dropped, err := w.listen("tcp", anyPort())
+			require.NoError(t, err)
+			other := dropped.Addr().String()
+			testkit.Eventually(t, "a dropped listener to close", func() bool { return free(other) })
+		}
+		require.NoError(t, raw.Control(func(uintptr) {}))
+		testkit.Eventually(t, "the listener to go with its RawConn", func() bool { return free(address) })
+	})
+}
+
 type (
 	embedsInterface struct{ net.Conn }
 	embedsDeeply    struct {
