@@ -230,7 +230,8 @@ func (c *conn) close() (first bool) {
 	c.loanMu.Lock()
 	defer c.loanMu.Unlock()
 	c.standIns.close()
-	if abort || len(c.in.ahead) > 0 || c.out.state.Load()&broken != 0 {
+	unread := len(c.in.ahead) > 0 && c.in.state.Load()&lent == 0 // A loan counts as read, as the stream's does.
+	if abort || unread || c.out.state.Load()&broken != 0 {
 		c.stream.Abort()
 	} else {
 		c.stream.Close()
@@ -269,9 +270,17 @@ func (c *Conn) CloseWrite() error {
 }
 
 func (c *conn) closeWrite() error {
+	if !c.isClosed() && c.standIns.shutWriter() {
+		return nil // The callback has the lock, and may be the caller.
+	}
 	c.out.interrupt(shut)
 	c.out.mu.Lock()
 	defer c.out.mu.Unlock()
+	return c.endStream()
+}
+
+// endStream is called with the outgoing side shut, and its lock held.
+func (c *conn) endStream() error {
 	if c.isClosed() {
 		return net.ErrClosed
 	} else if c.out.state.Load()&broken != 0 {

@@ -17,6 +17,7 @@ type standIns struct {
 	mu      sync.Mutex
 	control *os.File            // which puts off its closing while a callback has it
 	shown   net.KeepAliveConfig // what has been set on it
+	writing *socketPair         // which a callback of RawConn.Write has now
 
 	reader *rawReader // guarded by the incoming side's lock
 }
@@ -139,14 +140,17 @@ func (c *conn) writeThroughPair(f func(fd uintptr) bool) (done, wrote bool, err 
 	}
 	defer pair.close()
 	_ = unix.SetsockoptInt(pair.theirs, unix.SOL_SOCKET, unix.SO_SNDBUF, maxRawBytes/2) // The kernel doubles it.
-	done = f(uintptr(pair.theirs))
+	done = c.standIns.callWriter(f, &pair)
 
 	buffer := joinBuffers.Get().(*[joinSize]byte)
 	defer joinBuffers.Put(buffer)
 	for {
 		n, _ := unix.Read(pair.ours, buffer[:])
-		if n <= 0 {
+		if n < 0 {
 			return done, wrote, nil
+		} else if n == 0 { // The descriptor has been shut down.
+			c.out.state.Or(shut)
+			return done, wrote, c.endStream()
 		}
 		if _, err := c.write(buffer[:n]); err != nil {
 			// The callback counts these bytes as written, so the peer must see neither later ones nor a clean end.
@@ -155,4 +159,24 @@ func (c *conn) writeThroughPair(f func(fd uintptr) bool) (done, wrote bool, err 
 		}
 		wrote = true
 	}
+}
+
+func (s *standIns) callWriter(f func(fd uintptr) bool, pair *socketPair) bool {
+	s.setWriting(pair)
+	defer s.setWriting(nil)
+	return f(uintptr(pair.theirs))
+}
+
+func (s *standIns) setWriting(pair *socketPair) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.writing = pair
+}
+
+// shutWriter shuts down the descriptor of a running callback of RawConn.Write, and reports whether
+// there is one. The stream then ends after the bytes that the callback has written.
+func (s *standIns) shutWriter() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.writing != nil && unix.Shutdown(s.writing.theirs, unix.SHUT_WR) == nil
 }

@@ -10,6 +10,8 @@ type standIns struct{}
 
 func (*standIns) close() {}
 
+func (*standIns) shutWriter() bool { return false }
+
 func (*conn) rawControl(func(uintptr)) error { return errors.ErrUnsupported }
 
 func (*conn) rawRead(func(uintptr) bool) error { return errors.ErrUnsupported }

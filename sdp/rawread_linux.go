@@ -130,7 +130,8 @@ func (r *rawReader) read(p []byte) (int, error) {
 		return -1, r.result
 	}
 	r.c.failed.Store(true)
-	if errno, ok := errors.AsType[syscall.Errno](err); ok {
+	// The failure is final, whatever its cause.
+	if errno, ok := errors.AsType[syscall.Errno](err); ok && errno != syscall.EAGAIN && errno != syscall.EINTR {
 		return -1, errno
 	}
 	return -1, syscall.ECONNRESET
@@ -156,29 +157,11 @@ func (c *conn) readAhead() error {
 
 // callWithPair shows f the bytes that have been read ahead, and then end, unless that is nil.
 func (c *conn) callWithPair(f func(fd uintptr) bool, end error) (outcome, error) {
-	pair, err := newSocketPair()
+	pair, shown, full, err := pairShowing(c.in.ahead, end)
 	if err != nil {
 		return finished, err
 	}
 	defer pair.close()
-	shown := 0
-	if len(c.in.ahead) > 0 {
-		if shown, err = unix.Write(pair.ours, c.in.ahead); err != nil {
-			return finished, os.NewSyscallError("write", err)
-		}
-	}
-	full := shown == maxRawBytes || shown < len(c.in.ahead)
-	if !full && end != nil && end != io.EOF {
-		// A Unix socket that is closed with a byte unread resets its peer.
-		if _, err := unix.Write(pair.theirs, []byte{0}); err != nil {
-			return finished, os.NewSyscallError("write", err)
-		}
-		pair.closeOurs()
-	} else if !full && end != nil {
-		_ = unix.Shutdown(pair.ours, unix.SHUT_WR)
-	}
-	_ = unix.Shutdown(pair.theirs, unix.SHUT_WR) // Bytes written here would be lost.
-
 	done := f(uintptr(pair.theirs))
 	left, err := unix.IoctlGetInt(pair.theirs, unix.SIOCINQ)
 	if err != nil {
@@ -193,6 +176,37 @@ func (c *conn) callWithPair(f func(fd uintptr) bool, end error) (outcome, error)
 		return stuck, nil
 	}
 	return awaitMore, nil
+}
+
+// pairShowing returns a socket pair that holds the first bytes of data. Unless it is full, it then shows end.
+func pairShowing(data []byte, end error) (pair socketPair, shown int, full bool, err error) {
+	reset := end != nil && end != io.EOF
+	if reset {
+		// Until its exec, a new child would keep our end open.
+		syscall.ForkLock.RLock()
+		defer syscall.ForkLock.RUnlock()
+	}
+	if pair, err = newSocketPair(); err != nil {
+		return pair, 0, false, err
+	}
+	if len(data) > 0 {
+		shown, err = unix.Write(pair.ours, data)
+	}
+	switch full = shown == maxRawBytes || shown < len(data); {
+	case err != nil, full, end == nil:
+	case reset:
+		// A Unix socket that is closed with a byte unread resets its peer.
+		_, err = unix.Write(pair.theirs, []byte{0})
+		pair.closeOurs()
+	default:
+		_ = unix.Shutdown(pair.ours, unix.SHUT_WR)
+	}
+	if err != nil {
+		pair.close()
+		return pair, 0, false, os.NewSyscallError("write", err)
+	}
+	_ = unix.Shutdown(pair.theirs, unix.SHUT_WR) // Bytes written here would be lost.
+	return pair, shown, full, nil
 }
 
 func (r *rawReader) open() error {

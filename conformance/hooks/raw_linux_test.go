@@ -8,6 +8,7 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -155,6 +156,24 @@ func TestIdleCheckSeesAKilledPeer(t *testing.T) {
 	})
 }
 
+// Between fork and exec a child has a copy of every descriptor, and so keeps it from closing.
+func TestAResetShowsWhileChildrenStart(t *testing.T) {
+	client, server := byHand().pair(t)
+	require.NoError(t, errors.Join(server.SetLinger(0), server.Close()))
+	require.Equal(t, "ECONNRESET", nextAnswer(t, client, peek))
+	var started atomic.Bool
+	defer background(t, func() (err error) {
+		defer started.Store(true)
+		for range testkit.Size(100, 5) {
+			err = errors.Join(err, exec.CommandContext(t.Context(), "true").Run())
+		}
+		return err
+	})()
+	for !started.Load() {
+		require.Equal(t, "ECONNRESET", checkIdle(t, client, peek))
+	}
+}
+
 // A rawReader reads as gRPC does, and notes what kind of socket its latest bytes came from.
 type rawReader struct {
 	raw        syscall.RawConn
@@ -200,6 +219,23 @@ func TestRawReadGivesEachByteOnce(t *testing.T) {
 				require.Equal(t, io.EOF, err)
 			})
 		}
+	})
+}
+
+func TestRawBytesAreCounted(t *testing.T) {
+	eachCheck(t, func(t *testing.T, w way, call readCall, takes bool) {
+		client, server := w.pair(t)
+		expectIdle(t, server, call)
+		want := sdp.ReadStats().Transports[w.want].ConnStats
+		require.NoError(t, rawWrite(rawOf(t, client), []byte("abc")))
+		require.Equal(t, "a", nextAnswer(t, server, call))
+		if w.want != sdp.TCP { // whose bytes the library doesn't see
+			if want.BytesWritten += 3; takes {
+				want.BytesRead++
+			}
+		}
+		got := sdp.ReadStats().Transports[w.want]
+		assert.Equal(t, [2]uint64{want.BytesWritten, want.BytesRead}, [2]uint64{got.BytesWritten, got.BytesRead})
 	})
 }
 
@@ -324,6 +360,30 @@ func TestRawWrite(t *testing.T) {
 		defer expectPattern(t, server, size)()
 		require.NoError(t, rawWrite(rawOf(t, client), testkit.PatternAt(0, size)))
 		require.NoError(t, client.CloseWrite())
+	})
+}
+
+func TestRawWriteCanEndTheStream(t *testing.T) {
+	eachWay(t, func(t *testing.T, w way) {
+		for name, end := range map[string]func(c tcpLike, fd int) error{
+			"shutdown":   func(_ tcpLike, fd int) error { return unix.Shutdown(fd, unix.SHUT_WR) },
+			"CloseWrite": func(c tcpLike, _ int) error { return c.CloseWrite() },
+		} {
+			t.Run(name, func(t *testing.T) {
+				client, server := w.pair(t)
+				require.NoError(t, rawOf(t, client).Write(func(fd uintptr) bool {
+					_, err := unix.Write(int(fd), testkit.PatternAt(0, 100))
+					assert.NoError(t, errors.Join(err, end(client, int(fd))))
+					_, err = unix.SendmsgN(int(fd), []byte("late"), nil, nil, unix.MSG_NOSIGNAL)
+					assert.Equal(t, unix.EPIPE, err)
+					return true
+				}))
+				expectPattern(t, server, 100)()
+				_, err := client.Write([]byte("late"))
+				require.ErrorIs(t, err, syscall.EPIPE)
+				exchange(t, server, client)
+			})
+		}
 	})
 }
 
