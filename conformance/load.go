@@ -50,7 +50,10 @@ func stalledReaders(s *scope) {
 	readers, writers, floods := make([]net.Conn, n), make([]net.Conn, n), make([]*flood, n)
 	for i := range n {
 		readers[i], writers[i] = s.connect(ln)
-		// With its default buffer sizes, TCP would hold some 400 MiB here.
+		// The default buffer sizes would hold some 400 MiB here: at the writer with TCP, and at the reader with RDMA.
+		if c, ok := readers[i].(interface{ SetReadBuffer(bytes int) error }); ok {
+			s.ok("SetReadBuffer", c.SetReadBuffer(128<<10))
+		}
 		if c, ok := writers[i].(interface{ SetWriteBuffer(bytes int) error }); ok {
 			s.ok("SetWriteBuffer", c.SetWriteBuffer(128<<10))
 		}
