@@ -164,6 +164,7 @@ linters:
           allow:
             - github.com/sdpnet/sdpnet/sdp/internal/rdma/provider$
             - github.com/sdpnet/sdpnet/sdp/internal/realtime$
+            - github.com/sdpnet/sdpnet/internal/devicemodel$
             - github.com/sdpnet/sdpnet/verbs$
         over-verbs:
           files: ["**/sdp/internal/rdma/provider/*.go", "**/bufpool/*.go", "!$test"]
@@ -186,7 +187,7 @@ linters:
             - github.com/sdpnet/sdpnet/sdp/internal/realtime$
             - github.com/sdpnet/sdpnet/internal/settings$
         leaves:
-          files: ["**/sdp/internal/rdma/sdpwire/*.go", "**/sdp/internal/spare/*.go", "**/sdp/internal/chunks/*.go", "**/sdp/internal/realtime/*.go", "**/internal/settings/*.go", "**/internal/netpatch/*.go", "**/verbs/*.go", "!$test"]
+          files: ["**/sdp/internal/rdma/sdpwire/*.go", "**/sdp/internal/spare/*.go", "**/sdp/internal/chunks/*.go", "**/sdp/internal/realtime/*.go", "**/internal/settings/*.go", "**/internal/netpatch/*.go", "**/internal/devicemodel/*.go", "**/verbs/*.go", "!$test"]
           list-mode: lax
           deny: *others
         gocmd:

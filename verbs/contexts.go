@@ -61,7 +61,7 @@ func newDevice(context handle) *Device {
 	if d.attr, d.err = sysQueryDevice(context); d.err == nil {
 		d.cmdFile, d.err = sysFileID(d.info.cmdFD)
 	}
-	d.inline = newInlineSizer(d.attr.vendor)
+	d.inline, d.spacer = newInlineSizer(d.attr.vendor), newSpacer(d.attr.vendor)
 	d.sysEntry, _ = os.Stat(d.info.sysPath)
 	return d
 }

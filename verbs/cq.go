@@ -96,11 +96,15 @@ func (c *Channel) NewCQ(size, vector int, tag uint64) (*CQ, error) {
 	if c.events.closed.Load() || !c.refs.ref() {
 		return nil, os.ErrClosed
 	}
+	if err := d.holdSpacer(); err != nil {
+		return nil, errors.Join(pinError(op, err), c.unref())
+	}
 	cq := &CQ{channel: c, tag: tag}
 	err := cq.create(d, func() (handle, error) {
 		return sysCreateCQ(d.context, c.object.handle, size, vector%d.Vectors(), tag)
 	})
 	if err != nil {
+		d.spacer.drop()
 		return nil, errors.Join(pinError(op, err), c.unref())
 	}
 	return cq, nil
@@ -132,5 +136,6 @@ func (cq *CQ) Close() error {
 	if errors.Is(err, os.ErrClosed) || errors.Is(err, syscall.EBUSY) {
 		return err
 	}
+	cq.device.spacer.drop()
 	return errors.Join(err, cq.channel.unref())
 }

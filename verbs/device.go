@@ -16,6 +16,7 @@ type Device struct {
 	info    contextInfo
 	attr    deviceAttr
 	inline  *inlineSizer
+	spacer  *spacer
 	err     error // why it never was usable
 
 	cmdFile  fileID

@@ -2,70 +2,78 @@ package verbs
 
 import (
 	"errors"
+	"math"
+	"slices"
 	"sync/atomic"
 	"syscall"
 )
 
-const (
-	// With its headers, a request of this size just fills the 256 bytes that a
-	// Mellanox NIC takes in one write to its doorbell.
-	wantInline = 236
-	// inlineStep is the size of a segment of a work request on common devices.
-	inlineStep = 16
+// With its headers, a request of this size just fills the 256 bytes that a
+// Mellanox NIC takes in one write to its doorbell.
+const wantInline = 236
 
-	vendorMellanox = 0x02c9
-	vendorIntel    = 0x8086
-	vendorAlibaba  = 0x1ded
-)
+// An inlineRule says how much inline data one vendor's devices are asked for, and trusted with.
+type inlineRule struct {
+	requests []int // tried in turn, and followed by 0
+	most     int   // of a grant is used
+}
 
-// knownInlineLimits has the limits of each vendor's devices, largest first. They
-// are tried first, because steps of inlineStep would skip over them.
-var knownInlineLimits = map[uint32][]int{
-	vendorIntel:   {216, 101, 48},
-	vendorAlibaba: {96},
+const wholeGrant = math.MaxInt
+
+// inlineRules has the vendors whose providers are known to copy inline data. No other
+// gets any, because a grant proves nothing: Azure's MANA grants whatever is asked for,
+// ignores the flag, and has the NIC read the caller's unregistered memory.
+var inlineRules = map[uint32]inlineRule{
+	vendorMellanox:    {[]int{wantInline}, wantInline},
+	vendorMellanoxPCI: {[]int{wantInline}, wantInline},
+	vendorBroadcom:    {[]int{96}, wholeGrant},
+	vendorIntel:       {[]int{216, 101, 48}, wholeGrant},
+	vendorAlibaba:     {[]int{96}, wholeGrant},
+	vendorChelsio:     {[]int{wantInline}, wholeGrant},
+	vendorSoftRoCE:    {[]int{wantInline}, wholeGrant},
+	vendorSoftIWARP:   {[]int{80}, wholeGrant},
+	// It grants more, but refuses to post that unless both its drivers are recent.
+	vendorHuawei: {[]int{32}, 32},
 }
 
 // An inlineSizer finds the most bytes that one device can send inline. No query gives
 // that number, so it asks for less and less until a queue pair can be made.
 type inlineSizer struct {
-	vendor uint32
-	start  atomic.Int32 // the request that last worked
+	inlineRule
+	settled atomic.Pointer[int] // the request to keep to, once one has worked
 }
 
 func newInlineSizer(vendor uint32) *inlineSizer {
-	l := &inlineSizer{vendor: vendor}
-	l.start.Store(wantInline)
-	if known := knownInlineLimits[l.vendor]; len(known) > 0 {
-		l.start.Store(int32(min(wantInline, known[0])))
-	}
-	return l
+	rule := inlineRules[vendor]
+	return &inlineSizer{inlineRule: inlineRule{append(slices.Clone(rule.requests), 0), rule.most}}
 }
 
-// below returns the size to ask for after request was refused.
-func (l *inlineSizer) below(request int) int {
-	for _, limit := range knownInlineLimits[l.vendor] {
-		if limit < request {
-			return limit
-		}
-	}
-	return max(0, request-inlineStep)
-}
-
-// negotiate calls create with ever smaller requests until it makes a queue pair,
-// and returns the size that this queue pair should use.
+// negotiate calls create until it makes a queue pair, and returns the size that this
+// queue pair should use.
+//
+// The error does not tell whether the size was at fault. Broadcom's provider refuses
+// with no errno, and librdmacm 28 to 32 turn every refusal into ENOMEM, while EINVAL may
+// mean that the dialler has given up. So until a size has worked, only the error of a
+// request for none is believed. After that every error is, since each try can cost a
+// command to the firmware.
 func (l *inlineSizer) negotiate(create func(request int) (grant int, err error)) (int, error) {
-	for request := int(l.start.Load()); ; request = l.below(request) {
-		grant, err := create(request)
-		if errors.Is(err, syscall.EINVAL) && request > 0 {
-			continue
-		}
-		if err != nil {
-			return 0, err
-		}
-		l.start.Store(int32(request))
-		if l.vendor == vendorMellanox {
-			grant = min(grant, wantInline)
-		}
-		return grant, nil
+	requests := l.requests
+	if settled := l.settled.Load(); settled != nil {
+		requests = []int{*settled}
 	}
+	var (
+		err   error
+		short bool // a larger size may only have lacked memory, and deserves another try
+	)
+	for _, request := range requests {
+		var grant int
+		if grant, err = create(request); err == nil {
+			if !short {
+				l.settled.CompareAndSwap(nil, &request)
+			}
+			return min(grant, l.most), nil
+		}
+		short = short || errors.Is(err, syscall.ENOMEM)
+	}
+	return 0, err
 }

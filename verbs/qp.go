@@ -52,7 +52,8 @@ func (id *ID) NewQP(pd *PD, cq *CQ, config QPConfig) (*QP, error) {
 	return qp, nil
 }
 
-// Inline is the most bytes that a request may carry inline.
+// Inline is the most bytes that a request may carry inline. It is 0 on a device
+// whose provider is not known to honour the flag.
 func (qp *QP) Inline() int { return qp.inline }
 
 // PostSend posts the requests in order, without allocating. A slot in the queue

@@ -1,9 +1,17 @@
 package verbs
 
-import "net/netip"
+import (
+	"fmt"
+	"net/netip"
+	"syscall"
+)
 
 // The functions named sys... are the private layer over the libraries. They are
 // in the _cgo files, with stand-ins in sys_stub.go. These are their types.
+
+// errNoReason is the error of a constructor that failed and set no errno, as
+// those of bnxt_re and siw can.
+var errNoReason = fmt.Errorf("the device's provider library refused, and gave no reason: %w", syscall.EIO)
 
 // A handle is the address of a library object. Zero means none, or closed.
 type handle uintptr

@@ -35,7 +35,7 @@ func made(object C.obj, errno error) (handle, error) {
 	case object != 0:
 		return handle(object), nil
 	case errno == nil:
-		return 0, syscall.EIO
+		return 0, errNoReason
 	}
 	return 0, errno
 }

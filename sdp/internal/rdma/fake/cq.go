@@ -127,6 +127,11 @@ func (c *channel) NewCQ(size, vector int, tag uint64) (provider.CQ, error) {
 		return nil, errGone
 	case size <= 0 || tag == 0 || vector < 0 || vector >= h.opts.Vectors:
 		return nil, h.violate(syscall.EINVAL, "NewCQ with size %d, tag %d and vector %d of %d", size, tag, vector, h.opts.Vectors)
+	case exceeds(size, h.opts.CQSize):
+		return nil, h.violate(syscall.EINVAL, "NewCQ with size %d, where the device allows %d", size, h.opts.CQSize)
+	}
+	if err := h.pin(h.opts.CQPinned); err != nil {
+		return nil, err
 	}
 	q := &cq{guard: guard{host: h, checked: !h.opts.Unchecked}, channel: c, size: size, vector: vector, tag: tag}
 	q.entries.ring = make([]entry, ringSize(size))
@@ -222,6 +227,7 @@ func (c *cq) Close() error {
 	}
 	c.closed.Store(true)
 	c.channel.cqs--
+	h.pinned -= h.opts.CQPinned
 	delete(h.cqs, c)
 	c.mu.Lock()
 	defer c.mu.Unlock()

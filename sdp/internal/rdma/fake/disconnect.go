@@ -51,11 +51,14 @@ func (i *id) sendDisconnect() {
 	}
 }
 
-// recvDisconnect handles the peer's disconnect request. It neither changes the queue
-// pair nor replies: both wait for the program's own Disconnect or Close.
+// recvDisconnect handles the peer's disconnect request. The reply waits for the program's
+// own Disconnect or Close. So does the queue pair, except under Options.PostAfterError.
 func (i *id) recvDisconnect() {
 	switch i.state {
 	case replied, accepting, established:
+		if i.host.opts.PostAfterError != 0 {
+			i.withQP((*qp).fail)
+		}
 		i.enter(peerDisconnected)
 		i.report(verbs.EventDisconnected, 0, nil)
 	case disconnecting:

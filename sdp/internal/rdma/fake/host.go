@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
@@ -16,6 +17,13 @@ type Options struct {
 	IWARP bool
 	// Inline is the most bytes that a request may carry inline.
 	Inline int
+	// QPDepth and CQSize are the device's limits on its queues; 0 means none.
+	QPDepth, CQSize int
+	// QPPinned and CQPinned are the bytes that each such queue takes of MaxPinned.
+	QPPinned, CQPinned int64
+	// PostAfterError, unless it is 0, is the error of a post to a queue pair that has failed,
+	// even if its owner can't know that yet. The peer's disconnect then makes it fail.
+	PostAfterError syscall.Errno
 	// Vectors is the number of completion vectors; 0 means 1.
 	Vectors int
 	// MTU is the port's MTU, as a path MTU: 1024 for an interface MTU of 1500. 0 means 4096.

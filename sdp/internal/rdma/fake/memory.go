@@ -1,7 +1,6 @@
 package fake
 
 import (
-	"fmt"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -72,14 +71,14 @@ func (p *pd) Register(mem []byte, access verbs.Access) (provider.MR, error) {
 		return nil, errGone
 	case len(mem) == 0:
 		return nil, h.violate(syscall.EINVAL, "Register of no memory")
-	case h.maxPinned > 0 && h.pinned+pinned > h.maxPinned:
-		return nil, failure(fmt.Sprintf("%d more bytes would pass the locked-memory limit of %d", pinned, h.maxPinned), syscall.ENOMEM)
+	}
+	if err := h.pin(pinned); err != nil {
+		return nil, err
 	}
 	m := &mr{pd: p, mem: mem, addr: addressOf(mem), access: access, pinned: pinned}
 	h.keys.add(m)
 	p.mrs++
 	h.mrs++
-	h.pinned += pinned
 	return m, nil
 }
 

@@ -79,8 +79,13 @@ func (i *id) NewQP(domain provider.PD, queue provider.CQ, config verbs.QPConfig)
 		return nil, h.violate(os.ErrClosed, "NewQP with a PD or CQ after Close")
 	case config.SendDepth <= 0 || config.RecvDepth <= 0:
 		return nil, h.violate(syscall.EINVAL, "NewQP with depths %+v", config)
+	case exceeds(max(config.SendDepth, config.RecvDepth), h.opts.QPDepth):
+		return nil, h.violate(syscall.EINVAL, "NewQP with depths %+v, where the device allows %d", config, h.opts.QPDepth)
 	case c.checked && c.attached+slots > c.size:
 		return nil, h.violate(syscall.EINVAL, "CQ of %d entries is smaller than its %d attached slots", c.size, c.attached+slots)
+	}
+	if err := h.pin(h.opts.QPPinned); err != nil {
+		return nil, err
 	}
 	h.made.QPs++
 	q := &qp{
@@ -104,6 +109,8 @@ func (q *qp) usable(op string) error {
 		return q.host.violate(syscall.EINVAL, "%s after %s", op, q.knownFailed)
 	case q.pd.dev.gone.Load():
 		return errGone
+	case q.state == failed && q.host.opts.PostAfterError != 0:
+		return failure(op+" in the error state", q.host.opts.PostAfterError)
 	}
 	return nil
 }
@@ -258,6 +265,7 @@ func (q *qp) Close() error {
 	q.id.qp = nil
 	q.pd.qps--
 	q.cq.attached -= q.sq.depth + q.rq.depth
+	h.pinned -= h.opts.QPPinned
 	delete(h.qps, q)
 
 	q.connMu.Lock()
