@@ -22,6 +22,10 @@ func chosenProfiles() []devicemodel.Profile {
 
 func TestConformanceProfiles(t *testing.T) {
 	for _, p := range chosenProfiles() {
-		t.Run(p.Name, func(t *testing.T) { fakeSetup{device: fake.Playing(p)}.fixture(t, RDMA).conform(t, nil) })
+		f := fakeSetup{device: fake.Playing(p)}
+		t.Run(p.Name, func(t *testing.T) { f.fixture(t, RDMA).conform(t, nil) })
+		if !p.IWARP { // which has no rsockets
+			t.Run(p.Name+" rsocket", func(t *testing.T) { f.fixture(t, Rsocket).conform(t, nil) })
+		}
 	}
 }
