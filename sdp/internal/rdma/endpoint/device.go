@@ -3,6 +3,7 @@ package endpoint
 import (
 	"cmp"
 	"errors"
+	"math/rand/v2"
 	"os"
 	"runtime"
 	"slices"
@@ -22,6 +23,8 @@ type device struct {
 	group   *Group
 	pd      provider.PD
 	watcher provider.Watcher
+	// firstVector is random, or every process on the host would interrupt the same few processors.
+	firstVector int
 
 	// The group's lock guards these.
 	users  int
@@ -43,7 +46,7 @@ func openDevice(g *Group, dev provider.Device) (*device, error) {
 		_ = pd.Close()
 		return nil, err
 	}
-	d := &device{Device: dev, group: g, pd: pd, watcher: watcher}
+	d := &device{Device: dev, group: g, pd: pd, watcher: watcher, firstVector: rand.IntN(dev.Vectors())}
 	go func() { d.failAll(d.watch()) }()
 	return d, nil
 }
@@ -76,7 +79,7 @@ func (d *device) assignWorker(e *Endpoint) error {
 	if len(d.workers) < limit && !slices.ContainsFunc(d.workers, func(w *worker) bool { return w.load() == 0 }) {
 		channel, err := d.NewChannel()
 		if err == nil {
-			d.workers = append(d.workers, startWorker(d, channel, len(d.workers)%d.Vectors()))
+			d.workers = append(d.workers, startWorker(d, channel, (d.firstVector+len(d.workers))%d.Vectors()))
 		} else if len(d.workers) == 0 {
 			return err
 		}

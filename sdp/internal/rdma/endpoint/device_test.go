@@ -2,7 +2,9 @@ package endpoint
 
 import (
 	"context"
+	"maps"
 	"net/netip"
+	"sync"
 	"syscall"
 	"testing"
 	"testing/synctest"
@@ -15,6 +17,21 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
+func TestProcessesStartAtDifferentVectors(t *testing.T) {
+	t.Parallel()
+	var used sync.Map
+	t.Cleanup(func() { assert.Greater(t, len(maps.Collect(used.Range)), 1) })
+	for range 4 {
+		t.Run("process", func(t *testing.T) {
+			fx := newFixture(t, fake.Options{Vectors: 1 << 20})
+			fx.open()
+			for vector := range fx.host.Live().CQsByVector {
+				used.Store(vector, nil)
+			}
+		})
+	}
+}
+
 func TestEndpointsAreSpreadOverWorkersAndVectors(t *testing.T) {
 	fx := newFixture(t, fake.Options{Vectors: 2})
 	fx.group.Workers = 3
@@ -23,7 +40,7 @@ func TestEndpointsAreSpreadOverWorkersAndVectors(t *testing.T) {
 		ends = append(ends, fx.open())
 	}
 	assert.Equal(t, map[string][]int{"fake0": {3, 2, 2}}, fx.group.Loads())
-	assert.Equal(t, map[int]int{0: 5, 1: 2}, fx.host.Live().CQsByVector)
+	assert.Contains(t, []map[int]int{{0: 5, 1: 2}, {0: 2, 1: 5}}, fx.host.Live().CQsByVector)
 	for _, e := range ends {
 		e.peer.Send(nil)
 		e.eventually("its worker to take the message", func() bool { return e.h.unread == 1 })
