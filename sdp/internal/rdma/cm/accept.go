@@ -73,6 +73,8 @@ func (ln *Listener) admit(conn Conn, ep *endpoint.Endpoint) Reason {
 
 // reply opens conn and accepts the request, or rejects it if that fails.
 func (ln *Listener) reply(id provider.ID, conn Conn, ep *endpoint.Endpoint) error {
+	// Only on RoCE does the request carry the dialler's. On InfiniBand it has the subnet's.
+	_ = id.SetAckTimeout(ackTimeout)
 	params, err := conn.Open(ln.ctx, ep)
 	if err == nil {
 		ep.Lock()

@@ -190,3 +190,21 @@ func TestCloseResetsWhatAcceptHasNotReturned(t *testing.T) {
 	assert.Equal(t, net.ErrClosed, err)
 	fx.server.awaitIDs(t, 0)
 }
+
+func TestBothEndsSetTheAckTimeout(t *testing.T) {
+	fx := newFixture(t, fake.Options{})
+	fx.connect(fx.listen(transport.ListenConfig{}), Route{})
+	assert.EqualValues(t, ackTimeout, fx.client.fake.LastDial().AckTimeout)
+	assert.EqualValues(t, ackTimeout, fx.server.fake.LastAccept().AckTimeout)
+}
+
+func TestARequestThatOutlivesItsListenerIsRejectedWithAReason(t *testing.T) {
+	eachDevice(t, func(t *testing.T, fx *fixture) {
+		// This is what the dispatcher finds if the listener closes just after a request was fetched.
+		ln := fx.listen(transport.ListenConfig{}).(*Listener)
+		fx.server.setHandler(ln.id, nil)
+		reject := fx.rejection(Route{})
+		assert.Equal(t, NotOffered, reject.Reason)
+		assert.False(t, reject.Foreign)
+	})
+}

@@ -24,6 +24,9 @@ const (
 	// openAllowance is how much of the search for a process's first address does not count as
 	// waiting for the peer. librdmacm opens the device before it reports that address.
 	openAllowance = time.Second
+	// routeCalls bounds the threads that can be stuck in resolveRoute. More would gain
+	// nothing: without ibacm the call returns at once, and with it the calls take turns.
+	routeCalls = 4
 )
 
 // A Route says where and how to dial.
@@ -143,10 +146,28 @@ func (d *dialer) resolve(ctx context.Context) error {
 	if d.MaxMTU != 0 && d.MaxMTU < provider.MaxMTU && !device.IWARP() {
 		return d.resolveLimitedRoute(ctx)
 	}
-	if err := d.id.ResolveRoute(resolveTimeout); err != nil {
-		return routeError(err)
+	d.ep.Lock()
+	if d.ep.Err() == nil {
+		d.ep.Hold()
+		go d.resolveRoute(d.id)
 	}
+	d.ep.Unlock()
 	return d.await(ctx)
+}
+
+// resolveRoute runs in a goroutine of its own, with a hold that keeps the endpoint's id open.
+// Where ibacm runs, librdmacm waits for that daemon with no timeout, which the dial must not.
+func (d *dialer) resolveRoute(id provider.ID) {
+	var err error
+	select {
+	case d.m.routing <- struct{}{}:
+		if err = id.ResolveRoute(resolveTimeout); err != nil {
+			err = routeError(err)
+		}
+		<-d.m.routing
+	case <-d.done:
+	}
+	d.ep.EndSetup(err)
 }
 
 // connect opens conn, sends the request and waits for the reply.

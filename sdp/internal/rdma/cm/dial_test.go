@@ -3,6 +3,7 @@ package cm
 import (
 	"context"
 	"net/netip"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -251,4 +252,30 @@ func TestTheKernelChoosesASourcePortWhenOursRunOut(t *testing.T) {
 	assert.NotContains(t, []uint16{0, ours}, fx.sourcePort(ln, Route{}), "our only port is taken")
 	fx.client.ports = limits.NewPortPicker(ours+1, 0, 0)
 	assert.NotContains(t, []uint16{0, ours}, fx.sourcePort(ln, Route{}), "we have no ports")
+}
+
+func TestADialDoesNotWaitForAStuckRouteLookup(t *testing.T) {
+	t.Parallel()
+	for name, maxMTU := range map[string]int{"any MTU": 0, "limited MTU": 1024} {
+		t.Run(name, func(t *testing.T) {
+			fx := newFixture(t, fake.Options{})
+			ln := fx.listen(transport.ListenConfig{})
+			release := sync.OnceFunc(fx.client.fake.HoldRoutes())
+			defer release()
+			for range 2 * routeCalls {
+				require.ErrorIs(t, receive(t, start(func() error {
+					_, err := fx.dial(Route{MaxMTU: maxMTU, Timeout: func() time.Duration { return 10 * time.Millisecond }})
+					return err
+				})), syscall.ETIMEDOUT)
+			}
+			idsOfADial := 1 + min(maxMTU, 1)
+			testkit.Eventually(t, "only the stuck calls to have ids", func() bool {
+				return fx.client.fake.Live().IDs <= routeCalls*idsOfADial
+			})
+
+			release()
+			fx.client.awaitIDs(t, 0)
+			fx.connect(ln, Route{MaxMTU: maxMTU})
+		})
+	}
 }

@@ -80,6 +80,7 @@ type Manager struct {
 	config    Config
 	endpoints *endpoint.Group
 	ports     *limits.PortPicker
+	routing   chan struct{} // a semaphore; see routeCalls
 
 	deviceOpened atomic.Bool // a dial has resolved an address
 }
@@ -88,7 +89,7 @@ type Manager struct {
 func New(host provider.Host, config Config) *Manager {
 	m := &Manager{
 		host: host, config: config, ports: sourcePorts(), handlers: map[provider.ID]func(provider.Event){},
-		listeners: map[provider.ID]string{}, watches: map[string]*removalWatch{},
+		listeners: map[provider.ID]string{}, watches: map[string]*removalWatch{}, routing: make(chan struct{}, routeCalls),
 	}
 	account := cmp.Or[mem.Account](config.Account, limits.Memory)
 	m.endpoints = endpoint.NewGroup(endpoint.Config{
@@ -179,7 +180,9 @@ func (m *Manager) dispatch(channel provider.Manager) {
 		case handle != nil:
 			handle(event)
 		case event.Type == verbs.EventConnectRequest:
-			m.closeID(event.ID) // the listener has just closed
+			// The listener has just closed. A reject with no reason would pass for another program's.
+			_ = event.ID.Reject(NotOffered.Bytes()) // fails if the dialler has given up
+			m.closeID(event.ID)
 		}
 	}
 }

@@ -104,15 +104,16 @@ func (d *dialer) resolveLimitedRoute(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	defer d.m.closeID(id)
 	d.m.setHandler(id, d.onEvent)
 	// The second id takes the same steps as ours would without a limit, but from another port.
 	ours, route := d.id, d.Route
 	d.id, d.Local, d.MaxMTU = id, netip.AddrPortFrom(d.Local.Addr(), 0), 0
 	err = d.resolve(ctx)
 	if d.id, d.Route = ours, route; err != nil {
+		go d.m.closeID(id) // which waits for a resolveRoute that is stuck
 		return err
 	}
+	defer d.m.closeID(id)
 	if err := d.id.CopyRoute(id, d.MaxMTU); err != nil {
 		return fmt.Errorf("lowering the RDMA path MTU from %d to %d: %w", id.PathMTU(), d.MaxMTU, err)
 	}

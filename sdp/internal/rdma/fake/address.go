@@ -178,6 +178,9 @@ func (i *id) ResolveAddr(src, dst netip.AddrPort, _ time.Duration) error {
 }
 
 func (i *id) ResolveRoute(time.Duration) error {
+	i.calling.Lock()
+	defer i.calling.Unlock()
+	i.host.awaitRoutes()
 	return i.do("ResolveRoute", func() error {
 		// The rest of 127/8 stands for other machines, with or without a device.
 		to := i.remote.Addr()

@@ -88,6 +88,24 @@ func (h *Host) FailARP(fail bool) {
 	h.failARP = fail
 }
 
+// HoldRoutes makes ResolveRoute block until release is called, as an ibacm that is stuck does.
+func (h *Host) HoldRoutes() (release func()) {
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	held := make(chan struct{})
+	h.routesHeld = held
+	return func() { close(held) }
+}
+
+func (h *Host) awaitRoutes() {
+	h.net.mu.Lock()
+	held := h.routesHeld
+	h.net.mu.Unlock()
+	if held != nil {
+		<-held
+	}
+}
+
 // SetMaxPinned changes [Options.MaxPinned] for later registrations.
 func (h *Host) SetMaxPinned(limit int64) {
 	h.net.mu.Lock()

@@ -154,6 +154,7 @@ func (i *id) Accept(params verbs.ConnParams) error {
 		if err := i.prepare("Accept", params, maxAcceptData); err != nil {
 			return err
 		}
+		i.host.lastAccept = i.params
 		if i.state == withdrawn {
 			return failure("Accept: the dialler has gone", syscall.EINVAL)
 		}

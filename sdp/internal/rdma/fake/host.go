@@ -77,6 +77,8 @@ type Host struct {
 	pds, mrs          int
 	closedCalls       Calls // of closed QPs and CQs
 	lastDial          DialParams
+	lastAccept        DialParams
+	routesHeld        chan struct{} // see HoldRoutes
 	managers          set[*manager]
 	ids               set[*id]
 	qps               set[*qp]
@@ -205,4 +207,11 @@ func (h *Host) LastDial() DialParams {
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()
 	return h.lastDial
+}
+
+// LastAccept returns the settings that the host gave to the id of its latest Accept.
+func (h *Host) LastAccept() DialParams {
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	return h.lastAccept
 }

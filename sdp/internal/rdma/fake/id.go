@@ -36,6 +36,8 @@ const (
 
 // An id is guarded by net.mu.
 type id struct {
+	calling sync.Mutex // held, before net.mu, over a call that may block and that Close waits for
+
 	host    *Host
 	manager *manager
 	state   idState
@@ -134,6 +136,8 @@ func (i *id) SetAckTimeout(exponent uint8) error {
 }
 
 func (i *id) Close() error {
+	i.calling.Lock()
+	defer i.calling.Unlock()
 	h := i.host
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()
