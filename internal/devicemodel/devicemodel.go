@@ -1,7 +1,7 @@
 // Package devicemodel says how RDMA devices behave, for tests that have none. The fake
 // device plays these profiles, and package verbs is tested against them.
 //
-// The facts are from the source of rdma-core 64 and Linux 6.12, unless a comment gives
+// The facts are from Linux 6.12 and rdma-core 65 (at 691953d8), unless a comment gives
 // another version. Each comment names the function or the constant. Only Soft-RoCE's
 // profile has been compared with a running device.
 package devicemodel
