@@ -158,6 +158,7 @@ func (l *listener) onAcceptDue(passed bool) {
 		go l.close() // which takes the deadline's lock
 	case !isDone(l.asked) && !isDone(l.abandoned):
 		close(l.abandoned)
+		l.tcp.ResetWaiting()
 	}
 }
 

@@ -292,3 +292,20 @@ func TestASuccessorWithoutTCPKeepsTheSocket(t *testing.T) {
 		fx.allowing(RDMA, TCP).connect(t, ln, RDMA)
 	}
 }
+
+// The listener takes such a client from the kernel on its way to a later one's companion.
+func TestATCPClientThatCameBeforeAnEventLoopIsReset(t *testing.T) {
+	fx := localFixture(SharedMemory)
+	fx.allowed = []Transport{fx.want, TCP}
+	lc := fx.listenConfig()
+	lc.Verify = VerifyRequire
+	ln := fx.listenWith(t, lc)
+	defer ln.Close() //nolint:errcheck // with the clean-up's, it resets what is left
+	plain, err := net.Dial("tcp", ln.Addr().String())
+	own(t, plain, err, TCP)
+	fx.queue(t, ln, 1)
+	closeAll(t, must[*os.File](t)(ln.File()))
+	passAcceptDue(t, ln)
+	_, err = plain.Read(make([]byte, 1))
+	require.ErrorIs(t, err, syscall.ECONNRESET)
+}

@@ -237,13 +237,25 @@ func (l *Listener) Close() error {
 	err := l.tcp.Close()
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for _, tcp := range l.waiting {
-		Reset(tcp)
-	}
-	l.stopped, l.closed, l.waiting = true, true, nil
+	l.resetWaiting()
+	l.stopped, l.closed = true, true
 	l.wanted.Signal()
 	l.changed.Signal()
 	return err
+}
+
+// ResetWaiting resets the connections that have been taken from the kernel, and that Accept has not returned.
+func (l *Listener) ResetWaiting() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.resetWaiting()
+}
+
+func (l *Listener) resetWaiting() {
+	for _, tcp := range l.waiting {
+		Reset(tcp)
+	}
+	l.waiting = nil
 }
 
 // expect has the connection with these addresses held when it comes. It returns nil if
