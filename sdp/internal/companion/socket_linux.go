@@ -165,15 +165,6 @@ func (s socket) awaitRoom() {
 	_ = s.raw.Write(func(fd uintptr) bool { return polled(int(fd), unix.POLLOUT) })
 }
 
-// write takes what there is room for, which may be nothing.
-func (s socket) write(buffers ...[]byte) (int, error) {
-	n, err := unix.SendmsgBuffers(s.fd, buffers, nil, nil, unix.MSG_NOSIGNAL|unix.MSG_DONTWAIT)
-	if err == unix.EAGAIN {
-		return 0, nil
-	}
-	return n, err
-}
-
 // unacknowledged returns how many of the bytes written the peer's kernel may not have.
 func (s socket) unacknowledged() int {
 	n, _ := unix.IoctlGetInt(s.fd, unix.SIOCOUTQ)

@@ -34,3 +34,22 @@ func TestADialFromAChosenAddressTakesNoReservedPort(t *testing.T) {
 	_, err = d.Dial("tcp4", "127.0.0.1:1")
 	require.ErrorIs(t, err, syscall.EADDRINUSE)
 }
+
+// Under sdpctl go a caller's buffer may be on its stack, although the stream's Write lets it escape. So
+// the compiler must see that nothing here stores a pointer to it.
+func TestAWriteLeavesItsBytesOnTheStack(t *testing.T) {
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	require.NoError(t, err)
+	defer unix.Close(fds[0]) //nolint:errcheck // nothing to flush
+	defer unix.Close(fds[1]) //nolint:errcheck // the same
+	got := make([]byte, 4)
+	require.Zero(t, testing.AllocsPerRun(10, func() {
+		first, second := [1]byte{'a'}, [2]byte{'b', 'c'}
+		if n, err := (socket{fd: fds[0]}).write(first[:], second[:]); n != 3 || err != nil {
+			t.Fatal(n, err)
+		}
+		if n, _ := unix.Read(fds[1], got); n != 3 || string(got[:n]) != "abc" {
+			t.Fatal(got)
+		}
+	}))
+}

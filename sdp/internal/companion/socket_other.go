@@ -33,7 +33,7 @@ func newSocket(tcp *net.TCPConn) socket { return socket{tcp} }
 
 func (socket) awaitRead(int) (*readBuffer, int, error) { return nil, 0, errors.ErrUnsupported }
 func (socket) awaitRoom()                              {}
-func (socket) write(...[]byte) (int, error)            { return 0, errors.ErrUnsupported }
+func (socket) write(_, _ []byte) (int, error)          { return 0, errors.ErrUnsupported }
 func (socket) unacknowledged() int                     { return 0 }
 func (socket) limitUnsent(int)                         {}
 func (socket) enlarge()                                {}

@@ -189,7 +189,7 @@ func (s *stream) flush() {
 	o := &s.out
 	if len(o.backlog) > 0 && o.err == nil {
 		var n int
-		n, o.err = s.socket.write(o.backlog)
+		n, o.err = s.socket.write(o.backlog, nil)
 		o.backlog = o.backlog[max(n, 0):]
 	}
 	if len(o.backlog) > 0 && o.err == nil {
