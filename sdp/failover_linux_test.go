@@ -393,16 +393,18 @@ func TestCloseDeliversOverTCPWhatRDMACant(t *testing.T) {
 	fx.stall = time.Minute
 	c, s := fx.pair(t)
 	transfer(t, c, s, 8<<20)
+	transfer(t, s, c, 1) // so that no credit is still on its way when the link goes
 	fx.server.fake.LinkDown()
+	data := testkit.Pattern(0, 4<<20)
+	first := must[int](t)(c.Write(data[:1000]))
 	require.NoError(t, c.SetWriteDeadline(time.Now().Add(50*time.Millisecond)))
-	n, err := c.Write(testkit.Pattern(0, 4<<20))
+	n, err := c.Write(data[first:])
 	require.ErrorIs(t, err, os.ErrDeadlineExceeded)
-	require.Positive(t, n)
 	require.NoError(t, c.Close())
 
 	var got testkit.Stream
 	must[int64](t)(io.Copy(&got, s))
-	assert.EqualValues(t, n, got.Offset())
+	assert.EqualValues(t, first+n, got.Offset())
 	assert.Empty(t, fx.server.stats().Moves, "a close is no move")
 	assert.Equal(t, RDMA, TransportOf(s))
 }
