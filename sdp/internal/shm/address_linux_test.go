@@ -87,7 +87,7 @@ func TestAddressesMeanWhatTheyDoInTCP(t *testing.T) {
 	if !inNamespace(t) {
 		return
 	}
-	require.NoError(t, configure(t).Run())
+	ip(t, topology)
 	connected := 0
 	for _, bound := range []string{
 		"tcp [::]", "tcp6 [::]", "tcp4 0.0.0.0", "tcp 127.0.0.1", "tcp 127.0.0.2", "tcp [::1]",
@@ -130,7 +130,7 @@ func TestWildcardCapturesNoOtherHost(t *testing.T) {
 	if !inNamespace(t) {
 		return
 	}
-	require.NoError(t, configure(t).Run())
+	ip(t, topology)
 	require.NoError(t, os.WriteFile("/proc/sys/net/ipv4/ip_nonlocal_bind", []byte("1"), 0o600))
 	l := listenOn(t, netip.MustParseAddrPort("[::]:80"), false, 0)
 	for _, other := range []string{"10.1.0.9:80", "10.9.9.9:80", "224.0.0.1:80", "[fd00::9]:80", "[fe80::1%v1]:80", "[fe80::9%v0]:80"} {

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
+	"regexp"
 	"runtime"
 	"strings"
 	"testing"
@@ -24,7 +25,16 @@ import (
 func ip(t *testing.T, commands string) {
 	t.Helper()
 	require.NoError(t, runIP(t, commands))
+	// Even without duplicate detection, a kernel thread makes an IPv6 address local a moment later.
+	for _, added := range addedIPv6.FindAllStringSubmatch(commands, -1) {
+		testkit.Eventually(t, added[1]+" to be local", func() bool {
+			routes, _ := exec.CommandContext(t.Context(), "ip", "-6", "route", "show", "table", "local", added[1]).Output()
+			return len(routes) > 0
+		})
+	}
 }
+
+var addedIPv6 = regexp.MustCompile(`addr add (\S+)/\d+ dev \S+ nodad`)
 
 func runIP(t *testing.T, commands string) error {
 	cmd := exec.CommandContext(t.Context(), "ip", "-batch", "-")
@@ -111,7 +121,7 @@ func TestPauseWhileAnAddressIsAway(t *testing.T) {
 	if !inNamespace(t) {
 		return
 	}
-	require.NoError(t, configure(t).Run())
+	ip(t, topology)
 	for _, tc := range []struct{ name, from, to, add, remove string }{
 		{"both ends'", "10.3.0.1", "10.3.0.1", "addr add 10.3.0.1/32 dev v0", "addr del 10.3.0.1/32 dev v0"},
 		{"the server's", "10.1.0.1", "10.3.0.3", "addr add 10.3.0.3/32 dev v0", "addr del 10.3.0.3/32 dev v0"},
@@ -156,7 +166,7 @@ func TestOneEndPausesBothDirections(t *testing.T) {
 	if !inNamespace(t) {
 		return
 	}
-	require.NoError(t, configure(t).Run())
+	ip(t, topology)
 	w := connectTwins(t, "10.1.0.2", "10.1.0.2")
 	w.server.leaveRoute()
 	before, after := testkit.Pattern(1, 100), testkit.Pattern(2, 100<<10)
@@ -183,7 +193,7 @@ func TestResetWhenAnAddressStaysAway(t *testing.T) {
 	if !inNamespace(t) {
 		return
 	}
-	require.NoError(t, configure(t).Run())
+	ip(t, topology)
 	absenceLimit = 50 * time.Millisecond
 	w := connectTwins(t, "10.1.0.2", "10.1.0.2")
 	w.server.leaveRoute()
@@ -208,7 +218,7 @@ func TestResetWhenAnAddressMovesToAnotherHost(t *testing.T) {
 	if !inNamespace(t) {
 		return
 	}
-	require.NoError(t, configure(t).Run())
+	ip(t, topology)
 	absenceLimit = time.Hour
 	tid, there := otherHost(t)
 	ip(t, fmt.Sprint("link set v1 netns ", tid))
@@ -239,7 +249,7 @@ func TestMonitorSurvivesAnOverrun(t *testing.T) {
 	if !inNamespace(t) {
 		return
 	}
-	require.NoError(t, configure(t).Run())
+	ip(t, topology)
 	w := connectTwins(t, "10.1.0.2", "10.1.0.2")
 	m := w.client.route.monitor
 	require.NoError(t, unix.SetsockoptInt(m.events, unix.SOL_SOCKET, unix.SO_RCVBUF, 0))
@@ -266,7 +276,7 @@ func TestWriteAfterASilenceDoesNotWaitForTheMonitor(t *testing.T) {
 	if !inNamespace(t) {
 		return
 	}
-	require.NoError(t, configure(t).Run())
+	ip(t, topology)
 	w := connectTwins(t, "10.1.0.2", "10.1.0.2")
 	// This monitor has no goroutine, like that of a process that has only just been continued.
 	idle, err := openMonitor()
@@ -289,7 +299,7 @@ func TestMonitorsAreForOneNamespaceAndEndWithTheirConnections(t *testing.T) {
 	if !inNamespace(t) {
 		return
 	}
-	require.NoError(t, configure(t).Run())
+	ip(t, topology)
 	require.NoError(t, checkKernel())
 	_, there := otherHost(t)
 	before, goroutines := descriptors(t), goleak.IgnoreCurrent()
