@@ -36,6 +36,7 @@ type Listener struct {
 	expected map[addresses]*expectation
 	waiting  []*net.TCPConn
 	inAccept bool
+	unwanted bool  // see ResetWaiting
 	err      error // for the Accept that is waiting
 	failing  bool  // the kernel gave an error, and has not been asked since
 	proofs   int   // under way; each may yet give Accept a connection
@@ -184,7 +185,7 @@ func (l *Listener) sort(tcp *net.TCPConn) {
 }
 
 func (l *Listener) offer(tcp *net.TCPConn) {
-	if l.closed {
+	if l.closed || l.unwanted {
 		Reset(tcp)
 		return
 	}
@@ -196,7 +197,7 @@ func (l *Listener) offer(tcp *net.TCPConn) {
 func (l *Listener) Accept() (*net.TCPConn, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.inAccept, l.failing, l.err = true, false, nil
+	l.inAccept, l.unwanted, l.failing, l.err = true, false, false, nil
 	defer func() { l.inAccept = false }()
 	for l.wanted.Signal(); !l.ended() && len(l.waiting) == 0 && l.err == nil; {
 		l.changed.Wait()
@@ -245,10 +246,13 @@ func (l *Listener) Close() error {
 }
 
 // ResetWaiting resets the connections that have been taken from the kernel, and that Accept has not returned.
+// Until the next Accept it also resets any that are taken later, as by an accept that can't be interrupted.
 func (l *Listener) ResetWaiting() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.resetWaiting()
+	if l.unwanted = !l.inAccept; l.unwanted {
+		l.resetWaiting()
+	}
 }
 
 func (l *Listener) resetWaiting() {

@@ -118,3 +118,22 @@ func TestAListenerThatIsHeldUpStillFindsTheCompanion(t *testing.T) {
 	d.says <- message{kind: msgConnected}
 	assert.Equal(t, msgHeld, (<-d.hears).kind)
 }
+
+func TestAClientThatIsTakenAfterResetWaitingIsResetToo(t *testing.T) {
+	ln, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	require.NoError(t, err)
+	l := NewListener(ln, &Config{})
+	defer l.Close() //nolint:errcheck // only a second Close fails
+	l.ResetWaiting()
+	client, err := net.Dial("tcp", ln.Addr().String())
+	require.NoError(t, err)
+	defer client.Close()
+	taken, err := ln.AcceptTCP() // as an accept that was already blocked in the kernel would
+	require.NoError(t, err)
+	l.mu.Lock()
+	l.sort(taken)
+	l.mu.Unlock()
+	require.NoError(t, client.SetReadDeadline(time.Now().Add(testkit.Timeout)))
+	_, err = client.Read(make([]byte, 1))
+	require.ErrorIs(t, err, syscall.ECONNRESET)
+}
