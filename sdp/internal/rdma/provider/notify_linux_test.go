@@ -25,6 +25,9 @@ func TestAUserNamespaceDoesNotWaitForUevents(t *testing.T) {
 		require.False(t, System().AwaitDevice(ctx))
 		return
 	}
+	if testkit.InGuest() {
+		t.Skip("it needs a host with no device, and a guest's chroot allows no user namespace")
+	}
 	child := exec.Command("/proc/self/exe", "-test.run=^"+t.Name()+"$")
 	child.Env, child.Stdout = append(os.Environ(), variable+"=1"), t.Output()
 	child.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWUSER | syscall.CLONE_NEWNET}
