@@ -108,13 +108,24 @@ func TestListenerKilledInHandshake(t *testing.T) {
 		}
 		before, err := rdmaObjects()
 		require.NoError(t, err)
-		dialed := background(t, func() error { return echoOnce(t, e) })
+		var c net.Conn
+		dialed := background(t, func() (err error) {
+			c, err = e.Dialer().DialContext(t.Context(), e.Network, e.Address)
+			return err
+		})
 		testkit.EventuallyNoError(t, func() error {
 			now, err := rdmaObjects()
 			return errors.Join(err, unless(now["qp"] > before["qp"], "the dial has no queue pair yet: %v", now))
 		})
 		p.Kill()
-		requireOpError(t, dialed(), "dial", syscall.ECONNREFUSED)
+		if err := dialed(); err != nil || !hasCompanion(e) {
+			requireOpError(t, err, "dial", syscall.ECONNREFUSED)
+			return
+		}
+		// A dying process closes its files one by one, so TCP's port may outlast RDMA's. The dial then fares as above.
+		defer c.Close()
+		require.Equal(t, sdp.TCP, sdp.TransportOf(c))
+		requireOpError(t, readOn(agent.NewFlow(c)), "read", syscall.ECONNRESET)
 	})
 }
 
