@@ -127,12 +127,18 @@ func deviceFixture(t testing.TB, want Transport, variable string) *fixture {
 	if fx.host = os.Getenv(variable); fx.host == "" {
 		t.Skipf("%s does not give the address of an RDMA device", variable)
 	}
+	if want == Rsocket && testkit.OnSoftIWARP() {
+		t.Skip("iWARP has no rsocket")
+	}
 	return fx
 }
 
 // withCompanion allows TCP on a real device, as programs do by default. The test fails if a
 // connection moves, or a proof fails other than as that of a cancelled dial does.
 func (fx *fixture) withCompanion(t *testing.T) *fixture {
+	if testkit.OnSoftIWARP() {
+		t.Skip("software iWARP has no companion")
+	}
 	require.NoError(t, testkit.MakeKnown(fx.host, func(address string) error {
 		_, err := fx.allowing(RDMA).dialer().Dial("tcp", address)
 		return err

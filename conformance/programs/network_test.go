@@ -29,6 +29,7 @@ type network struct {
 	ctx       context.Context // ends when the test times out, or after the clean-ups
 	transport sdp.Transport
 	allowed   []sdp.Transport // for dials
+	served    []sdp.Transport // by listeners; nil means all
 	host      string
 
 	dialled, accepted atomic.Int32
@@ -46,10 +47,15 @@ func onEveryTransport(t *testing.T, f func(*testing.T, *network)) {
 					t.Skip("SDP_TEST_ADDR does not name an address on an RDMA interface")
 				}
 			}
+			if transport == sdp.Rsocket && testkit.OnSoftIWARP() {
+				t.Skip("iWARP has no rsocket")
+			}
 			ctx, cancel := context.WithTimeout(context.Background(), 2*testkit.Timeout) // A test is many waits.
 			t.Cleanup(cancel)
 			n := &network{t: t, ctx: ctx, transport: transport, allowed: []sdp.Transport{transport}, host: host}
-			if transport == sdp.RDMA {
+			if transport == sdp.RDMA && testkit.OnSoftIWARP() {
+				n.served = n.allowed
+			} else if transport == sdp.RDMA {
 				n.allowCompanion()
 			}
 			f(t, n)
@@ -106,7 +112,8 @@ func (l listener) Accept() (net.Conn, error) {
 }
 
 func (n *network) listen() net.Listener {
-	ln, err := sdp.Listen("tcp", net.JoinHostPort(n.host, "0"))
+	config := sdp.ListenConfig{Transports: n.served}
+	ln, err := config.Listen(n.ctx, "tcp", net.JoinHostPort(n.host, "0"))
 	require.NoError(n.t, err)
 	context.AfterFunc(n.ctx, func() { _ = ln.Close() })
 	return listener{ln, n}

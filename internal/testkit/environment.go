@@ -11,6 +11,10 @@ import (
 // conformance/guest/run, where it is slow and may change the machine freely.
 func InGuest() bool { return os.Getenv("SDP_TEST_GUEST") != "" }
 
+// OnSoftIWARP reports whether the test runs in a guest whose device is software iWARP. That has
+// the TCP port for itself, so it serves only a listener that allows rdma alone.
+func OnSoftIWARP() bool { return os.Getenv("SDP_TEST_DEVICE") == "siw0" }
+
 // Long reports whether the long forms of tests are wanted.
 func Long() bool { return os.Getenv("SDP_TEST_LONG") != "" }
 
