@@ -89,12 +89,13 @@ func (l *listener) open(s *service, config transport.ListenConfig) {
 
 // openAll opens the drivers for the first time. It goes on without those that fail, unless
 // that leaves no allowed transport or the cause is a lack of descriptors. A port that a predecessor
-// still has counts as ours.
+// still has counts as ours. closeTCP is nil if TCP is yet to be opened.
 func (l *listener) openAll(closeTCP func() error) error {
 	var failures []error
 	listening := l.CanFallBack()
 	for _, s := range l.services {
 		config := l.config
+		config.BeforeTCP = closeTCP == nil
 		// Closing our copy of an inherited socket would free no port, and the proof needs it.
 		if l.Allowed&^s.driver.Transports() == 0 && !l.inherited {
 			config.CloseTCP = closeTCP
@@ -103,6 +104,8 @@ func (l *listener) openAll(closeTCP func() error) error {
 		ln, err := s.state()
 		if listening = listening || ln != nil || l.inherited && s.portTaken(); spare.OutOfDescriptors(err) {
 			return descriptorError("socket", err)
+		} else if errors.Is(err, transport.ErrAfterTCP) {
+			return err
 		} else if err != nil {
 			failures = append(failures, fmt.Errorf("%v: %w", (l.Allowed&s.driver.Transports()).First(), err))
 		}

@@ -129,8 +129,10 @@ func TestIWARPIsUsedOnlyWhenAskedFor(t *testing.T) {
 	fx.connect(t, ln, TCP)
 	assert.Equal(t, map[string]uint64{"wrong-device": 1}, fx.client.stats().Fallbacks)
 	assert.Zero(t, fx.client.fake.LastDial())
+	require.ErrorContains(t, ln.TransportErr(RDMA), "name it in SDP_DEVICE")
+	assert.Empty(t, fx.server.fake.TakenFromTCP())
 	t.Setenv("SDP_DEVICE", "fake0")
-	fx.connect(t, ln, RDMA)
+	fx.connect(t, fx.listen(t), RDMA)
 }
 
 func TestRDMAAloneReportsTheRealError(t *testing.T) {

@@ -75,21 +75,16 @@ func (lc *ListenConfig) listen(sc scope, network, address string, plain net.List
 	host, service, _ := net.SplitHostPort(address)
 	anyPort := service == "" || service == "0"
 
-	for attempt, tcpLast := 1, !anyPort && sc.Allowed != settings.TCP.Only(); ; attempt++ {
+	for attempt := 1; ; attempt++ {
 		var l *listener
 		realtime.Do(func() { l = lc.newListener(sc, network) })
 		config := plain
-		if tcpLast {
+		if !anyPort && sc.Allowed != settings.TCP.Only() {
 			config.Control = l.openBeforeTCP(lc.Control)
 		}
 		tcp, err := listenTCP(config)
 		if err != nil {
 			realtime.Do(l.close)
-			// Software iWARP runs on the TCP port, so it may be our own driver that has taken it.
-			if tcpLast && errors.Is(err, syscall.EADDRINUSE) {
-				tcpLast = false
-				continue
-			}
 			return nil, err
 		}
 		// Each transport has its own ports, and TCP chose without asking the others.

@@ -103,10 +103,13 @@ func (d *Driver) Listen(config transport.ListenConfig) (transport.Listener, erro
 	}
 	config.Backlog = cmp.Or(config.Backlog, defaultBacklog)
 	ln := &listener{config: config, paths: newPathListener(m, config), fault: d.config.Manager.Fault}
+	if !config.CanFallBack() && config.Verify != settings.VerifyRequire && m.MayUseIWARP(config) {
+		ln.config.Prove = nil // Its TCP connection may reach the device, and not us.
+	}
 	ln.Listener, err = m.Listen(config, ln.answerHello)
 	if errors.Is(err, syscall.EADDRINUSE) && config.CloseTCP != nil {
 		_ = config.CloseTCP() // software iWARP runs over that very port
-		ln.config.Prove = nil
+		ln.config.Prove, config.CloseTCP = nil, nil
 		ln.Listener, err = m.Listen(config, ln.answerHello)
 	}
 	// A process does not regain the credentials that it has given up, or gain a capability.

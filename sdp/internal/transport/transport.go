@@ -53,6 +53,9 @@ type Listener interface {
 // calls Listen until that succeeds.
 var ErrLost = errors.New("the listener has stopped")
 
+// ErrAfterTCP is how a driver declines ListenConfig.BeforeTCP. It is asked again once TCP has the port.
+var ErrAfterTCP = errors.New("the transport must be opened after TCP")
+
 // A PartialListener is a [Listener] that may lack some of its driver's allowed transports, for
 // good or for a time.
 type PartialListener interface {
@@ -123,6 +126,8 @@ type ListenConfig struct {
 	// Accept returns it, and refuses or resets one that gets no slot. It calls Release if
 	// the handshake then fails. Package sdp releases those that Accept has returned.
 	Limit *ConnLimit
+	// BeforeTCP says that the TCP port has yet to be bound, and may be another program's.
+	BeforeTCP bool
 	// CloseTCP frees the TCP port, for a transport that finds that it needs that very
 	// port. It is nil unless the driver's own transports are the only ones allowed.
 	CloseTCP func() error

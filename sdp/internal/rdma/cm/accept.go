@@ -49,7 +49,7 @@ func (ln *Listener) serves(id provider.ID) bool {
 	case !bound.IsUnspecified():
 		return bound.WithZone("") == local.WithZone("")
 	}
-	return bound.Is4() == local.Is4() || bound.Is6() && !ln.V6Only
+	return ln.hasFamilyOf(local)
 }
 
 // admit gives a connection a slot in the backlog and under the limit, or says why there is none.

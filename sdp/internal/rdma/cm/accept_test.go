@@ -13,6 +13,7 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake/faketest"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/mem"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 	"github.com/sdpnet/sdpnet/verbs"
 )
@@ -202,7 +203,7 @@ func TestARequestThatOutlivesItsListenerIsRejectedWithAReason(t *testing.T) {
 	eachDevice(t, func(t *testing.T, fx *fixture) {
 		// This is what the dispatcher finds if the listener closes just after a request was fetched.
 		ln := fx.listen(transport.ListenConfig{}).(*Listener)
-		fx.server.setHandler(ln.id, nil)
+		fx.server.setHandler(ln.ids[provider.Addr{IP: service.Addr()}], nil)
 		reject := fx.rejection(Route{})
 		assert.Equal(t, NotOffered, reject.Reason)
 		assert.False(t, reject.Foreign)

@@ -1,20 +1,16 @@
 package cm
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
-	"slices"
-	"strings"
 	"sync"
-	"syscall"
 	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/endpoint"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
-	"github.com/sdpnet/sdpnet/sdp/internal/spare"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 	"github.com/sdpnet/sdpnet/verbs"
 )
@@ -33,7 +29,7 @@ const kernelBacklog = 1024
 // private data, and looks like another program's. It must not block.
 type HelloFunc func(hello []byte) (Conn, Reason)
 
-// A Listener finishes handshakes in the background. This file has its id, and
+// A Listener finishes handshakes in the background. bind.go has its ids, and
 // accept.go its requests. It implements transport.Listener and transport.Drainer.
 type Listener struct {
 	transport.ListenConfig
@@ -42,9 +38,11 @@ type Listener struct {
 	ctx     context.Context // ends at Close
 	cancel  context.CancelFunc
 
-	idMu    sync.Mutex  // comes before the manager's lock
-	id      provider.ID // nil once it has stopped
-	unwatch func()      // ends the watch on the address, if there is one
+	anyPort     bool   // the port is not that of a TCP listener
+	iwarpBarred string // why it keeps off iWARP, if it does
+
+	idMu sync.Mutex // comes before the manager's lock
+	binding
 
 	mu       sync.Mutex
 	changed  sync.Cond                   // Accept has something to return
@@ -64,93 +62,64 @@ type arrival struct {
 // ListenOnAnyPort is Listen on a port that the kernel chooses. The address must be a wildcard,
 // so that no device's removal can take the port away.
 func (m *Manager) ListenOnAnyPort(config transport.ListenConfig, onHello HelloFunc) (*Listener, uint16, error) {
-	ln, err := m.Listen(config, onHello)
-	if err != nil {
+	ln := m.newListener(config, onHello)
+	ln.anyPort = true
+	if m.MayUseIWARP(config) {
+		// The connection manager would choose without asking TCP.
+		port, release, err := m.host.ReserveTCPPort(config.Addr.Addr())
+		if err != nil {
+			ln.cancel()
+			return nil, 0, err
+		}
+		ln.port, ln.release = port, []func(){release}
+	} else {
+		ln.iwarpBarred = "another program may have the TCP port"
+	}
+	if err := ln.start(); err != nil {
 		return nil, 0, err
 	}
 	ln.idMu.Lock()
 	defer ln.idMu.Unlock()
-	if ln.id == nil {
-		return nil, 0, ln.Err()
-	}
-	return ln, ln.id.LocalAddr().Port(), nil
+	return ln, ln.port, nil
 }
 
 // Listen starts a listener. config.Backlog must not be 0.
 func (m *Manager) Listen(config transport.ListenConfig, onHello HelloFunc) (*Listener, error) {
-	if m.host.IsLoopback(config.Addr.Addr()) {
+	switch {
+	case m.host.IsLoopback(config.Addr.Addr()):
 		return nil, ErrLoopback // the kernel would take it for a wildcard
+	case config.BeforeTCP && m.MayUseIWARP(config):
+		return nil, transport.ErrAfterTCP
 	}
-	ln := &Listener{ListenConfig: config, m: m, onHello: onHello, pending: map[Conn]*endpoint.Endpoint{}}
-	ln.changed.L = &ln.mu
-	ln.ctx, ln.cancel = context.WithCancel(context.Background())
-	if err := ln.bind(); err != nil {
-		_ = ln.Close()
+	ln := m.newListener(config, onHello)
+	if err := ln.start(); err != nil {
 		return nil, err
 	}
 	return ln, nil
 }
 
-// bind makes an id and listens on it.
-func (ln *Listener) bind() error {
-	ln.idMu.Lock()
-	defer ln.idMu.Unlock()
-	id, err := ln.m.newID()
-	if err != nil {
-		return err
+func (m *Manager) newListener(config transport.ListenConfig, onHello HelloFunc) *Listener {
+	ln := &Listener{
+		ListenConfig: config, m: m, onHello: onHello, iwarpBarred: iwarpBarred(config), pending: map[Conn]*endpoint.Endpoint{},
+		binding: binding{ids: map[provider.Addr]provider.ID{}, port: config.Addr.Port(), reported: map[string]bool{}},
 	}
-	ln.m.setHandler(id, ln.onEvent)
-	if err = ln.watchAddr(); err == nil {
-		err = id.Bind(ln.Addr, ln.V6Only)
-	}
-	if !ln.Addr.Addr().IsUnspecified() {
-		if err == nil {
-			err = checkDevice(id.Device(), ln.Devices)
-		} else if errors.Is(err, syscall.ENODEV) {
-			err = checkDevice(nil, nil)
-		}
-	}
-	if err == nil && ln.m.config.HasTOS {
-		err = id.SetTOS(ln.m.config.TOS)
-	}
-	if err == nil {
-		err = id.Listen(max(ln.Backlog, kernelBacklog))
-	}
-	if err != nil {
-		ln.m.closeID(id)
-		return err
-	}
-	ln.id = id
-	ln.m.addListener(id)
-	return nil
+	ln.changed.L = &ln.mu
+	ln.ctx, ln.cancel = context.WithCancel(context.Background())
+	return ln
 }
 
-// watchAddr comes before Bind, so that no removal is missed. A sandbox may forbid the watch, and
-// the listener then does without.
-func (ln *Listener) watchAddr() (err error) {
-	if ln.Addr.Addr().IsUnspecified() {
-		return nil
-	}
-	ln.unwatch, err = ln.m.host.WatchAddr(ln.Addr.Addr(), func() {
-		ln.lose(fmt.Errorf("the address of the listener on %v was removed from its interface", ln.Addr))
-	})
-	if !spare.OutOfDescriptors(err) {
-		return nil
+func (ln *Listener) start() error {
+	err := ln.bind()
+	if err != nil {
+		_ = ln.Close()
 	}
 	return err
 }
 
-func (ln *Listener) unbind() {
-	ln.idMu.Lock()
-	defer ln.idMu.Unlock()
-	if ln.unwatch != nil {
-		ln.unwatch()
-		ln.unwatch = nil
-	}
-	if ln.id != nil {
-		ln.m.closeID(ln.id)
-		ln.id = nil
-	}
+// hasFamilyOf reports whether a wildcard listener serves addresses of the same family as a.
+func (ln *Listener) hasFamilyOf(a netip.Addr) bool {
+	bound := ln.Addr.Addr()
+	return bound.Is4() == a.Is4() || bound.Is6() && !ln.V6Only
 }
 
 func (ln *Listener) onEvent(event provider.Event) {
@@ -222,13 +191,13 @@ func (ln *Listener) Err() error {
 	if stopped != nil {
 		return stopped
 	}
-	names, err := ln.m.host.Devices()
-	if err != nil {
-		return fmt.Errorf("%w: %w", ErrUnavailable, err)
+	if err := ln.checkDevices(); err != nil {
+		return err
 	}
-	if !slices.ContainsFunc(names, func(name string) bool { return allows(ln.Devices, name) }) {
-		return fmt.Errorf("%w: %w: the host has %s, and SDP_DEVICE or Devices allows only %s",
-			syscall.ENODEV, ErrWrongDevice, strings.Join(names, ", "), strings.Join(ln.Devices, ", "))
+	ln.idMu.Lock()
+	defer ln.idMu.Unlock()
+	if len(ln.ids) == 0 {
+		return cmp.Or(ln.lookErr, checkDevice(nil, nil))
 	}
 	return nil
 }

@@ -220,6 +220,7 @@ func (h *Host) MoveAddr(a netip.Addr, device string) {
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()
 	h.giveAddr(a, device)
+	h.announceChange()
 	for w := range h.addrWatches {
 		if w.addr == canonical(a) {
 			delete(h.addrWatches, w)

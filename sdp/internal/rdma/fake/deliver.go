@@ -40,6 +40,9 @@ func (q *qp) runSender() {
 
 // step works on the oldest send, and reports false if that has to wait.
 func (q *qp) step() bool {
+	if q.staged && q.host.opts.MissesFirst && q.peer != nil && q.peer.awaitingFirst && !q.sq.pending() {
+		return false
+	}
 	if q.staged {
 		status, ok := q.deliver(&q.stage)
 		if ok {

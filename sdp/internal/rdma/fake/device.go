@@ -49,6 +49,7 @@ func (h *Host) AddDevice(name string, addrs ...netip.Addr) {
 		c.addrs = append(c.addrs, a.Unmap())
 	}
 	h.nics = append(h.nics, c)
+	h.announceChange()
 }
 
 // RemoveDevice takes a device away. Its ids get DeviceRemoval, its watcher gets
@@ -60,6 +61,7 @@ func (h *Host) RemoveDevice(name string) {
 	if c := h.nic(name); c.dev != nil {
 		c.dev.remove()
 		c.dev = nil
+		h.announceChange()
 	}
 }
 
@@ -69,6 +71,7 @@ func (h *Host) RestoreDevice(name string) {
 	defer h.net.mu.Unlock()
 	if c := h.nic(name); c.dev == nil {
 		c.dev = &device{host: h, name: name}
+		h.announceChange()
 	}
 }
 
@@ -118,7 +121,7 @@ func (d *device) remove() {
 }
 
 func (d *device) Name() string { return d.name }
-func (d *device) IWARP() bool  { return d.host.opts.IWARP }
+func (d *device) IWARP() bool  { return d.host.isIWARP(d.name) }
 func (d *device) Vectors() int { return d.host.opts.Vectors }
 
 // addObject counts one more PD, channel or watcher on the device.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -37,6 +38,9 @@ type Options struct {
 	// LateEstablished loses the last packet of each RoCE handshake that the host
 	// accepts, so that Established waits for Notify or for Timing.Resend.
 	LateEstablished bool
+	// MissesFirst leaves the host's first message as a dialler unread at the peer until it posts
+	// another request, as can happen with software iWARP. It needs IWARP and Deferred.
+	MissesFirst bool
 	// Deferred delivers the host's sends on another goroutine, after PostSend.
 	// On iWARP a send then completes first, and a Disconnect can still lose it.
 	Deferred bool
@@ -65,9 +69,11 @@ type Host struct {
 	mtu, dropOver     atomic.Int64
 	timing            atomic.Pointer[Timing]
 	keys              keyTable
+	alsoIWARP         sync.Map // see AddIWARPDevice
 
 	// Guarded by net.mu.
 	nics              []*nic
+	links             links
 	ports             map[uint16][]*id
 	lastPort          uint16
 	killed, failARP   bool

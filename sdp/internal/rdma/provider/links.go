@@ -1,11 +1,13 @@
 package provider
 
 import (
+	"bytes"
 	"errors"
 	"io/fs"
 	"net"
 	"net/netip"
 	"os"
+	"path/filepath"
 	"slices"
 )
 
@@ -14,6 +16,16 @@ import (
 func (systemHost) HasDevice() bool {
 	devices, err := os.ReadDir(deviceClass)
 	return len(devices) > 0 || err != nil && !errors.Is(err, fs.ErrNotExist)
+}
+
+func (systemHost) IWARPDevices() (names []string) {
+	devices, _ := os.ReadDir(deviceClass)
+	for _, d := range devices {
+		if kind, _ := os.ReadFile(filepath.Join(deviceClass, d.Name(), "node_type")); bytes.Contains(kind, []byte("RNIC")) {
+			names = append(names, d.Name())
+		}
+	}
+	return names
 }
 
 func (systemHost) OnLink(a netip.Addr) bool {

@@ -74,6 +74,31 @@ func (systemHost) WatchAddr(a netip.Addr, removed func()) (stop func(), err erro
 	return func() { _ = changes.Close() }, nil
 }
 
+func (systemHost) WatchDevices(changed func()) (stop func(), err error) {
+	if !getsUevents() {
+		return nil, errors.ErrUnsupported
+	}
+	return watch(unix.NETLINK_KOBJECT_UEVENT, kernelUevents, isRDMAUevent, changed)
+}
+
+func (systemHost) WatchAddrs(changed func()) (stop func(), err error) {
+	return watch(unix.NETLINK_ROUTE, unix.RTMGRP_IPV4_IFADDR|unix.RTMGRP_IPV6_IFADDR, func([]byte) bool { return true }, changed)
+}
+
+// watch calls changed after each notification that matches.
+func watch(protocol int, groups uint32, match func(message []byte) bool, changed func()) (stop func(), err error) {
+	socket, err := subscribe(protocol, groups)
+	if err != nil {
+		return nil, err
+	}
+	go func() {
+		for await(socket, match) {
+			changed()
+		}
+	}()
+	return func() { _ = socket.Close() }, nil
+}
+
 // removes reports whether a notification says that a has left an interface.
 func removes(notification []byte, a netip.Addr) bool {
 	messages, _ := syscall.ParseNetlinkMessage(notification)

@@ -50,6 +50,22 @@ type Host interface {
 	// WatchAddr calls removed, at most once, when a may have left an interface. An id that is
 	// bound to a stays with that interface's device, and gets no event. removed must not block.
 	WatchAddr(a netip.Addr, removed func()) (stop func(), err error)
+	// IWARPDevices names those of the host's devices that are iWARP.
+	IWARPDevices() []string
+	// Addrs returns the addresses that can be bound to.
+	Addrs() ([]Addr, error)
+	// WatchDevices and WatchAddrs call changed whenever a device, or an address, may have come
+	// or gone. It may be called once more after stop.
+	WatchDevices(changed func()) (stop func(), err error)
+	WatchAddrs(changed func()) (stop func(), err error)
+	// ReserveTCPPort keeps a free TCP port from other programs, on all the addresses of a wildcard.
+	ReserveTCPPort(wildcard netip.Addr) (port uint16, release func(), err error)
+}
+
+// An Addr is an address of the host, and the index of the interface that has it.
+type Addr struct {
+	IP        netip.Addr
+	Interface int
 }
 
 // A Manager makes connection ids and reports their events.
