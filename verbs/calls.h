@@ -3,6 +3,7 @@
 // integers. Wrappers that return int give 0 or an errno; constructors give 0 and set errno.
 #include <dlfcn.h>
 #include <errno.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -134,5 +135,14 @@ static inline int get_async_event(obj context, uint32_t *type, uint64_t *tag) {
 
 static inline int handshake(obj id, _Bool accept, struct sdp_rdma_conn_param p, void *data) {
 	p.private_data = data;
-	return accept ? rdma_accept(id, &p) : rdma_connect(id, &p);
+	if (accept)
+		return rdma_accept(id, &p);
+	// Software iWARP makes a TCP connection inside this call. A signal, such as the runtime's for
+	// preemption, would restart it, and the second try would find its addresses taken by the first.
+	sigset_t all, before;
+	sigfillset(&all);
+	pthread_sigmask(SIG_BLOCK, &all, &before);
+	int result = rdma_connect(id, &p);
+	pthread_sigmask(SIG_SETMASK, &before, NULL);
+	return result;
 }

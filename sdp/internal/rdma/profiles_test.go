@@ -30,7 +30,13 @@ func TestEachDeviceCarriesSmallAndLargeMessages(t *testing.T) {
 }
 
 func TestAPostThatIsRefusedAfterThePeerHasGoneIsAReset(t *testing.T) {
-	fx := fakeSetup{device: fake.Playing(devicemodel.Named("cxgb4"))}.fixture(t, RDMA)
+	t.Run("cxgb4", func(t *testing.T) { testRefusedPost(t, fake.Playing(devicemodel.Named("cxgb4"))) })
+	// siw_post_send refuses only while the queue pair is on its way to the error state.
+	t.Run("siw", func(t *testing.T) { testRefusedPost(t, fake.Options{IWARP: true, PostAfterError: syscall.ENOTCONN}) })
+}
+
+func testRefusedPost(t *testing.T, device fake.Options) {
+	fx := fakeSetup{device: device}.fixture(t, RDMA)
 	c, s := fx.pair(t)
 	transfer(t, c, s, 1)
 	fx.server.fake.Stop() // so that the post comes ahead of the event

@@ -86,6 +86,10 @@ func (c *sdpConn) Established(reply []byte) error {
 	if err == nil {
 		c.m.Start(hello)
 	}
+	if err == nil && c.ep.Device().IWARP() {
+		c.m.Ask(false)
+		c.ep.ProbeUntil(func() bool { return c.m.Acked(1) })
+	}
 	return err
 }
 

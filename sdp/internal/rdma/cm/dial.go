@@ -65,10 +65,10 @@ func (m *Manager) Dial(ctx context.Context, route Route, newConn func() Conn) (C
 }
 
 func (m *Manager) dialPastStale(ctx context.Context, route Route, newConn func() Conn) (Conn, error) {
-	conn, err := m.dialOnce(ctx, route, newConn())
+	conn, err := m.dialFromFreePort(ctx, route, newConn)
 	if reject, ok := errors.AsType[*RejectError](err); ok && reject.status == statusStale {
 		// The peer remembered an old queue pair of the same number, and has now forgotten it.
-		return m.dialOnce(ctx, route, newConn())
+		return m.dialFromFreePort(ctx, route, newConn)
 	}
 	return conn, err
 }
@@ -200,6 +200,8 @@ func (d *dialer) connectIWARP(params verbs.ConnParams) {
 	err := d.id.Connect(params)
 	if errors.Is(err, syscall.ECONNREFUSED) {
 		err = &RejectError{status: -int(syscall.ECONNREFUSED)}
+	} else if portTaken(err) {
+		err = fmt.Errorf("%w: %w", err, errSourcePortIsTCPs)
 	}
 	d.ep.EndSetup(err)
 }

@@ -1,6 +1,7 @@
 package cm
 
 import (
+	"context"
 	"errors"
 	"net/netip"
 	"syscall"
@@ -17,6 +18,20 @@ const portAttempts = 4
 func sourcePorts() *limits.PortPicker {
 	_, high := limits.EphemeralPorts()
 	return limits.NewPortPicker(int(high)+1, 0, 0)
+}
+
+var errSourcePortIsTCPs = errors.New("TCP is using the source port, which iWARP shares with it")
+
+// dialFromFreePort starts again if the port that it chose turns out to be taken, which on
+// iWARP only the connect can tell.
+func (m *Manager) dialFromFreePort(ctx context.Context, route Route, newConn func() Conn) (Conn, error) {
+	for attempt := 1; ; attempt++ {
+		conn, err := m.dialOnce(ctx, route, newConn())
+		if !errors.Is(err, errSourcePortIsTCPs) || route.Local.Port() != 0 || attempt == portAttempts {
+			return conn, err
+		}
+		m.ports.Skip()
+	}
 }
 
 // resolveAddr starts to find the route's device, and binds the id to its source.

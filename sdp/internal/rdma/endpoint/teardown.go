@@ -190,9 +190,9 @@ func (e *Endpoint) verbError(err error) error {
 		return err
 	case errors.Is(err, syscall.EIO), errors.Is(err, syscall.ENODEV):
 		return removedError(e.device.Name()) // the event that says so is yet to come
-	case errors.Is(err, syscall.EINVAL) && e.device.IWARP():
+	case (errors.Is(err, syscall.EINVAL) || errors.Is(err, syscall.ENOTCONN)) && e.device.IWARP():
 		// On iWARP the peer's disconnect stops the queue pair before we hear of it. Where
-		// other devices would flush a request, Chelsio's then refuse it.
+		// other devices would flush a request, Chelsio's then refuse it, and software iWARP does while it stops.
 		return errFlushed
 	}
 	return fmt.Errorf("%w: %s", syscall.ECONNABORTED, err.Error())
