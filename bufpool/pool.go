@@ -70,6 +70,12 @@ func (p *Pool) Get() (Buffer, error) {
 	return p.tryGet(newSlab(p, r))
 }
 
+// TryGet is Get for a caller that can't wait for a registration. It reports false if no buffer is free.
+func (p *Pool) TryGet() (Buffer, bool) {
+	b, _ := p.tryGet(nil) // A closed pool has none.
+	return b, b.slot != nil
+}
+
 // tryGet adds fresh to the pool if it is not nil, and then takes a free buffer. It
 // returns the zero Buffer if there is none.
 func (p *Pool) tryGet(fresh *slab) (Buffer, error) {
@@ -90,6 +96,7 @@ func (p *Pool) tryGet(fresh *slab) (Buffer, error) {
 	slot := s.free
 	s.free = slot.next
 	s.inUse++
+	s.age = 0
 	p.inUse++
 	if s.free != nil {
 		p.slabLists.add(s)
@@ -147,19 +154,28 @@ func (p *Pool) Put(b Buffer) {
 // Trim deregisters and unmaps every empty slab, and returns the bytes that the
 // budget got back. Close reports any failure to deregister.
 func (p *Pool) Trim() int64 {
+	freed, _ := p.trim(0)
+	return freed
+}
+
+// Expire is Trim for the slabs that have stayed empty since n calls ago. Called at intervals,
+// it keeps what bursts less than n intervals apart need. It reports whether it kept any empty slab.
+func (p *Pool) Expire(n int) (kept bool) {
+	_, kept = p.trim(n)
+	return kept
+}
+
+func (p *Pool) trim(age int) (freed int64, kept bool) {
 	p.resize.Lock()
 	defer p.resize.Unlock()
-	var freed int64
-	for {
-		p.mu.Lock()
-		s := p.slabLists.takeEmpty()
-		p.mu.Unlock()
-		if s == nil {
-			return freed
-		}
+	p.mu.Lock()
+	expired, kept := p.slabLists.takeEmpty(age)
+	p.mu.Unlock()
+	for _, s := range expired {
 		p.free(s)
 		freed += int64(len(s.region.pages))
 	}
+	return freed, kept
 }
 
 func (p *Pool) free(s *slab) {

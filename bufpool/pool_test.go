@@ -275,3 +275,25 @@ func BenchmarkGetPut(b *testing.B) {
 		})
 	}
 }
+
+func TestExpireKeepsWhatWasUsedLately(t *testing.T) {
+	k := &registrar{}
+	p := bufpool.NewPool(bufpool.NewBudget(pages(8)), k.register, page, 1)
+	_, ok := p.TryGet()
+	require.False(t, ok)
+	require.Zero(t, k.calls.Load(), "TryGet registered memory")
+
+	put(p, get(t, p, 3))
+	for call := 1; call <= 5; call++ {
+		b, ok := p.TryGet()
+		require.True(t, ok)
+		p.Put(b)
+		require.True(t, p.Expire(2))
+		require.Equal(t, call <= 2, k.pinned.Load() == pages(3), "after call %d", call)
+	}
+	require.Equal(t, pages(1), k.pinned.Load())
+	require.True(t, p.Expire(2))
+	require.False(t, p.Expire(2))
+	require.Zero(t, k.pinned.Load())
+	require.NoError(t, p.Close())
+}

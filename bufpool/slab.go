@@ -45,6 +45,7 @@ type slab struct {
 	region     *Region
 	free       *slot
 	inUse      int
+	age        int   // the calls of Expire since it was last used
 	prev, next *slab // in the pool's slabLists
 }
 
@@ -106,12 +107,19 @@ func (v *slabLists) fullest() *slab {
 	return nil
 }
 
-// takeEmpty removes and returns a slab with no buffer in use, or returns nil.
-func (v *slabLists) takeEmpty() *slab {
-	if len(v.heads) == 0 || v.heads[0] == nil {
-		return nil
+// takeEmpty removes and returns the slabs with no buffer in use that have reached the age. It
+// ages the other empty ones, and reports whether there are any.
+func (v *slabLists) takeEmpty(age int) (taken []*slab, left bool) {
+	if len(v.heads) == 0 {
+		return nil, false
 	}
-	s := v.heads[0]
-	v.remove(s)
-	return s
+	for s := v.heads[0]; s != nil; s = s.next {
+		if s.age++; s.age > age {
+			taken = append(taken, s)
+		}
+	}
+	for _, s := range taken {
+		v.remove(s)
+	}
+	return taken, v.heads[0] != nil
 }

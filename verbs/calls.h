@@ -43,6 +43,7 @@ typedef uintptr_t obj;
 	X("RDMACM_1.0", int, code, rdma_ack_cm_event, (obj e), (e)) \
 	X("RDMACM_1.0", int, code, rdma_create_id, (obj channel, obj *id, void *context, int space), (channel, id, context, space)) \
 	X("RDMACM_1.0", int, code, rdma_destroy_id, (obj id), (id)) \
+	X("RDMACM_1.0", int, code, rdma_migrate_id, (obj id, obj channel), (id, channel)) \
 	X("RDMACM_1.0", int, code, rdma_set_option, (obj id, int level, int name, void *value, size_t n), (id, level, name, value, n)) \
 	X("RDMACM_1.0", int, code, rdma_bind_addr, (obj id, void *addr), (id, addr)) \
 	X("RDMACM_1.0", int, code, rdma_listen, (obj id, int backlog), (id, backlog)) \

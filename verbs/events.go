@@ -52,7 +52,12 @@ func (s *eventSource[T]) next(op string) (T, error) {
 	var none T
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if err := s.conn.Read(s.try); err != nil {
+	err := s.conn.Read(s.try)
+	for err != nil && errors.Is(err, os.ErrDeadlineExceeded) {
+		_ = s.file.SetReadDeadline(time.Time{}) // fails only after close, as Read then does
+		err = s.conn.Read(s.try)
+	}
+	if err != nil {
 		if s.closed.Load() {
 			return none, os.ErrClosed
 		}
@@ -62,6 +67,9 @@ func (s *eventSource[T]) next(op string) (T, error) {
 	s.event = none
 	return event, opError(op, s.err)
 }
+
+// recheck has next look for an event that the poller has not been told of.
+func (s *eventSource[T]) recheck() { _ = s.file.SetReadDeadline(time.Unix(1, 0)) }
 
 // close wakes next, and returns once no fetch is running. Only a second close
 // fails.

@@ -55,10 +55,15 @@ func own[T io.Closer](c T, err error) func(testing.TB) T {
 	}
 }
 
+// closeAtTimeout fails a wait for an event that never comes.
+func closeAtTimeout[T any](s *eventSource[T]) (stop func() bool) {
+	return time.AfterFunc(testkit.Timeout, func() { _ = s.close() }).Stop
+}
+
 // await takes the next event, of one type. Timewait may end at any moment.
 func await(t testing.TB, m *Manager, want EventType) Event {
 	t.Helper()
-	require.NoError(t, m.events.file.SetReadDeadline(time.Now().Add(testkit.Timeout)))
+	defer closeAtTimeout(m.events)()
 	for {
 		if event := must(m.Next())(t); event.Type != EventTimewaitExit {
 			require.Equal(t, want, event.Type, "status %d", event.Code)
@@ -126,7 +131,7 @@ func (e *end) close(t testing.TB) {
 // completions waits for exactly n.
 func (e *end) completions(t testing.TB, n int) []Completion {
 	t.Helper()
-	require.NoError(t, e.channel.events.file.SetReadDeadline(time.Now().Add(testkit.Timeout)))
+	defer closeAtTimeout(e.channel.events)()
 	all, tags := make([]Completion, n), make([]uint64, 4)
 	for rest := all; ; {
 		require.NoError(t, e.cq.Arm())

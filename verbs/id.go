@@ -28,15 +28,15 @@ var wantReads = readDepths{initiator: 1, responder: 1}
 
 // An ID is a listener or one end of a connection.
 type ID struct {
-	manager *Manager
-	reads   readDepths
+	reads readDepths
 	// These are stored under manager.mu, and can be read during a slow call.
 	device atomic.Pointer[Device]
 	info   atomic.Pointer[idInfo]
 
-	mu     sync.Mutex // held over each library call on the id
-	handle handle
-	hasQP  bool
+	mu      sync.Mutex // held over each library call on the id
+	manager *Manager
+	handle  handle
+	hasQP   bool
 }
 
 // update takes the library's description of the id. listener is nil except for a request.
@@ -221,6 +221,38 @@ func (id *ID) Disconnect() error {
 			return ignoreErrno(err, syscall.EINVAL) // the peer disconnected first
 		}
 		return err
+	})
+}
+
+// Migrate has another Manager report the id's events, including any that have not been fetched.
+// It waits for a fetch that is under way there. The id must not be listening.
+func (id *ID) Migrate(to *Manager) error {
+	return id.call("move to another manager", func() error {
+		from := id.manager
+		if to == from {
+			return nil
+		}
+		if to == nil || to.events.closed.Load() || !to.refs.ref() {
+			return os.ErrClosed
+		}
+		// The library's own part of an event goes to the old channel until the call has returned.
+		to.mu.Lock()
+		err := sysMigrateID(id.handle, to.handle)
+		if err == nil {
+			to.ids[id.handle], id.manager = id, to
+		}
+		to.mu.Unlock()
+		if err != nil {
+			to.unref()
+			return err
+		}
+		to.events.recheck() // The kernel wakes nobody for the events that it has moved.
+
+		from.mu.Lock()
+		delete(from.ids, id.handle)
+		from.mu.Unlock()
+		from.unref()
+		return nil
 	})
 }
 

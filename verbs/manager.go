@@ -18,7 +18,7 @@ type Manager struct {
 	refs    refCount
 	refused atomic.Bool // Next has abandoned the channel
 
-	mu  sync.Mutex // held while an event is fetched; never over a slow call
+	mu  sync.Mutex // held while an event is fetched, and over no other slow call
 	ids map[handle]*ID
 }
 

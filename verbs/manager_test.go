@@ -207,3 +207,36 @@ func TestNothingLeaks(t *testing.T) {
 	t.Run("again", cycle)
 	require.Len(t, must(os.ReadDir("/proc/self/fd"))(t), len(before))
 }
+
+func TestMigrateTakesAWaitingEventAlong(t *testing.T) {
+	ip := deviceAddr(t, "SDP_TEST_ADDR")
+	from, to := own(Open())(t), own(Open())(t)
+	listener := listen(t, from, ip)
+	id := own(from.NewID())(t)
+	got := make(chan Event, 1)
+	go func() {
+		defer closeAtTimeout(to.events)()
+		event, _ := to.Next()
+		got <- event
+	}()
+	require.NoError(t, id.ResolveAddr(netip.AddrPort{}, listener.LocalAddr(), testkit.Timeout))
+	testkit.Eventually(t, "the event to wait", func() bool {
+		n, _ := unix.Poll([]unix.PollFd{{Fd: int32(from.fd), Events: unix.POLLIN}}, 0)
+		return n > 0
+	})
+	require.NoError(t, id.Migrate(to))
+	assert.Equal(t, Event{Type: EventAddrResolved, ID: id}, <-got)
+
+	// The id no longer needs the manager that made it.
+	require.NoError(t, listener.Close())
+	require.NoError(t, from.Close())
+	require.ErrorIs(t, id.Migrate(from), os.ErrClosed)
+	require.NoError(t, id.ResolveRoute(testkit.Timeout))
+	await(t, to, EventRouteResolved)
+}
+
+func TestRelaxedOrderingIsHarmlessWhereThereIsNone(t *testing.T) {
+	_, client, server := pair(t)
+	server.mr = own(server.pd.Register(server.mem, AccessLocalRelaxed))(t)
+	exchange(t, client, server)
+}

@@ -33,7 +33,7 @@ type MR struct {
 // the region is closed. Each registration counts, in whole pages, against the
 // locked-memory limit; past it, the error wraps ENOMEM.
 func (pd *PD) Register(mem []byte, access Access) (*MR, error) {
-	if len(mem) == 0 || access > AccessRemoteWrite {
+	if len(mem) == 0 || access > AccessLocalRelaxed {
 		return nil, fmt.Errorf("register %d bytes with access %d: %w", len(mem), access, syscall.EINVAL)
 	}
 	pd.mu.RLock()

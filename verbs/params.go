@@ -18,6 +18,9 @@ type Access uint8
 const (
 	AccessLocal       Access = iota // only our own requests use it
 	AccessRemoteWrite               // also every peer in the protection domain
+	// AccessLocalRelaxed is AccessLocal with PCIe's relaxed ordering, on a device that has it. The bytes
+	// of a message may land in any order, but all are there when its completion is.
+	AccessLocalRelaxed
 )
 
 // QPConfig sizes a reliable-connected queue pair.

@@ -7,7 +7,6 @@ import (
 	"os"
 	"runtime"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -83,7 +82,7 @@ func TestWatcherReportsOverrun(t *testing.T) {
 	qp := own(id.NewQP(client.pd, cq, QPConfig{SendDepth: 1, RecvDepth: depth}))(t)
 	require.NoError(t, qp.PostRecv(make([]RecvRequest, depth)))
 	_ = id.Disconnect() // there is no peer to tell, but it flushes the receives
-	require.NoError(t, watcher.events.file.SetReadDeadline(time.Now().Add(testkit.Timeout)))
+	defer closeAtTimeout(watcher.events)()
 	require.Equal(t, AsyncEvent{Type: AsyncCQError, Tag: 77}, must(watcher.Next())(t))
 }
 

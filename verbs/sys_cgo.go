@@ -116,8 +116,12 @@ func sysDeallocPD(pd handle) error { return check(C.ibv_dealloc_pd(C.obj(pd))) }
 
 func sysRegister(pd handle, mr *MR, access Access) (handle, error) {
 	flags := C.int(C.SDP_IBV_ACCESS_LOCAL_WRITE)
-	if access == AccessRemoteWrite {
+	switch access {
+	case AccessLocal:
+	case AccessRemoteWrite:
 		flags |= C.SDP_IBV_ACCESS_REMOTE_WRITE
+	case AccessLocalRelaxed:
+		flags |= C.SDP_IBV_ACCESS_RELAXED_ORDERING
 	}
 	addr := address(&mr.mem[0])
 	region, errno := C.ibv_reg_mr(C.obj(pd), addr, C.size_t(len(mr.mem)), flags)
@@ -221,6 +225,10 @@ func sysCreateID(manager handle) (handle, error) {
 }
 
 func sysDestroyID(id handle) error { return check(C.rdma_destroy_id(C.obj(id))) }
+
+func sysMigrateID(id, manager handle) error {
+	return check(C.rdma_migrate_id(C.obj(id), C.obj(manager)))
+}
 
 func sysID(id handle) idInfo {
 	c := C.as_id(C.obj(id))

@@ -46,6 +46,7 @@ func sysCMEvent(handle) (cmEvent, error)                        { return cmEvent
 func sysAckCMEvent(handle)                                      {}
 func sysCreateID(handle) (handle, error)                        { return 0, ErrNotBuilt }
 func sysDestroyID(handle) error                                 { return ErrNotBuilt }
+func sysMigrateID(_, _ handle) error                            { return ErrNotBuilt }
 func sysID(handle) idInfo                                       { return idInfo{} }
 func sysPathMTU(pathRecord) int                                 { return 0 }
 func sysSetPath(handle, pathRecord, uint8) error                { return ErrNotBuilt }
