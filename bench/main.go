@@ -125,7 +125,7 @@ func (o *options) prepare(ctx context.Context, rows []row, scratch string) (err 
 		return err
 	}
 	o.builder.scratch = scratch
-	o.builder.needTests = slices.ContainsFunc(rows, func(r row) bool { return r.name == fakeDeviceRow })
+	o.builder.needTests = slices.ContainsFunc(rows, func(r row) bool { return strings.HasPrefix(r.name, fakeDeviceRow) })
 	if o.Ours, err = o.builder.workingTree(ctx); err != nil {
 		return err
 	}

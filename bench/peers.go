@@ -128,9 +128,9 @@ func numbersAfter(out, heading string, skip, n int) ([]float64, error) {
 }
 
 // fakeDevice is a benchmark of package sdp's own, as only its tests can reach the fake device.
-func fakeDevice() program {
-	return undivided("rdma", func(ctx context.Context, t trial) (sample, error) {
-		args := []string{t.Build.SDPTests, "-test.bench", "BenchmarkFakeCardOwnCPU", "-test.run", "XXX", "-test.benchtime", t.Time.String()}
+func fakeDevice(name, benchmark string, parse func(out string) (sample, error)) program {
+	return undivided(name, func(ctx context.Context, t trial) (sample, error) {
+		args := []string{t.Build.SDPTests, "-test.bench", benchmark, "-test.run", "XXX", "-test.benchtime", t.Time.String()}
 		if t.Profile != "" {
 			args = append(args, "-test.cpuprofile", t.profilePath("both"))
 		}
@@ -138,16 +138,27 @@ func fakeDevice() program {
 		if err != nil {
 			return sample{}, err
 		}
-		return parseOwnCPU(out)
+		return parse(out)
 	})
 }
 
 func parseOwnCPU(out string) (sample, error) {
+	ns, err := reportedMetric(out, "own-ns/op")
+	return sample{Rate: per(1e9, ns), CPU: ns}, err
+}
+
+func parseP99(out string) (sample, error) {
+	ns, err := reportedMetric(out, "p99-ns")
+	return sample{P99: ns}, err
+}
+
+// reportedMetric finds the figure that a Go benchmark has reported in a unit.
+func reportedMetric(out, unit string) (float64, error) {
 	fields := strings.Fields(out)
-	if i := slices.Index(fields, "own-ns/op"); i > 0 {
-		if ns, err := strconv.ParseFloat(fields[i-1], 64); err == nil && ns > 0 {
-			return sample{Rate: 1e9 / ns, CPU: ns}, nil
+	if i := slices.Index(fields, unit); i > 0 {
+		if v, err := strconv.ParseFloat(fields[i-1], 64); err == nil && v > 0 {
+			return v, nil
 		}
 	}
-	return sample{}, fmt.Errorf("no positive own-ns/op in: %s", out)
+	return 0, fmt.Errorf("no positive %s in: %s", unit, out)
 }

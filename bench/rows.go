@@ -143,7 +143,12 @@ func hostRows() []row {
 		},
 		{
 			name: fakeDeviceRow, title: "our own CPU for a 64 B Write and its Read", metric: timeEach, target: 300,
-			schedule: fakeDeviceSchedule, pin: together, ours: fakeDevice(),
+			schedule: fakeDeviceSchedule, pin: together, ours: fakeDevice("rdma", "BenchmarkFakeCardOwnCPU", parseOwnCPU),
+		},
+		{
+			name: fakeDeviceRow + "-storm", title: "p99 of round trips beside 1,000 dials and closes (model)", metric: tailLatency, target: 2,
+			schedule: stormSchedule, pin: together, ours: fakeDevice("rdma, in the storm", "BenchmarkFakeCardStorm/storm", parseP99),
+			baselines: []program{fakeDevice("rdma, quiet", "BenchmarkFakeCardStorm/quiet", parseP99)},
 		},
 	}
 }

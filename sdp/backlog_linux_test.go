@@ -15,10 +15,7 @@ import (
 	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/sdp/internal/backlog"
-	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
-	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake/faketest"
-	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 )
 
 // fullListener returns a listener whose backlog has no room.
@@ -37,35 +34,6 @@ func (fx *fixture) fullListener(t *testing.T) *Listener {
 		}
 		own(t, c, err, fx.want)
 	}
-}
-
-// An idCounter counts the ids that are made on a host: one for each try of a dial.
-type idCounter struct {
-	provider.Host
-	mu  sync.Mutex
-	ids int
-}
-
-func (h *idCounter) Open() (provider.Manager, error) {
-	m, err := h.Host.Open()
-	return countedManager{m, h}, err
-}
-
-func (h *idCounter) add(n int) int {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	h.ids += n
-	return h.ids
-}
-
-type countedManager struct {
-	provider.Manager
-	counter *idCounter
-}
-
-func (m countedManager) NewID() (provider.ID, error) {
-	m.counter.add(1)
-	return m.Manager.NewID()
 }
 
 // startDials starts n dials, and returns a function that checks that all get in.
@@ -97,14 +65,12 @@ func TestDialsThatWaitForRoomShareTheirTries(t *testing.T) {
 	for _, want := range []Transport{RDMA, Rsocket} {
 		t.Run(want.String(), func(t *testing.T) {
 			fx := fakeSetup{device: ordinary}.fixture(t, want)
-			counter := &idCounter{Host: fx.client.fake}
-			fx.client.useRDMA(counter, cm.Config{MaxPinned: 1 << 30, Account: &faketest.Account{}})
 			ln := fx.fullListener(t)
-			before, start := counter.add(0), time.Now()
+			before, start := fx.client.fake.Made().IDs, time.Now()
 			acceptAll := fx.startDials(t, ln, dials)
 			time.Sleep(200 * time.Millisecond)
 			// Each may try once, and the head of the queue once in its shortest pause.
-			assert.LessOrEqual(t, counter.add(0)-before, dials+int(time.Since(start)/(10*time.Millisecond)))
+			assert.LessOrEqual(t, fx.client.fake.Made().IDs-before, dials+int(time.Since(start)/(10*time.Millisecond)))
 			acceptAll()
 		})
 	}

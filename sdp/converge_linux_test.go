@@ -90,7 +90,7 @@ func TestListenOpensTCPLast(t *testing.T) {
 		fx := fakeSetup{device: ordinary}.twoHosts(t)
 		_, port, _ := net.SplitHostPort(reservedAddr(t, serverAddr))
 		address, early := net.JoinHostPort(fx.host, port), make(chan error, 1)
-		fx.server.checkBinds(func(addr netip.AddrPort) error {
+		fx.server.fake.CheckBinds(func(addr netip.AddrPort) error {
 			if addr.Port() != 0 {
 				_, err := net.Dial("tcp", address)
 				early <- err

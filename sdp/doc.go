@@ -21,14 +21,15 @@
 //
 // A field set in code wins over these. A bad value makes Listen and Dial fail.
 //
-//	SDP_TRANSPORTS  those allowed, of shm, rdma, rsocket and tcp
-//	SDP_DEVICE      the RDMA devices allowed, by name
-//	SDP_VERIFY      whether TCP must be shown to lead to the same listener: auto, require or off
-//	SDP_STALL       longest pause before a connection leaves RDMA for TCP, such as 500ms
-//	SDP_DIAL_WAIT   how long a dial waits for RDMA before it settles for TCP, such as 30s
-//	SDP_MAX_PINNED  budget for registered memory, such as 64MiB
-//	SDP_WORKERS     completion workers for each device
-//	SDP_SPIN        longest busy wait, such as 50us; 0 never spins
-//	SDP_TOS         RoCE traffic class
-//	SDP_LOG         level of logging to standard error: debug, info, warn or error
+//	SDP_TRANSPORTS        those allowed, of shm, rdma, rsocket and tcp
+//	SDP_DEVICE            the RDMA devices allowed, by name
+//	SDP_VERIFY            whether TCP must be shown to lead to the same listener: auto, require or off
+//	SDP_STALL             longest pause before a connection leaves RDMA for TCP, such as 500ms
+//	SDP_DIAL_WAIT         how long a dial waits for RDMA before it settles for TCP, such as 30s
+//	SDP_MAX_PINNED        budget for registered memory, such as 64MiB
+//	SDP_WORKERS           completion workers for each device
+//	SDP_SPIN              longest busy wait, such as 50us; 0 never spins
+//	SDP_TOS               RoCE traffic class
+//	SDP_RELAXED_ORDERING  on or off: whether a card may reorder its PCIe writes
+//	SDP_LOG               level of logging to standard error: debug, info, warn or error
 package sdp

@@ -213,7 +213,7 @@ func TestARemovedDeviceIsLetGoAndUsedAgain(t *testing.T) {
 		require.ErrorContains(t, readErr, "fake0 was removed")
 		require.Error(t, writeErr)
 		testkit.Eventually(t, "only the wildcard listener to be left", func() bool {
-			return assert.ObjectsAreEqual(fake.Resources{IDs: 1, Managers: 1}, fx.server.fake.Live())
+			return assert.ObjectsAreEqual(fake.Resources{IDs: 1, Managers: 2}, fx.server.fake.Live()) // with the channel for handshakes
 		})
 
 		fx.server.fake.RestoreDevice("fake0")

@@ -38,7 +38,7 @@ func TestAWildcardListenerKeepsAnIDToHearOfRemoval(t *testing.T) {
 	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
 	idsAre := func(n int) {
 		testkit.Eventually(t, strconv.Itoa(n)+" ids and nothing else", func() bool {
-			return assert.ObjectsAreEqual(fake.Resources{IDs: n, Managers: 1}, fx.server.fake.Live())
+			return assert.ObjectsAreEqual(fake.Resources{IDs: n, Managers: 2}, fx.server.fake.Live()) // with the channel for handshakes
 		})
 	}
 	fx.useOnce(t, "")

@@ -146,7 +146,7 @@ func TestConnectionsAreSpreadOverWorkersAndVectors(t *testing.T) {
 	assert.Equal(t, map[string][]int{"fake0": {2, 2, 2}}, stats.Workers)
 	assert.Len(t, fx.server.fake.Live().CQsByVector, 3, "each worker has a vector of its own")
 	assert.EqualValues(t, 2<<20, stats.PinnedBudget)
-	assert.Equal(t, fake.DialParams{TOS: 106, HasTOS: true, AckTimeout: 17, Retry: 6}, fx.client.fake.LastDial())
+	assert.Equal(t, fake.DialParams{TOS: 106, HasTOS: true, AckTimeout: 17, Retry: 6, RNRRetry: 3}, fx.client.fake.LastDial())
 }
 
 func TestEachInlineLimit(t *testing.T) {

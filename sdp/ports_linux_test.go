@@ -12,66 +12,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
-	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 )
-
-// checkBinds has each Bind on the node's device fail with check's error, if it has one.
-func (n node) checkBinds(check func(netip.AddrPort) error) {
-	n.useRDMA(checkedHost{n.fake, check}, cm.Config{MaxPinned: 1 << 30, Fault: n.log.fault})
-}
-
-type checkedHost struct {
-	provider.Host
-	check func(netip.AddrPort) error
-}
-
-func (h checkedHost) Open() (provider.Manager, error) {
-	m, err := h.Host.Open()
-	if err != nil {
-		return nil, err
-	}
-	return &checkedManager{Manager: m, check: h.check}, nil
-}
-
-type checkedManager struct {
-	provider.Manager
-	check func(netip.AddrPort) error
-	ids   sync.Map // from the device's ids to ours, which events must name
-}
-
-func (m *checkedManager) NewID() (provider.ID, error) {
-	id, err := m.Manager.NewID()
-	if err != nil {
-		return nil, err
-	}
-	ours := &checkedID{id, m.check}
-	m.ids.Store(id, ours)
-	return ours, nil
-}
-
-func (m *checkedManager) Next() (provider.Event, error) {
-	event, err := m.Manager.Next()
-	for _, id := range []*provider.ID{&event.ID, &event.Listener} {
-		if ours, ok := m.ids.Load(*id); ok {
-			*id = ours.(provider.ID)
-		}
-	}
-	return event, err
-}
-
-type checkedID struct {
-	provider.ID
-	check func(netip.AddrPort) error
-}
-
-func (id *checkedID) Bind(addr netip.AddrPort, v6only bool) error {
-	if err := id.check(addr); err != nil {
-		return err
-	}
-	return id.ID.Bind(addr, v6only)
-}
 
 // reservedAddr returns an address at which only this test will listen. A socket
 // that is bound with SO_REUSEADDR keeps the port from being handed out.
@@ -90,7 +32,7 @@ func reservedAddr(t *testing.T, host netip.Addr) string {
 func TestSoftwareIWARPGetsThePortOnlyIfItIsAlone(t *testing.T) {
 	t.Setenv("SDP_DEVICE", "fake0")
 	fx := fakeSetup{device: fake.Options{IWARP: true}}.fixture(t, RDMA)
-	fx.server.checkBinds(func(addr netip.AddrPort) error { // as siw, which listens on TCP
+	fx.server.fake.CheckBinds(func(addr netip.AddrPort) error { // as siw, which listens on TCP
 		ln, err := net.Listen("tcp", addr.String())
 		if err != nil {
 			return err
@@ -131,7 +73,7 @@ func TestListenLooksForAPortThatEveryTransportHas(t *testing.T) {
 			fx := fakeSetup{device: ordinary}.twoHosts(t)
 			var mu sync.Mutex // The listener goes on trying a port that is taken.
 			var tried []netip.AddrPort
-			fx.server.checkBinds(func(addr netip.AddrPort) error {
+			fx.server.fake.CheckBinds(func(addr netip.AddrPort) error {
 				mu.Lock()
 				defer mu.Unlock()
 				if !addr.Addr().IsUnspecified() && !slices.Contains(tried, addr) {

@@ -44,8 +44,7 @@ func (s *stack) transports() settings.TransportSet {
 type scope struct {
 	*stack
 	transport.Config
-	stall time.Duration
-	env   *settings.Settings
+	env *settings.Settings
 }
 
 // overrides are the fields that a Dialer and a ListenConfig share, each of which wins
@@ -70,8 +69,8 @@ func newScope(s *stack, o overrides) (scope, error) {
 		return scope{}, fmt.Errorf("%w: Stall is %v, and must be from %v to %v", syscall.EINVAL, o.stall, settings.MinStall, settings.MaxStall)
 	}
 	sc := scope{
-		stack: cmp.Or(s, processStack()), env: env, stall: cmp.Or(o.stall, env.Stall),
-		Config: transport.Config{Allowed: env.Transports, Devices: env.Devices, Verify: cmp.Or(settings.Verify(o.verify), env.Verify)},
+		stack: cmp.Or(s, processStack()), env: env,
+		Config: transport.Config{Allowed: env.Transports, Devices: env.Devices, Verify: cmp.Or(settings.Verify(o.verify), env.Verify), Stall: cmp.Or(o.stall, env.Stall)},
 	}
 	sc.log.env.Store(env)
 	if len(o.devices) > 0 {
@@ -90,7 +89,7 @@ func newScope(s *stack, o overrides) (scope, error) {
 }
 
 func (sc scope) companionConfig() *companion.Config {
-	return &companion.Config{Stall: sc.stall, NoTCP: !sc.CanFallBack(), Account: limits.Memory, Moved: sc.moved, ProofFailed: sc.proofFailed}
+	return &companion.Config{Stall: sc.Stall, NoTCP: !sc.CanFallBack(), Account: limits.Memory, Moved: sc.moved, ProofFailed: sc.proofFailed}
 }
 
 // addrPort returns a's address in the form that transports take.

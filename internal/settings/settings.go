@@ -44,18 +44,19 @@ const (
 
 // Settings are the variables' values, with defaults for those that are unset.
 type Settings struct {
-	Transports TransportSet
-	Devices    []string
-	Verify     Verify
-	Stall      time.Duration
-	DialWait   time.Duration // 0 derives it
-	MaxPinned  int64         // 0 derives it
-	Workers    int           // 0 derives it
-	Spin       time.Duration
-	TOS        uint8
-	HasTOS     bool
-	Log        slog.Level
-	HasLog     bool
+	Transports      TransportSet
+	Devices         []string
+	Verify          Verify
+	Stall           time.Duration
+	DialWait        time.Duration // 0 derives it
+	MaxPinned       int64         // 0 derives it
+	Workers         int           // 0 derives it
+	Spin            time.Duration
+	TOS             uint8
+	HasTOS          bool
+	RelaxedOrdering bool
+	Log             slog.Level
+	HasLog          bool
 }
 
 type variable struct {
@@ -74,6 +75,7 @@ var variables = [...]variable{
 	{"SDP_TOS", `a traffic class from 0 to 255, such as "106" or "0x6a"`, (*Settings).setTOS},
 	{"SDP_LOG", "debug, info, warn, error or off", (*Settings).setLog},
 	{"SDP_DIAL_WAIT", `0 or a time of at most 10m, such as "30s"`, (*Settings).setDialWait},
+	{"SDP_RELAXED_ORDERING", "on or off", (*Settings).setRelaxedOrdering},
 }
 
 type reading struct {
@@ -234,6 +236,11 @@ func (s *Settings) setTOS(value string) bool {
 	n, err := strconv.ParseUint(value, base, 8)
 	s.TOS, s.HasTOS = uint8(n), true
 	return err == nil
+}
+
+func (s *Settings) setRelaxedOrdering(value string) bool {
+	s.RelaxedOrdering = slices.Contains([]string{"1", "on", "yes", "true"}, value)
+	return s.RelaxedOrdering || isOff(value)
 }
 
 func (s *Settings) setLog(value string) bool {

@@ -35,6 +35,8 @@ func TestSloppyValues(t *testing.T) {
 		{"SDP_STALL", []string{"500ms", "0.5s", " 500 MS", ".5 sec"}, func(s *Settings) { s.Stall = 500 * time.Millisecond }},
 		{"SDP_STALL", []string{"60s", "1m", "1 min"}, func(s *Settings) { s.Stall = time.Minute }},
 		{"SDP_DIAL_WAIT", []string{"30s", "0.5m", " 30 Sec\r\n", `"30000ms"`}, func(s *Settings) { s.DialWait = 30 * time.Second }},
+		{"SDP_RELAXED_ORDERING", []string{"on", "1", "True", " YES\r\n"}, func(s *Settings) { s.RelaxedOrdering = true }},
+		{"SDP_RELAXED_ORDERING", []string{"", "auto", "off", "0", "No"}, func(*Settings) {}},
 		{"SDP_DIAL_WAIT", []string{"0", "0s", "0 ms", "Off"}, func(s *Settings) { s.DialWait = NoWait }},
 		{"SDP_DIAL_WAIT", []string{"", "auto", "adaptive"}, func(*Settings) {}},
 		{"SDP_WORKERS", []string{"8", " 08 ", "+8"}, func(s *Settings) { s.Workers = 8 }},
@@ -58,16 +60,17 @@ func TestSloppyValues(t *testing.T) {
 
 func TestWrongValues(t *testing.T) {
 	for name, values := range map[string][]string{
-		"SDP_TRANSPORTS": {"udp", "rdma,tpc", ",", "-tcp"},
-		"SDP_DEVICE":     {",", "mlx5_0:1", "^mlx5_0"},
-		"SDP_MAX_PINNED": {"lots", "-1M", "64", "0", "64X", "1,5G", "1e9", "M", "64iB", "99999999999T", "1.2.3M"},
-		"SDP_VERIFY":     {"on", "1", "true", "requier", "require,off"},
-		"SDP_STALL":      {"2", "0", "off", "99ms", "61s", "-1s", "1h", "2 seconds later"},
-		"SDP_DIAL_WAIT":  {"30", "-1s", "11m", "1,5s", "on", "forever"},
-		"SDP_WORKERS":    {"0", "-1", "two", "1.5", "2000"},
-		"SDP_SPIN":       {"50", "-1us", "fast", "2s", "5m"},
-		"SDP_TOS":        {"256", "-1", "ef", "0x"},
-		"SDP_LOG":        {"loud", "1"},
+		"SDP_TRANSPORTS":       {"udp", "rdma,tpc", ",", "-tcp"},
+		"SDP_DEVICE":           {",", "mlx5_0:1", "^mlx5_0"},
+		"SDP_MAX_PINNED":       {"lots", "-1M", "64", "0", "64X", "1,5G", "1e9", "M", "64iB", "99999999999T", "1.2.3M"},
+		"SDP_VERIFY":           {"on", "1", "true", "requier", "require,off"},
+		"SDP_STALL":            {"2", "0", "off", "99ms", "61s", "-1s", "1h", "2 seconds later"},
+		"SDP_RELAXED_ORDERING": {"2", "relaxed", "on,off"},
+		"SDP_DIAL_WAIT":        {"30", "-1s", "11m", "1,5s", "on", "forever"},
+		"SDP_WORKERS":          {"0", "-1", "two", "1.5", "2000"},
+		"SDP_SPIN":             {"50", "-1us", "fast", "2s", "5m"},
+		"SDP_TOS":              {"256", "-1", "ef", "0x"},
+		"SDP_LOG":              {"loud", "1"},
 	} {
 		for _, value := range values {
 			_, err := readOnly(t, name, value)

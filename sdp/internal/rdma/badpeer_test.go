@@ -95,7 +95,7 @@ func TestANewerDiallerIsServed(t *testing.T) {
 	hello.Newest, hello.Features = 7, 0xffffffff&^sdpwire.FeatureProofOnly
 	reply, err := sdpwire.ParseHello(p.Dial(ln.addr, hello.Bytes()).PrivateData, sdpwire.KindHelloAck)
 	require.NoError(t, err)
-	assert.Equal(t, [3]int{1, 1, sdpwire.FeatureMTU}, [3]int{int(reply.Oldest), int(reply.Newest), int(reply.Features)})
+	assert.Equal(t, [3]int{1, 1, sdpwire.FeatureMTU | sdpwire.FeatureLarge}, [3]int{int(reply.Oldest), int(reply.Newest), int(reply.Features)})
 
 	h := dataHeader(1, 2)
 	h.Flags = 0x40

@@ -48,7 +48,7 @@ func (d *Driver) dial(ctx context.Context, config transport.DialConfig, connect 
 		return nil, err
 	}
 	host := hostKey(remote.Addr())
-	route := cm.Route{Local: config.Local, Remote: remote, Devices: config.Devices, Waited: new(time.Duration)}
+	route := cm.Route{Local: config.Local, Remote: remote, Devices: config.Devices, Stall: config.Stall, Waited: new(time.Duration)}
 	if route.Local.Addr().IsUnspecified() {
 		route.Local = netip.AddrPortFrom(netip.Addr{}, route.Local.Port()) // it may be of the other family
 	}

@@ -14,6 +14,7 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"os"
 	"sync/atomic"
 	"syscall"
 
@@ -39,7 +40,7 @@ type Config struct {
 	Host  provider.Host
 	Peers *peers.Table
 	// Manager's budget and workers come from the environment if they are zero, and its
-	// traffic class always does.
+	// traffic class and ordering always do.
 	Manager cm.Config
 }
 
@@ -78,9 +79,18 @@ func (d *Driver) managerConfig() (cm.Config, error) {
 	c := d.config.Manager
 	env, err := settings.Read()
 	c.Workers, c.TOS, c.HasTOS = cmp.Or(c.Workers, env.Workers), env.TOS, env.HasTOS
-	// A quarter of the limit is left for the queues that devices pin, and for the program.
-	c.MaxPinned = cmp.Or(c.MaxPinned, env.MaxPinned, int64(min(limits.LockedMemory()/4*3, maxDefaultPinned)))
+	c.RelaxedOrdering = env.RelaxedOrdering
+	c.MaxPinned = cmp.Or(c.MaxPinned, env.MaxPinned, defaultBudget(limits.LockedMemory(), os.Getpagesize()))
 	return c, err
+}
+
+// defaultBudget leaves a quarter of the locked-memory limit for the queues that devices pin, and
+// for the program. With the usual limit and 4 KiB pages, that is the queues of 128 connections.
+// Queues take whole pages, so larger pages call for more, up to three quarters.
+func defaultBudget(limit uint64, pageSize int) int64 {
+	const conns, usualQueues = 128, 16 << 10
+	extra := uint64(conns * max(2*pageSize-usualQueues, 0))
+	return int64(min(limit/4*3-min(extra, limit/2), maxDefaultPinned))
 }
 
 // AddUsage implements transport.UsageReporter.

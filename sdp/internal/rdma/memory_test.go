@@ -6,14 +6,13 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/sdpnet/sdpnet/internal/testkit"
 )
 
 func TestPinnedMemoryFollowsTraffic(t *testing.T) {
-	fx := fakeSetup{device: ordinary, budget: 6 << 20, configure: tickEvery(100 * time.Millisecond)}.fixture(t, RDMA)
+	fx := fakeSetup{device: ordinary, budget: 6 << 20, configure: tickEvery(30 * time.Millisecond)}.fixture(t, RDMA)
 	c, s := fx.pair(t)
 	for range 100 {
 		transfer(t, c, s, 64)
@@ -31,9 +30,12 @@ func TestPinnedMemoryFollowsTraffic(t *testing.T) {
 			return fx.server.pinned() == baseSlab && fx.client.pinned() == baseSlab
 		})
 	}
-	transfer(t, c, s, 4<<20)
+	testkit.Eventually(t, "both ends to grow", func() bool {
+		transfer(t, c, s, 4<<20)
+		return min(fx.server.pinned(), fx.client.pinned()) > baseSlab
+	})
 	testkit.Eventually(t, "an idle connection to shrink", func() bool { return fx.server.pinned()+fx.client.pinned() == 2*baseSlab })
-	assert.EqualValues(t, baseSlab, fx.server.usage().PinnedBytes)
+	testkit.Eventually(t, "the budget to agree", func() bool { return fx.server.usage().PinnedBytes == baseSlab })
 }
 
 func TestOnlyOneDialWaitsForAStoppedPeersMemory(t *testing.T) {

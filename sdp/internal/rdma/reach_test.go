@@ -125,7 +125,7 @@ func TestOneLookAtTheRouteServesAllDistantHosts(t *testing.T) {
 		host = host.Next()
 		d.require(transport.NoRoute, host, 0)
 	}
-	assert.Equal(t, fake.Made{Managers: 1}, d.fake.Made())
+	assert.Equal(t, fake.Made{Managers: 1, IDs: 1}, d.fake.Made())
 }
 
 // A plain server would take the probe for a client.

@@ -63,16 +63,15 @@ func (c *sdpConn) Open(ctx context.Context, ep *endpoint.Endpoint) (params verbs
 	if err := c.repost(); err != nil {
 		return params, err
 	}
-	kind := sdpwire.KindHello
+	kind, large := sdpwire.KindHello, uint32(sdpwire.FeatureLarge)
 	if c.hello != nil {
-		kind = sdpwire.KindHelloAck
+		kind, large = sdpwire.KindHelloAck, large&c.hello.Features
 		c.m.Start(*c.hello)
 	}
 	hello := c.m.Hello(kind)
-	hello.Features, hello.Token, hello.Number = c.terms.features, c.terms.token, c.terms.number
+	hello.Features, hello.Token, hello.Number = c.terms.features|large, c.terms.token, c.terms.number
 	c.kept.on = hello.Features&sdpwire.FeatureMove != 0
-	// Credits alone prevent overrun, so a missing receive is a fault, and RNRRetry stays 0.
-	return verbs.ConnParams{PrivateData: hello.Bytes(), Retry: endpoint.Retries}, nil
+	return verbs.ConnParams{PrivateData: hello.Bytes(), Retry: endpoint.Retries, RNRRetry: endpoint.RNRRetries}, nil
 }
 
 func (c *sdpConn) Established(reply []byte) error {

@@ -6,6 +6,7 @@ import (
 	"github.com/sdpnet/sdpnet/bufpool"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/mem"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 )
 
 // Every connection owns one base block, which is all that it needs to make
@@ -23,11 +24,11 @@ const (
 	topClass = sdpwire.Class(sdpwire.Classes - 1)
 )
 
-// A slab holds 64 to 256 KiB. That spreads the cost of a registration over several
+// A slab holds 64 to 512 KiB. That spreads the cost of a registration over several
 // buffers, and pins little that nobody uses.
 var (
 	basePool = mem.PoolSpec{Share: mem.Base, Size: baseSize, PerSlab: 8}
-	perSlab  = [sdpwire.Classes]int{1: 16, 2: 8, 3: 4}
+	perSlab  = [sdpwire.Classes]int{1: 16, 2: 8, 3: 4, 4: 2}
 )
 
 // A buffer is registered memory for one message.
@@ -45,13 +46,14 @@ type buffer struct {
 // A bufferCache keeps one direction's free buffers, so that steady traffic never
 // touches a shared pool.
 type bufferCache struct {
-	mem      *mem.Client
-	share    mem.Share
-	pools    [sdpwire.Classes]*bufpool.Pool // those used so far
-	free     [sdpwire.Classes][]*buffer
-	owned    [sdpwire.Classes]int // taken from the pools, whether free or in use
-	limit    sdpwire.Class        // lowered when a pool has no buffer, until the next tick
-	refusals uint64
+	mem         *mem.Client
+	share       mem.Share
+	pools       [sdpwire.Classes]*bufpool.Pool // those used so far
+	free        [sdpwire.Classes][]*buffer
+	owned       [sdpwire.Classes]int // taken from the pools, whether free or in use
+	limit       sdpwire.Class        // lowered when a pool has no buffer, until the next tick
+	refusals    uint64
+	registering bool // a slab, in the background
 }
 
 // pool asks the memory manager only once for each class, since that takes a lock which
@@ -75,20 +77,49 @@ func (s *bufferCache) pop(c sdpwire.Class) *buffer {
 
 func (s *bufferCache) push(b *buffer) { s.free[b.class] = append(s.free[b.class], b) }
 
-// grow takes a buffer from a pool, or returns nil and lowers the limit.
-func (s *bufferCache) grow(c sdpwire.Class) *buffer {
-	b, err := s.pool(c).Get()
-	if err != nil {
-		s.mem.Trim() // the pools of other classes may have empty slabs
-		b, err = s.pool(c).Get()
-	}
-	if err != nil {
-		s.limit = c - 1
-		s.refusals++
-		return nil
-	}
+func (s *bufferCache) adopt(b bufpool.Buffer, c sdpwire.Class) *buffer {
 	s.owned[c]++
 	return &buffer{data: b.Bytes()[:c.BufferSize()], lkey: b.LKey(), class: c, pooled: b}
+}
+
+// grow takes a buffer from a pool, or returns nil if the pool has none free. Registering more
+// would hold up the data path, so that goes on in the background, and smaller buffers serve
+// meanwhile. When it ends, the cache has a buffer or a lower limit, and the connection advances.
+func (c *sdpConn) grow(s *bufferCache, class sdpwire.Class) *buffer {
+	pool := s.pool(class)
+	if b, ok := pool.TryGet(); ok {
+		return s.adopt(b, class)
+	}
+	if !s.registering {
+		s.registering = true
+		c.ep.Hold()
+		realtime.Go(func() { c.register(s, pool, class) })
+	}
+	return nil
+}
+
+func (c *sdpConn) register(s *bufferCache, pool *bufpool.Pool, class sdpwire.Class) {
+	b, err := pool.Get()
+	if err != nil {
+		c.mem.Trim() // the pools of other classes may have empty slabs
+		b, err = pool.Get()
+	}
+	c.ep.Lock()
+	defer c.ep.Unlock()
+	defer c.ep.Drop()
+	if s.registering = false; err == nil {
+		s.push(s.adopt(b, class))
+	} else {
+		s.limit = min(s.limit, class-1)
+		s.refusals++
+	}
+	if c.ep.Err() != nil {
+		return
+	}
+	c.holdLargeRecvs()
+	c.out.needBuffer = false
+	c.ep.Check(c.repost())
+	c.ep.Advance()
 }
 
 // release returns the free buffers of a class to their pool.
@@ -124,7 +155,11 @@ var minSendDepth = slices.Repeat([]int{4}, sdpwire.Classes)
 func (c *sdpConn) maxSendClass() sdpwire.Class { return c.out.cache.maxClass(minSendDepth) }
 
 func (c *sdpConn) limitRecvClass() {
-	c.m.SetMaxRecvClass(c.in.cache.maxClass(sdpwire.Standard.Depth[:]))
+	class := c.in.cache.maxClass(sdpwire.Standard.Depth[:])
+	if !c.window.fast() {
+		class = min(class, topClass-1)
+	}
+	c.m.SetMaxRecvClass(class)
 }
 
 func (c *sdpConn) takeBase() (err error) {
@@ -212,7 +247,7 @@ func (c *sdpConn) Release() (unread int) {
 		c.out.cache.release(k)
 	}
 	c.mem.Pool(basePool).Put(c.base)
-	c.mem.SetHolding(c, false) // even if it was not, for the tick that frees empty slabs
+	c.mem.SetHolding(c, false) // even if it was not, for the ticks that free empty slabs
 	return c.m.Unread()
 }
 

@@ -87,12 +87,14 @@ func (c *sdpConn) repost() error {
 		class := c.m.RecvClass()
 		b := c.in.cache.pop(class)
 		if b == nil { // never of class 0, since the base block has enough
-			if b = c.in.cache.grow(class); b == nil {
-				c.limitRecvClass()
-				continue
+			if b = c.grow(&c.in.cache, class); b == nil {
+				b = c.in.cache.pop(0)
 			}
 		}
-		c.m.Posted(class)
+		if b == nil {
+			break
+		}
+		c.m.Posted(b.class)
 		*c.in.posted.push() = b
 		requests = requests[:len(requests)+1]
 		r := &requests[len(requests)-1]

@@ -26,6 +26,7 @@ type outbox struct {
 	cache      bufferCache
 	used       [sdpwire.Classes]bool // the classes that were sent since the last tick
 	open       *buffer               // has the machine's buffered bytes, unless scratch does
+	copying    bool                  // see copyUnlocked
 	lent       *buffer
 	lentRoom   int
 	inFlight   [sendSlots]*buffer // by request id
@@ -89,7 +90,12 @@ func (c *sdpConn) Write(p []byte, _ bool) (accepted int, err error) {
 		}
 		into = into[sdpwire.HeaderLen+c.m.Buffered():]
 		room = min(room, len(into))
-		n := copy(into[:room], p)
+		var n int
+		if min(room, len(p)) < minUnlockedCopy {
+			n = copy(into[:room], p)
+		} else if n = c.copyUnlocked(into[:room], p); n == 0 {
+			break
+		}
 		// Waiting for another write is pointless if one like this wouldn't fit.
 		full, remaining := room-n < n || n < len(p), len(p)-n
 		if full && coalescing {
@@ -102,31 +108,46 @@ func (c *sdpConn) Write(p []byte, _ bool) (accepted int, err error) {
 	return accepted, err
 }
 
+// copyUnlocked copies into the open buffer without the lock, so that the other direction can go on.
+// Nothing is posted meanwhile, which keeps the room valid. It returns 0 if the connection has ended.
+func (c *sdpConn) copyUnlocked(into, p []byte) int {
+	c.out.copying = true
+	c.ep.Hold()
+	n := copyWithout(c.ep, into, p)
+	c.ep.Drop()
+	c.out.copying = false
+	if c.ep.Err() != nil || c.m.Available() == 0 {
+		c.ep.Advance() // for the end of the stream
+		return 0
+	}
+	return n
+}
+
 // sendBuffer returns a buffer of the class or, for want of memory, a smaller
-// one. It returns nil if a completion or an answer that is on its way will free one.
+// one. It returns nil if a completion, an answer or a registration that is on its way will bring one.
 func (c *sdpConn) sendBuffer(class sdpwire.Class) *buffer {
 	s, most := &c.out.cache, maxSendBuffers
 	if c.kept.on {
 		most = maxKeptBuffers
 	}
-	for class > 0 {
+	if class > 0 {
 		c.setHolding(true)
-		if class = min(class, c.maxSendClass()); class == 0 {
-			break
-		}
+		class = min(class, c.maxSendClass())
+	}
+	if class > 0 {
 		c.out.used[class] = true
 		// Two buffers let copying overlap sending. More must fit in half of the allowance.
 		limit := int(min(max(c.mem.Allowance()/int64(2*class.BufferSize()), 2), int64(most)))
 		b := s.pop(class)
 		if b == nil && s.owned[class] < limit {
-			if b = s.grow(class); b == nil {
-				continue
+			b = c.grow(s, class)
+		}
+		if b != nil || s.owned[class] > 0 {
+			if c.out.needBuffer = b == nil; c.kept.on {
+				c.askIfLow(class, limit, b == nil)
 			}
+			return b
 		}
-		if c.out.needBuffer = b == nil; c.kept.on {
-			c.askIfLow(class, limit, b == nil)
-		}
-		return b
 	}
 	if len(s.free[0]) == 0 {
 		c.evict(0) // Copying so few bytes costs far less than asking for an answer.
@@ -154,7 +175,7 @@ func (c *sdpConn) freeSend(b *buffer) {
 // send posts every message that is due.
 func (c *sdpConn) send() error {
 	var post sdpwire.Post
-	for !post.Last && c.m.Next(&post, c.out.inline) {
+	for !post.Last && !c.out.copying && c.m.Next(&post, c.out.inline) {
 		b := c.out.open
 		c.out.open = nil
 		r := &c.out.request[0]

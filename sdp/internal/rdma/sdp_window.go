@@ -34,9 +34,14 @@ const (
 	pileClass = sdpwire.Class(2)
 )
 
+// The largest receives pin 5 MiB, and gain only on a link that can hold megabytes. So they are
+// for a connection that gets fastAfter bytes between two ticks, which is 1 Gb/s at the usual interval.
+const fastAfter = 256 << 20
+
 // A window holds the state of that policy for one connection.
 type window struct {
 	arrived   int64 // bytes since the last tick
+	wasFast   bool  // they came to fastAfter before the last tick
 	nextRaise int64 // the value of arrived at which to try for a larger forSpeed
 	forSpeed  int64 // how much is granted beyond ownWindow because the connection is busy
 	free      bool  // the usual window needs no charge while the program keeps up
@@ -109,7 +114,9 @@ func (c *sdpConn) raiseForSpeed() {
 // tick lowers the window to what traffic has needed since the last tick.
 func (w *window) tick() {
 	w.forSpeed = min(w.forSpeed, 2*w.arrived)
-	w.arrived, w.nextRaise = 0, 0
+	w.wasFast, w.arrived, w.nextRaise = w.arrived >= fastAfter, 0, 0
 }
+
+func (w *window) fast() bool { return w.wasFast || w.arrived >= fastAfter }
 
 func (w *window) needsTicks() bool { return w.forSpeed > 0 || w.refused }

@@ -42,7 +42,7 @@ type protocol interface {
 	SetReadBuffer(n int)
 
 	// The sending half holds accepted bytes. Write and Reserve are called only while the
-	// endpoint is up.
+	// endpoint is up. Write may release the lock for a while.
 
 	// Write accepts what it can of p, and posts each message that is ready. With retry,
 	// p is the rest of a write that has stalled, and the endpoint has just been polled.
@@ -59,6 +59,17 @@ type protocol interface {
 	CloseWrite() error
 	// WriteErr returns why no more bytes will be accepted, or nil.
 	WriteErr() error
+}
+
+// minUnlockedCopy is the size from which Read and Write copy without the endpoint's lock, so that
+// each direction has a processor's speed to itself. A smaller copy takes less than handing the lock over.
+const minUnlockedCopy = 8 << 10
+
+// copyWithout releases the endpoint's lock for the length of a copy.
+func copyWithout(ep *endpoint.Endpoint, to, from []byte) int {
+	ep.Unlock()
+	defer ep.Lock() // even if the program's memory faults, since the caller will unlock
+	return copy(to, from)
 }
 
 // A stream is the [transport.Stream] of both protocols. It takes the endpoint's lock,
@@ -114,8 +125,14 @@ func (s *stream) Read(p []byte) (n int, err error) {
 		return 0, err
 	}
 	for ; len(data) > 0; data = s.protocol.Next() {
-		copied := copy(p[n:], data)
-		s.protocol.Consume(copied)
+		var copied int
+		if min(len(data), len(p)-n) < minUnlockedCopy {
+			copied = copy(p[n:], data)
+			s.protocol.Consume(copied)
+		} else {
+			copied = copyWithout(s.ep, p[n:], s.lend())
+			s.endLoan(copied)
+		}
 		if n += copied; n == len(p) {
 			break
 		}
@@ -131,19 +148,29 @@ func (s *stream) Peek() ([]byte, error) {
 	if len(data) == 0 {
 		return nil, err
 	}
+	data = s.lend()
+	s.ep.Advance()
+	return data, nil
+}
+
+// lend returns the oldest unread bytes, which stay valid without the lock until endLoan.
+func (s *stream) lend() (data []byte) {
 	if data, s.holding = s.protocol.Lend(); s.holding {
 		s.ep.Hold()
 	}
 	s.lent = len(data)
-	s.ep.Advance()
-	return data, nil
+	return data
 }
 
 func (s *stream) Consume(n int) {
 	s.ep.Lock()
 	defer s.ep.Unlock()
-	s.protocol.Consume(n)
+	s.endLoan(n)
 	s.ep.Advance()
+}
+
+func (s *stream) endLoan(n int) {
+	s.protocol.Consume(n)
 	if s.holding {
 		s.ep.Drop()
 	}

@@ -86,6 +86,8 @@ type Config struct {
 	Devices []string
 	// Verify says whether a connection needs the proof that TCP leads to the same listener.
 	Verify settings.Verify
+	// Stall is how long a path may hold sends up. No driver gives up on one sooner.
+	Stall time.Duration
 }
 
 // CanFallBack reports whether a connection that the driver does not make can use TCP.

@@ -19,11 +19,6 @@ func (ln *Listener) onRequest(id provider.ID, hello []byte) {
 	if ln.serves(id) {
 		conn, reason = ln.onHello(hello)
 	}
-	if mtu := smallerMTU(id, conn); mtu != 0 {
-		_ = id.Reject(mtuReject(mtu)) // fails if the dialler has given up
-		ln.m.closeID(id)
-		return
-	}
 	if conn != nil {
 		ep := ln.m.endpoints.New(id, func(result error) { ln.onHandshake(conn, result) })
 		if reason = ln.admit(conn, ep); reason == 0 {
@@ -73,8 +68,20 @@ func (ln *Listener) admit(conn Conn, ep *endpoint.Endpoint) Reason {
 
 // reply opens conn and accepts the request, or rejects it if that fails.
 func (ln *Listener) reply(id provider.ID, conn Conn, ep *endpoint.Endpoint) error {
+	var mtu int
+	_ = ln.m.endpoints.Throttle(ln.ctx, func() error { // If we are closing, Open fails too.
+		if mtu = smallerMTU(id, conn); mtu == 0 {
+			ln.m.moveAside(id)
+		}
+		return nil
+	})
+	if mtu != 0 {
+		ep.Discard()                  // which frees the backlog's slot, before the dialler can ask for it again
+		_ = id.Reject(mtuReject(mtu)) // fails if the dialler has given up
+		return ErrDeclined
+	}
 	// Only on RoCE does the request carry the dialler's. On InfiniBand it has the subnet's.
-	_ = id.SetAckTimeout(ackTimeout)
+	_ = id.SetAckTimeout(ackTimeout(ln.Stall))
 	params, err := conn.Open(ln.ctx, ep)
 	if err == nil {
 		ep.Lock()

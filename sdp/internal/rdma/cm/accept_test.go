@@ -195,8 +195,8 @@ func TestCloseResetsWhatAcceptHasNotReturned(t *testing.T) {
 func TestBothEndsSetTheAckTimeout(t *testing.T) {
 	fx := newFixture(t, fake.Options{})
 	fx.connect(fx.listen(transport.ListenConfig{}), Route{})
-	assert.EqualValues(t, ackTimeout, fx.client.fake.LastDial().AckTimeout)
-	assert.EqualValues(t, ackTimeout, fx.server.fake.LastAccept().AckTimeout)
+	assert.EqualValues(t, 17, fx.client.fake.LastDial().AckTimeout)
+	assert.EqualValues(t, 17, fx.server.fake.LastAccept().AckTimeout)
 }
 
 func TestARequestThatOutlivesItsListenerIsRejectedWithAReason(t *testing.T) {

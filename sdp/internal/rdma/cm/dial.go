@@ -18,9 +18,6 @@ const (
 	// resolveTimeout bounds the search for an address or a route. It outlasts the
 	// three seconds for which Linux tries ARP.
 	resolveTimeout = 5 * time.Second
-	// ackTimeout is the exponent of the time after which a device sends a packet again:
-	// 4.096 us x 2^17, or 0.54 s. See endpoint.Retries.
-	ackTimeout = 17
 	// openAllowance is how much of the search for a process's first address does not count as
 	// waiting for the peer. librdmacm opens the device before it reports that address.
 	openAllowance = time.Second
@@ -29,10 +26,20 @@ const (
 	routeCalls = 4
 )
 
+// ackTimeout returns the exponent of the time after which a device sends a packet again, which
+// is 4.096 us x 2^exponent. The device then keeps trying for 3.8 s, or for stall if that is longer.
+func ackTimeout(stall time.Duration) (exponent uint8) {
+	for exponent = 17; (1+endpoint.Retries)*4096*time.Nanosecond<<exponent < stall; {
+		exponent++
+	}
+	return exponent
+}
+
 // A Route says where and how to dial.
 type Route struct {
 	Local, Remote netip.AddrPort // Local's address and its port may each be zero
 	Devices       []string       // those allowed; none means all
+	Stall         time.Duration  // as in transport.Config
 	// Timeout is set if the dial can fall back to TCP. It returns how long to wait for
 	// the network in all, and is asked again when that time is up, in case it has grown.
 	Timeout func() time.Duration
@@ -142,7 +149,7 @@ func (d *dialer) resolve(ctx context.Context) error {
 		return fmt.Errorf("%w: %s is iWARP, whose requests a plain TCP server would take for a client's bytes; "+
 			"name it in SDP_DEVICE to use it", ErrWrongDevice, device.Name())
 	}
-	_ = d.id.SetAckTimeout(ackTimeout) // old kernels and iWARP keep their own
+	_ = d.id.SetAckTimeout(ackTimeout(d.Stall)) // old kernels and iWARP keep their own
 	if d.MaxMTU != 0 && d.MaxMTU < provider.MaxMTU && !device.IWARP() {
 		return d.resolveLimitedRoute(ctx)
 	}
@@ -172,6 +179,7 @@ func (d *dialer) resolveRoute(id provider.ID) {
 
 // connect opens conn, sends the request and waits for the reply.
 func (d *dialer) connect(ctx context.Context, conn Conn) error {
+	d.m.moveAside(d.id)
 	params, err := conn.Open(ctx, d.ep)
 	if err != nil {
 		return err

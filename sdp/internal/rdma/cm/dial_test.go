@@ -26,7 +26,7 @@ func TestDialAndAcceptExchangePrivateData(t *testing.T) {
 		c, s := fx.connect(fx.listen(transport.ListenConfig{}), Route{})
 		assert.Equal(t, "reply", c.theirs)
 		assert.Equal(t, "hello", s.theirs)
-		assert.Equal(t, fake.DialParams{TOS: 106, HasTOS: true, AckTimeout: ackTimeout, Retry: endpoint.Retries}, fx.client.fake.LastDial())
+		assert.Equal(t, fake.DialParams{TOS: 106, HasTOS: true, AckTimeout: 17, Retry: endpoint.Retries}, fx.client.fake.LastDial())
 
 		c.ep.Discard()
 		assert.Equal(t, syscall.ECONNRESET, s.failure(t))

@@ -31,11 +31,13 @@ func deliver(ep *endpoint.Endpoint, event provider.Event, accepted bool) {
 	}
 	switch err := eventError(event); {
 	case err != nil:
-		ep.Do(func() { ep.Fail(err) })
+		ep.Ended(err)
+	case event.Type == verbs.EventAddrChange: // The queue pair stays on the old device, which may be dead.
+		ep.Do(ep.Probe)
 	case event.Type == verbs.EventEstablished:
 		ep.Established(event.PrivateData)
 	case event.Type == verbs.EventDeviceRemoval:
-		ep.Do(ep.DeviceRemoved)
+		ep.DeviceRemoved()
 	}
 }
 

@@ -124,8 +124,13 @@ func newNode(t *testing.T, network *fake.Network, options fake.Options, addrs ..
 // awaitIDs waits until the node has no connection and no open device, and that many ids.
 func (n *node) awaitIDs(t *testing.T, ids int) {
 	t.Helper()
-	want := fake.Resources{IDs: ids, Managers: min(ids, 1)}
-	testkit.Eventually(t, "only the expected ids to be left", func() bool { return assert.ObjectsAreEqual(want, n.fake.Live()) })
+	testkit.Eventually(t, "only the expected ids to be left", func() bool {
+		want := fake.Resources{IDs: ids}
+		if ids > 0 { // The first channel for handshakes stays with the main one.
+			want.Managers = min(n.fake.Made().Managers, 2)
+		}
+		return assert.ObjectsAreEqual(want, n.fake.Live())
+	})
 }
 
 // A fixture is a server and a client.

@@ -211,7 +211,7 @@ func (ln *Listener) Close() error {
 	pending, queue := ln.pending, ln.queue
 	ln.pending, ln.queue = nil, nil
 	ln.changed.Broadcast()
-	go func() { // each disconnect is a device command, and there may be thousands
+	go func() { // there may be thousands
 		for _, a := range queue {
 			if _, bare := a.stream.(Conn); !bare {
 				a.stream.Abort() // or it would move to TCP

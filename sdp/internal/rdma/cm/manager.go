@@ -13,6 +13,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
 	"maps"
 	"net/netip"
 	"os"
@@ -55,13 +56,15 @@ type Config struct {
 	Workers   int   // for each device; 0 derives it
 	TOS       uint8 // if HasTOS
 	HasTOS    bool
+	// RelaxedOrdering is for the buffers that connections share.
+	RelaxedOrdering bool
 	// Fault hears of connections that fail, and with no address of other faults. It must not block.
 	Fault func(remote netip.AddrPort, err error)
 	// HandshakeTimeout is how long a listener waits for a dialler to confirm. 0 means
 	// 10 s, which outlasts the kernel's first resending of a lost packet.
 	HandshakeTimeout time.Duration
-	// MemoryTick is how often idle memory is given back. 0 means 2 s, so that a pause
-	// between bursts does not cost a registration.
+	// MemoryTick is how often idle memory is given back. 0 means 2 s, so that a short
+	// pause does not cost a connection its large buffers.
 	MemoryTick time.Duration
 	// Account limits buffers under a memory limit. Nil means the process's account.
 	Account mem.Account
@@ -70,11 +73,13 @@ type Config struct {
 // A Manager is a process's use of one host's RDMA stack. While it has no listener
 // or connection, it holds no goroutine, descriptor or registered memory.
 type Manager struct {
-	mu        sync.Mutex
-	channel   provider.Manager                     // open while any id is
-	handlers  map[provider.ID]func(provider.Event) // has every open id
-	listeners map[provider.ID]string               // the name of each one's device, or "" for a wildcard
-	watches   map[string]*removalWatch             // by the name of each device that has been used
+	mu          sync.Mutex
+	channel     provider.Manager                     // open while any id is
+	handshaking []*handshakeChannel                  // open only while channel is
+	aside       map[provider.ID]*handshakeChannel    // the ids that are on those
+	handlers    map[provider.ID]func(provider.Event) // has every open id
+	listeners   map[provider.ID]string               // the name of each one's device, or "" for a wildcard
+	watches     map[string]*removalWatch             // by the name of each device that has been used
 
 	host      provider.Host
 	config    Config
@@ -83,17 +88,23 @@ type Manager struct {
 	routing   chan struct{} // a semaphore; see routeCalls
 
 	deviceOpened atomic.Bool // a dial has resolved an address
+	refused      sync.Once   // reports that the channels have failed for good
 }
 
 // New returns a manager on host. It opens nothing.
 func New(host provider.Host, config Config) *Manager {
 	m := &Manager{
 		host: host, config: config, ports: sourcePorts(), handlers: map[provider.ID]func(provider.Event){},
+		aside:     map[provider.ID]*handshakeChannel{},
 		listeners: map[provider.ID]string{}, watches: map[string]*removalWatch{}, routing: make(chan struct{}, routeCalls),
 	}
 	account := cmp.Or[mem.Account](config.Account, limits.Memory)
+	memory := mem.NewManager(config.MaxPinned, cmp.Or(config.MemoryTick, 2*time.Second), account)
+	if config.RelaxedOrdering {
+		memory.Access = verbs.AccessLocalRelaxed
+	}
 	m.endpoints = endpoint.NewGroup(endpoint.Config{
-		Memory:           mem.NewManager(config.MaxPinned, cmp.Or(config.MemoryTick, 2*time.Second), account),
+		Memory:           memory,
 		HandshakeTimeout: cmp.Or(config.HandshakeTimeout, 10*time.Second),
 		Workers:          config.Workers, Fault: config.Fault, CloseID: m.closeID,
 	})
@@ -141,6 +152,7 @@ func (m *Manager) closeID(id provider.ID) {
 	defer m.mu.Unlock()
 	delete(m.handlers, id)
 	delete(m.listeners, id)
+	m.leaveChannel(id)
 	m.updateWatches()
 	m.closeIfIdle()
 }
@@ -148,55 +160,71 @@ func (m *Manager) closeID(id provider.ID) {
 func (m *Manager) closeIfIdle() {
 	if len(m.handlers) == 0 && m.channel != nil {
 		_ = m.channel.Close()
-		m.channel = nil
+		for _, c := range m.handshaking {
+			_ = c.Close()
+		}
+		m.channel, m.handshaking = nil, nil
 	}
 }
 
-// dispatch hands out the channel's events, one at a time, until it is closed.
+// dispatch hands out the main channel's events, one at a time. Nothing that it calls waits for a card's firmware.
 func (m *Manager) dispatch(channel provider.Manager) {
-	for failing := false; ; {
-		event, err := channel.Next()
-		switch {
-		case errors.Is(err, os.ErrClosed):
-			return
-		case errors.Is(err, verbs.ErrPermission):
-			m.failAll(channel, err)
-			return
-		case err != nil && !failing:
-			m.config.Fault(netip.AddrPort{}, err)
+	for event := range m.events(channel) {
+		m.handle(event)
+	}
+}
+
+// events yields a channel's events until it is closed or has failed for good.
+func (m *Manager) events(channel provider.Manager) iter.Seq[provider.Event] {
+	return func(yield func(provider.Event) bool) {
+		for failing := false; ; {
+			event, err := channel.Next()
+			switch {
+			case errors.Is(err, os.ErrClosed):
+				return
+			case errors.Is(err, verbs.ErrPermission):
+				m.failAll(channel, err)
+				return
+			case err != nil && !failing:
+				m.config.Fault(netip.AddrPort{}, err)
+			}
+			if failing = err != nil; failing {
+				time.Sleep(50 * time.Millisecond) // the cause, such as lack of memory, may pass, and we must not spin
+			} else if !yield(event) {
+				return
+			}
 		}
-		if failing = err != nil; failing {
-			time.Sleep(50 * time.Millisecond) // the cause, such as lack of memory, may pass, and we must not spin
-			continue
-		}
-		m.mu.Lock()
-		handle := m.handlers[event.ID]
-		if event.Type == verbs.EventConnectRequest {
-			handle = m.handlers[event.Listener]
-			m.handlers[event.ID] = nil
-		}
-		m.mu.Unlock()
-		switch {
-		case handle != nil:
-			handle(event)
-		case event.Type == verbs.EventConnectRequest:
-			// The listener has just closed. A reject with no reason would pass for another program's.
-			_ = event.ID.Reject(NotOffered.Bytes()) // fails if the dialler has given up
-			m.closeID(event.ID)
-		}
+	}
+}
+
+func (m *Manager) handle(event provider.Event) {
+	m.mu.Lock()
+	handle := m.handlers[event.ID]
+	if event.Type == verbs.EventConnectRequest {
+		handle = m.handlers[event.Listener]
+		m.handlers[event.ID] = nil
+	}
+	m.mu.Unlock()
+	switch {
+	case handle != nil:
+		handle(event)
+	case event.Type == verbs.EventConnectRequest:
+		// The listener has just closed. A reject with no reason would pass for another program's.
+		_ = event.ID.Reject(NotOffered.Bytes()) // fails if the dialler has given up
+		m.closeID(event.ID)
 	}
 }
 
 // failAll tells each id's handler that the channel has failed for good. An id that has no
 // handler yet finds out from its next call.
 func (m *Manager) failAll(channel provider.Manager, err error) {
-	m.config.Fault(netip.AddrPort{}, err)
 	var handlers []func(provider.Event)
 	m.mu.Lock()
-	if m.channel == channel {
+	if m.channel == channel || slices.ContainsFunc(m.handshaking, func(c *handshakeChannel) bool { return c.Manager == channel }) {
 		handlers = slices.Collect(maps.Values(m.handlers))
 	}
 	m.mu.Unlock()
+	m.refused.Do(func() { m.config.Fault(netip.AddrPort{}, err) })
 	for _, handle := range handlers {
 		if handle != nil {
 			handle(provider.Event{Type: verbs.EventConnectError, Err: err})

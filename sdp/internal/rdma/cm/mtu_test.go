@@ -66,7 +66,7 @@ func TestBothEndsGetTheSmallestMTU(t *testing.T) {
 			assert.Equal(t, []int{c.want, c.want}, []int{client.ep.MTU(), fx.accept(ln).ep.MTU()})
 			assert.Equal(t, c.asked, asked)
 			assert.EqualValues(t, 1+len(c.asked), requests.Load())
-			assert.Equal(t, fake.DialParams{TOS: 106, HasTOS: true, AckTimeout: ackTimeout, Retry: endpoint.Retries}, fx.client.fake.LastDial())
+			assert.Equal(t, fake.DialParams{TOS: 106, HasTOS: true, AckTimeout: 17, Retry: endpoint.Retries}, fx.client.fake.LastDial())
 			assert.Empty(t, fx.server.faults)
 		})
 	}

@@ -117,7 +117,7 @@ func (d *device) failAll(cause error) {
 	d.mu.Unlock()
 	for _, w := range d.allWorkers() {
 		for _, e := range w.all() {
-			e.Do(e.DeviceRemoved)
+			e.DeviceRemoved()
 		}
 	}
 }

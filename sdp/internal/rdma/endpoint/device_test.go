@@ -2,6 +2,7 @@ package endpoint
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"net/netip"
 	"sync"
@@ -103,7 +104,7 @@ func TestADeviceIsClosedSoonAfterItsLastEndpointAndOpenedAgain(t *testing.T) {
 	for range 2 {
 		for range 3 { // each of these is the last, and its id replaces the one that was kept
 			e := fx.open()
-			e.Discard()
+			e.Ended(syscall.ECONNRESET)
 			e.await(released)
 		}
 		testkit.Eventually(t, "the device to be closed", func() bool {
@@ -116,17 +117,32 @@ func TestThrottleBoundsTheSlowCallsAndCanBeCancelled(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		g, finish := NewGroup(Config{}), make(chan struct{})
 		ctx, cancel := context.WithCancel(t.Context())
-		results := make(chan error, slowCalls+1)
-		for range slowCalls + 1 {
+		results := make(chan error, setupCalls+1)
+		for range setupCalls + 1 {
 			go func() { results <- g.Throttle(ctx, func() error { <-finish; return errTest }) }()
 		}
 		synctest.Wait()
 		cancel()
 		assert.Equal(t, context.Canceled, <-results)
 		close(finish)
-		for range slowCalls {
+		for range setupCalls {
 			assert.Equal(t, errTest, <-results)
 		}
 		assert.NoError(t, g.Throttle(t.Context(), func() error { return nil }))
 	})
+}
+
+func TestTheFakeRefusesASlowCommandUnderTheLock(t *testing.T) {
+	t.Parallel()
+	host := fake.NewNetwork().AddHost(fake.Options{}, hostAddr)
+	manager, err := host.Open()
+	require.NoError(t, err)
+	id, err := manager.NewID()
+	require.NoError(t, err)
+	require.NoError(t, id.Bind(netip.AddrPortFrom(hostAddr, 0), false))
+	query := func() { _, _ = id.PortMTU() }
+	query()
+	require.Empty(t, host.Violations())
+	NewGroup(Config{}).New(id, nil).Do(query)
+	require.ErrorContains(t, errors.Join(host.Violations()...), "beneath endpoint.(*Endpoint).Do")
 }

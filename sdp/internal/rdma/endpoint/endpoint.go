@@ -52,7 +52,7 @@ const (
 	accepting               // completions are handled, but the dialler may yet give up
 	open                    // the handshake is over
 	closing                 // the program has closed, and its last bytes are in flight
-	down                    // err says why; nothing more is posted or completes
+	down                    // err says why; nothing more is posted or polled
 	released                // the queues and the registered memory are gone
 )
 
@@ -112,6 +112,7 @@ type Endpoint struct {
 	mtu           int
 	wake          [2]chan struct{} // by side
 	done          chan struct{}    // closed once the endpoint is down
+	ended         chan struct{}    // gets a value when the connection manager has nothing more to say
 
 	mu          sync.Mutex
 	state       state
@@ -132,6 +133,8 @@ type Endpoint struct {
 	// These are apart from the state, since each can come about in several states.
 	established bool // the connection manager has said so, which an acceptor may hear late or never
 	abandoned   bool // the program will read nothing more
+	releasing   bool // the memory manager expects memory back from it
+	awaitsReply bool // to its disconnect request
 }
 
 // New returns an endpoint that takes over id. It starts with a hold, which the
@@ -142,7 +145,7 @@ type Endpoint struct {
 // not block or use the endpoint.
 func (g *Group) New(id provider.ID, onHandshake func(error)) *Endpoint {
 	return &Endpoint{
-		group: g, id: id, onHandshake: onHandshake, holds: 1, done: make(chan struct{}),
+		group: g, id: id, onHandshake: onHandshake, holds: 1, done: make(chan struct{}), ended: make(chan struct{}, 1),
 		wake: [2]chan struct{}{make(chan struct{}, 1), make(chan struct{}, 1)},
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net/netip"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -182,6 +183,7 @@ func (fx *fixture) newEnd(id provider.ID, peer *faketest.Peer) *end {
 		if e.Discard(); e.inSetup {
 			e.endSetup(nil)
 		}
+		e.Ended(syscall.ECONNRESET) // the peer's answer
 		if !e.handshakeTaken {
 			_ = e.handshake()
 		}

@@ -14,10 +14,14 @@ import (
 // short enough for a program's goroutine leak check to outwait.
 const deviceLinger = 100 * time.Millisecond
 
-// slowCalls is how many goroutines may be in slow device commands at once. Each holds
-// a thread meanwhile, and Go never ends a thread, so a burst of dials must not start
-// one each. It is more than 1 so that a single slow command does not stop the rest.
-const slowCalls = 2
+// These say how many goroutines may be in slow device commands at once. Each holds a thread
+// meanwhile, and Go never ends a thread, so a burst of dials must not start one each. Teardown
+// has its own, so that a wave of closes holds up no new connection.
+const (
+	setupCalls   = 8
+	closingCalls = 4
+	closingIDs   = 2
+)
 
 // Config holds what the endpoints of a group have in common. Its functions are
 // called with no lock held.
@@ -25,7 +29,8 @@ type Config struct {
 	Memory *mem.Manager
 	// Workers is the most workers for each device. 0 derives it.
 	Workers int
-	// HandshakeTimeout is how long an acceptor waits for the dialler to confirm.
+	// HandshakeTimeout is how long an acceptor waits for the dialler to confirm, and either end
+	// for the answer to its disconnect. It must outlast the kernel's first resending.
 	HandshakeTimeout time.Duration
 	// Fault hears of connections that fail, other than by a close or a reset. It must not block.
 	Fault func(remote netip.AddrPort, err error)
@@ -40,29 +45,34 @@ type Group struct {
 	devices map[provider.Device]*device
 
 	Config
-	slow chan struct{} // a semaphore; see Throttle
-	// closingIDs is a semaphore of its own for destroying ids, so that one which the
-	// kernel is slow to destroy holds up no new connection.
-	closingIDs chan struct{}
+	// These are semaphores. Destroying ids has its own, so that one which the kernel
+	// is slow to destroy holds up no disconnect.
+	setup, closing, closingIDs chan struct{}
 }
 
 // NewGroup returns an empty group.
 func NewGroup(config Config) *Group {
 	return &Group{
 		Config: config, devices: map[provider.Device]*device{},
-		slow: make(chan struct{}, slowCalls), closingIDs: make(chan struct{}, slowCalls),
+		setup: make(chan struct{}, setupCalls), closing: make(chan struct{}, closingCalls), closingIDs: make(chan struct{}, closingIDs),
 	}
 }
 
 // Throttle runs a slow device command, such as making a queue, when its turn comes.
 func (g *Group) Throttle(ctx context.Context, command func() error) error {
 	select {
-	case g.slow <- struct{}{}:
-		defer func() { <-g.slow }()
+	case g.setup <- struct{}{}:
+		defer func() { <-g.setup }()
 		return command()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
+}
+
+func (g *Group) throttleClosing(commands func()) {
+	g.closing <- struct{}{}
+	defer func() { <-g.closing }()
+	commands()
 }
 
 // Loads returns how many endpoints each worker serves, by the name of its device.

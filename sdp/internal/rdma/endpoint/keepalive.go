@@ -35,6 +35,13 @@ func roundUp(d time.Duration) time.Duration {
 	return d + time.Second - (realtime.Now()+d)%time.Second
 }
 
+// Probe makes sure that the device has something to send, so that a dead path is noticed.
+func (e *Endpoint) Probe() {
+	if e.state >= open {
+		e.Check(e.handler.Probe())
+	}
+}
+
 func (e *Endpoint) startPersist() {
 	k := &e.keepalive
 	if k.persist == nil {
@@ -49,7 +56,7 @@ func (e *Endpoint) onPersist() {
 	e.keepalive.persisting = false
 	if e.polling.waiting[transport.Out] {
 		e.startPersist()
-		e.Check(e.handler.Probe())
+		e.Probe()
 	}
 }
 
@@ -85,6 +92,6 @@ func (e *Endpoint) onKeepAlive() {
 	default:
 		k.probed, k.unanswered = realtime.Now(), true
 		k.timer.Reset(roundUp(min(k.idle, k.limit)))
-		e.Check(e.handler.Probe())
+		e.Probe()
 	}
 }

@@ -14,6 +14,10 @@ import (
 // not the usual 7, which Soft-RoCE would take to mean for ever.
 const Retries = 6
 
+// RNRRetries is how often the peer tries again if our device says that it has no receive. Credits
+// prevent that, but a card may say so for a moment when it is short of its own resources.
+const RNRRetries = 3
+
 // Attach gives the endpoint its handler, and a worker on the device to which its
 // id is bound. If it succeeds, h will be released in the end. It takes the lock.
 func (e *Endpoint) Attach(ctx context.Context, h Handler) error {
@@ -84,7 +88,7 @@ func (e *Endpoint) Established(reply []byte) {
 		if e.holds > 0 {
 			// Our disconnect was too early to reach the peer, and a hold puts off
 			// the closing of the id, which would otherwise tell it.
-			_ = e.id.Disconnect()
+			e.disconnect()
 		}
 		return
 	}

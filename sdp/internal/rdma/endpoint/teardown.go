@@ -1,7 +1,6 @@
 package endpoint
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -72,14 +71,15 @@ func (e *Endpoint) Fail(err error) {
 		return
 	}
 	e.state, e.err = down, err
-	e.group.Memory.BeginRelease()
+	if e.releasing = e.device != nil; e.releasing {
+		e.group.Memory.BeginRelease()
+	}
 	if was != connecting || e.established {
-		_ = e.id.Disconnect() // fails if the peer or the device went first
+		e.disconnect()
 	}
 	if was != connecting {
-		// The connection manager's events overtake completions. Now that the queue pair
-		// is in the error state, all that it has received is in the completion queue,
-		// and so perhaps is a better explanation than err.
+		// The connection manager's events overtake completions. All that arrived before the peer
+		// disconnected is in the completion queue, and so perhaps is a better explanation than err.
 		discarded := e.polling.discard
 		if _, cause := e.drain(); !discarded && (e.polling.discard || cause != nil && err == errFlushed) {
 			e.err = cause
@@ -104,6 +104,33 @@ func (e *Endpoint) Fail(err error) {
 	e.Wake(transport.Out)
 	if e.holds == 0 {
 		realtime.Go(e.teardown)
+	}
+}
+
+// disconnect stops the queue pair and tells the peer, in the background, since that waits for
+// a card's firmware. The endpoint has just gone down, or has a hold.
+func (e *Endpoint) disconnect() {
+	e.Hold()
+	realtime.Go(func() {
+		var err error
+		e.group.throttleClosing(func() { err = e.id.Disconnect() }) // fails if the peer or the device went first
+		e.Lock()
+		defer e.Unlock()
+		// A companion tells the peer for us, and a path that has timed out would carry no answer.
+		e.awaitsReply = err == nil && e.established && e.onFailure == nil && !errors.Is(e.err, syscall.ETIMEDOUT)
+		e.Drop()
+	})
+}
+
+// Ended takes an event of the connection manager that ends the connection, or answers our
+// disconnect. It takes the lock.
+func (e *Endpoint) Ended(err error) {
+	e.Lock()
+	defer e.Unlock()
+	e.Fail(err)
+	select {
+	case e.ended <- struct{}{}:
+	default:
 	}
 }
 
@@ -137,7 +164,7 @@ func (e *Endpoint) Drop() {
 // ignores errors, which only a device that is gone gives.
 func (e *Endpoint) teardown() {
 	g := e.group
-	_ = g.Throttle(context.Background(), func() error {
+	g.throttleClosing(func() {
 		if e.qp != nil {
 			_ = e.qp.Close()
 		}
@@ -148,10 +175,18 @@ func (e *Endpoint) teardown() {
 			e.worker.remove(e)
 			e.release()
 		}
-		return nil
 	})
-	g.Memory.EndRelease()
+	if e.releasing {
+		g.Memory.EndRelease()
+	}
 
+	// The kernel sends a lost disconnect request again only for as long as the id is open.
+	if e.awaitsReply {
+		select {
+		case <-e.ended:
+		case <-time.After(g.HandshakeTimeout):
+		}
+	}
 	g.closingIDs <- struct{}{}
 	defer func() { <-g.closingIDs }()
 	g.releaseID(e.device, e.id)
@@ -198,13 +233,15 @@ func (e *Endpoint) verbError(err error) error {
 	return fmt.Errorf("%w: %s", syscall.ECONNABORTED, err.Error())
 }
 
-// DeviceRemoved takes the connection manager's event of that name.
+// DeviceRemoved takes the connection manager's event of that name. It takes the lock.
 func (e *Endpoint) DeviceRemoved() {
 	name := "of the connection"
-	if e.device != nil {
-		name = e.device.Name()
-	}
-	e.Fail(removedError(name))
+	e.Do(func() {
+		if e.device != nil {
+			name = e.device.Name()
+		}
+	})
+	e.Ended(removedError(name))
 }
 
 func removedError(device string) error {

@@ -161,7 +161,7 @@ func TestHoldsPutOffTheTeardown(t *testing.T) {
 		e.Drop()
 	})
 	// A teardown that starts later has time to finish.
-	other.fail(syscall.ECONNRESET)
+	other.Ended(syscall.ECONNRESET)
 	testkit.Eventually(t, "the other id to be closed", func() bool { return fx.host.Live().IDs <= 1 })
 	assert.Equal(t, down, e.stateNow())
 	assert.Equal(t, 1, fx.host.Live().QPs)

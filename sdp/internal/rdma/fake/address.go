@@ -21,6 +21,11 @@ const (
 const maxBacklog = 1024
 
 func (i *id) Bind(addr netip.AddrPort, v6only bool) error {
+	if check := i.host.checkBind.Load(); check != nil {
+		if err := (*check)(addr); err != nil {
+			return err
+		}
+	}
 	return i.do("Bind", func() error { return i.bind(addr, v6only) }, idle)
 }
 

@@ -117,6 +117,7 @@ type cq struct {
 }
 
 func (c *channel) NewCQ(size, vector int, tag uint64) (provider.CQ, error) {
+	c.dev.host.command("NewCQ")
 	h := c.dev.host
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()
@@ -215,6 +216,7 @@ func (c *cq) Arm() error {
 }
 
 func (c *cq) Close() error {
+	c.host.command("CQ.Close")
 	if err := c.check("CQ.Close"); err != nil {
 		return err
 	}

@@ -14,9 +14,11 @@ import (
 // advance carries out the sends that can go now. With Options.Deferred it starts a
 // goroutine to do so.
 func (q *qp) advance() {
-	switch {
+	switch link := q.host.net.link.Load(); {
 	case q.state == failed:
 		q.flush()
+	case link != nil:
+		link.transmit(q)
 	case !q.host.opts.Deferred:
 		for q.sq.pending() && q.step() {
 		}
@@ -104,6 +106,9 @@ func (q *qp) deliver(r *verbs.SendRequest) (verbs.Status, bool) {
 	if p.awaitingRTU {
 		p.awaitingRTU = false
 		p.pd.dev.raise(verbs.AsyncCommEstablished, p.cq.tag)
+	}
+	if r.Op != verbs.OpWrite && p.host.notReady.Load() > 0 && p.host.notReady.Swap(0) > int64(p.rnrRetry) {
+		return verbs.StatusRNRRetryExceeded, true
 	}
 	if r.Op != verbs.OpWrite && !p.rq.pending() {
 		if p.rnrRetryForever {

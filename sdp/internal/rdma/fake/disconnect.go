@@ -10,6 +10,7 @@ import (
 // on Linux, the error is EINVAL if there never was a connection, and on iWARP also if
 // the connection has ended.
 func (i *id) Disconnect() error {
+	i.host.command("Disconnect")
 	return i.do("Disconnect", func() error {
 		i.withQP(func(q *qp) {
 			q.knownFailed = "our own Disconnect"

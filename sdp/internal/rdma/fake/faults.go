@@ -1,6 +1,10 @@
 package fake
 
-import "github.com/sdpnet/sdpnet/verbs"
+import (
+	"net/netip"
+
+	"github.com/sdpnet/sdpnet/verbs"
+)
 
 // LinkDown takes the host's link down, even for connections to itself. Handshakes get no
 // answer, and sends hang until they fail after [Timing.Send].
@@ -81,6 +85,9 @@ func (h *Host) FailOpen(err error) {
 	h.openErr = err
 }
 
+// CheckBinds has each Bind fail with check's error, if it has one. check may call the host.
+func (h *Host) CheckBinds(check func(netip.AddrPort) error) { h.checkBind.Store(&check) }
+
 // FailARP says whether the host's searches for a peer's link-layer address time out, which they do at once.
 func (h *Host) FailARP(fail bool) {
 	h.net.mu.Lock()
@@ -105,6 +112,10 @@ func (h *Host) awaitRoutes() {
 		<-held
 	}
 }
+
+// BeNotReady has the device answer the next message with "receiver not ready" that many times,
+// although a receive is posted, as a card may when it is short of its own resources.
+func (h *Host) BeNotReady(times int) { h.notReady.Store(int64(times)) }
 
 // SetMaxPinned changes [Options.MaxPinned] for later registrations.
 func (h *Host) SetMaxPinned(limit int64) {

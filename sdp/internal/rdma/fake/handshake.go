@@ -102,6 +102,7 @@ func (i *id) prepare(op string, params verbs.ConnParams, limit int) (err error) 
 	}
 	i.params.Retry, i.params.RNRRetry = params.Retry, params.RNRRetry
 	i.withQP(func(q *qp) {
+		q.rnrRetry = params.RNRRetry
 		q.pathMTU, q.rnrRetryForever = i.pathMTU, params.RNRRetry == infiniteRNRRetry && !i.host.opts.IWARP
 	})
 	return nil
@@ -150,6 +151,7 @@ func (i *id) rejected(why reason, data []byte) {
 }
 
 func (i *id) Accept(params verbs.ConnParams) error {
+	i.host.command("Accept")
 	return i.do("Accept", func() error {
 		if err := i.prepare("Accept", params, maxAcceptData); err != nil {
 			return err
@@ -201,6 +203,7 @@ func (i *id) sendReply() {
 // finishDial sends the handshake's last packet, which InfiniBand calls ready to use
 // (RTU).
 func (i *id) finishDial() {
+	i.dialled = true
 	i.withQP((*qp).start)
 	if i.state != replied {
 		return

@@ -68,8 +68,11 @@ type Host struct {
 	linkDown, stopped atomic.Bool
 	mtu, dropOver     atomic.Int64
 	timing            atomic.Pointer[Timing]
+	checkBind         atomic.Pointer[func(netip.AddrPort) error]
+	notReady          atomic.Int64
 	keys              keyTable
 	alsoIWARP         sync.Map // see AddIWARPDevice
+	firmware          firmware
 
 	// Guarded by net.mu.
 	nics              []*nic
@@ -158,7 +161,7 @@ func (h *Host) Live() Resources {
 }
 
 // Made counts the costly things that a host has ever made.
-type Made struct{ Managers, QPs int }
+type Made struct{ Managers, IDs, QPs, MRs, RelaxedMRs int }
 
 // Made returns the totals since the host was added.
 func (h *Host) Made() Made {

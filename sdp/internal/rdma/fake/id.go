@@ -54,6 +54,7 @@ type id struct {
 	listener  *id      // the listener that got this request
 
 	peer    *id
+	dialled bool // the program has fetched a dialler's Established
 	pathMTU int
 	params  DialParams
 	private []byte      // of the request or reply that we are sending

@@ -25,6 +25,13 @@ type event struct {
 	data   []byte
 }
 
+// changesQP reports whether librdmacm modifies the queue pair when it fetches the event. It also
+// does for a reject that overtakes the end of the dialler's handshake, which nobody can foresee.
+func (e event) changesQP() bool {
+	reply := e.kind == verbs.EventEstablished && e.id.listener == nil && !e.id.host.opts.IWARP
+	return e.id.qp != nil && !e.id.dialled && (reply || e.kind == verbs.EventRejected)
+}
+
 func (h *Host) openError() error {
 	if h.killed {
 		return errKilled
@@ -85,6 +92,7 @@ func (m *manager) NewID() (provider.ID, error) {
 	if err := m.host.openError(); err != nil {
 		return nil, err
 	}
+	m.host.made.IDs++
 	i := newID(m)
 	m.register(i)
 	return i, nil
@@ -99,8 +107,18 @@ func (m *manager) register(i *id) {
 func (m *manager) Next() (provider.Event, error) {
 	m.host.net.mu.Lock()
 	defer m.host.net.mu.Unlock()
-	if err := m.events.wait(); err != nil {
-		return provider.Event{}, err
+	for paid := (*id)(nil); ; {
+		if err := m.events.wait(); err != nil {
+			return provider.Event{}, err
+		}
+		e := m.events.first()
+		if e.id == paid || !e.changesQP() {
+			break
+		}
+		m.host.net.mu.Unlock()
+		m.host.command("fetching an event that changes a QP")
+		m.host.net.mu.Lock()
+		paid = e.id
 	}
 	e := m.events.pop()
 	i := e.id
@@ -118,6 +136,29 @@ func (m *manager) Next() (provider.Event, error) {
 		i.withQP((*qp).fail)
 	}
 	return out, nil
+}
+
+// Migrate takes along the events that have not been fetched.
+func (i *id) Migrate(to provider.Manager) error {
+	return i.do("Migrate", func() error {
+		from := i.manager
+		m, ok := to.(*manager)
+		if !ok || m.host != i.host {
+			return i.host.violate(syscall.EINVAL, "Migrate to a manager that is not the host's")
+		} else if m.events.closed {
+			return os.ErrClosed
+		}
+		from.ids--
+		m.ids++
+		i.manager = m
+		from.events.drop(func(e event) bool {
+			if e.id == i {
+				m.events.post(e)
+			}
+			return e.id == i
+		})
+		return nil
+	})
 }
 
 func (m *manager) Close() error {

@@ -19,6 +19,7 @@ type pd struct {
 }
 
 func (d *device) NewPD() (provider.PD, error) {
+	d.host.command("NewPD")
 	d.host.net.mu.Lock()
 	defer d.host.net.mu.Unlock()
 	if err := d.addObject("NewPD"); err != nil {
@@ -29,6 +30,7 @@ func (d *device) NewPD() (provider.PD, error) {
 }
 
 func (p *pd) Close() error {
+	p.dev.host.command("PD.Close")
 	h := p.dev.host
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()
@@ -58,6 +60,7 @@ type mr struct {
 }
 
 func (p *pd) Register(mem []byte, access verbs.Access) (provider.MR, error) {
+	p.dev.host.command("Register")
 	h := p.dev.host
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()
@@ -79,6 +82,10 @@ func (p *pd) Register(mem []byte, access verbs.Access) (provider.MR, error) {
 	h.keys.add(m)
 	p.mrs++
 	h.mrs++
+	h.made.MRs++
+	if access == verbs.AccessLocalRelaxed {
+		h.made.RelaxedMRs++
+	}
 	return m, nil
 }
 
@@ -89,6 +96,7 @@ func (m *mr) RKey() uint32 { return m.key ^ remoteBit }
 // Close takes effect even if it is a violation, because the caller is about to
 // unmap the memory.
 func (m *mr) Close() error {
+	m.pd.dev.host.command("MR.Close")
 	h := m.pd.dev.host
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()

@@ -43,6 +43,7 @@ func (i *id) PathMTU() int {
 }
 
 func (i *id) PortMTU() (mtu int, err error) {
+	i.host.command("PortMTU")
 	err = i.do("PortMTU", func() error {
 		if i.dev == nil {
 			return i.host.violate(syscall.EINVAL, "PortMTU on an id without a device")

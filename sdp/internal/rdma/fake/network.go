@@ -16,6 +16,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 )
@@ -23,6 +24,7 @@ import (
 // A Network is a set of hosts that can all reach each other.
 type Network struct {
 	inBubble bool
+	link     atomic.Pointer[Link]
 
 	// mu guards the state of hosts, devices, managers and ids, and the making
 	// and closing of everything else.

@@ -52,7 +52,9 @@ type qp struct {
 	awaitingFirst   bool   // an iWARP acceptor that has received nothing from the dialler
 	awaitingRTU     bool   // a RoCE acceptor that is not yet established
 	rnrRetryForever bool   // the peer retries for ever when we have no receive posted
+	rnrRetry        uint8  // how often it does otherwise
 
+	transmitted   int // the sends below this are on a Link
 	senderRunning bool
 	retryTimer    *time.Timer       // runs while the next send gets no answer
 	stage         verbs.SendRequest // an iWARP send that has completed, in our own memory
@@ -60,6 +62,7 @@ type qp struct {
 }
 
 func (i *id) NewQP(domain provider.PD, queue provider.CQ, config verbs.QPConfig) (provider.QP, error) {
+	i.host.command("NewQP")
 	h := i.host
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()
@@ -255,6 +258,7 @@ func (q *qp) freeReceives(upTo int) {
 }
 
 func (q *qp) Close() error {
+	q.host.command("QP.Close")
 	if err := q.check("QP.Close"); err != nil {
 		return err
 	}

@@ -26,6 +26,8 @@ func (f *fifo[T]) push(v T) {
 	f.n++
 }
 
+func (f *fifo[T]) first() T { return f.ring[f.head] }
+
 func (f *fifo[T]) pop() T {
 	var zero T
 	v := f.ring[f.head]

@@ -20,6 +20,7 @@ import (
 
 	"github.com/sdpnet/sdpnet/bufpool"
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
+	"github.com/sdpnet/sdpnet/verbs"
 )
 
 // A Share is a part of the budget for registered memory.
@@ -50,6 +51,9 @@ type Holder interface {
 
 // A Manager shares out one process's memory. It is safe for concurrent use.
 type Manager struct {
+	// Access is that of the pools' registrations. It may be set before the first is made.
+	Access verbs.Access
+
 	account  Account
 	interval time.Duration // between ticks
 	shares   [shareCount]*bufpool.Budget
@@ -94,7 +98,7 @@ func (m *Manager) Budget(s Share) *bufpool.Budget { return m.shares[s] }
 func (m *Manager) Allowance() int64 { return m.allowance.Load() }
 
 // SetHolding starts or stops the calls to h.Shrink. In either case a tick follows,
-// which frees the slabs that are empty by then.
+// which sees to the slabs that are empty by then.
 func (m *Manager) SetHolding(h Holder, holding bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -139,7 +143,11 @@ func (m *Manager) tick() {
 	}
 	m.mu.Unlock()
 	m.shrink(false)
-	m.Trim()
+	if m.expire() {
+		m.mu.Lock()
+		m.changed()
+		m.mu.Unlock()
+	}
 	m.recallable() // which takes note of stuck memory that has come back after all
 }
 

@@ -62,7 +62,21 @@ func TestATickShrinksTheHoldersAndFreesEmptySlabs(t *testing.T) {
 
 	fx.tick()
 	assert.Equal(t, [3]int{1, 0, 0}, [3]int{busy.ticks, busy.recalls, idle.ticks})
+	for range keepTicks - 1 {
+		fx.tick()
+	}
+	assert.EqualValues(t, 2*unit, fx.host.Live().Pinned, "and for the next burst")
+	fx.tick()
 	assert.EqualValues(t, unit, fx.host.Live().Pinned)
+}
+
+func TestAConfinedProcessKeepsNoEmptySlabPastATick(t *testing.T) {
+	fx := newFixture(t, faketest.ConfinedAccount(t, 6*unit))
+	h := fx.newHolder(RecvGrowth)
+	require.NoError(t, h.get())
+	h.putAll()
+	fx.tick()
+	assert.Zero(t, fx.host.Live().Pinned)
 }
 
 // A leavingHolder stops holding at its third tick, from within the call.

@@ -3,11 +3,11 @@ package mem
 import (
 	"fmt"
 	"maps"
+	"slices"
 	"syscall"
 
 	"github.com/sdpnet/sdpnet/bufpool"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
-	"github.com/sdpnet/sdpnet/verbs"
 )
 
 // A PoolSpec names one of the pools that the connections on a device share.
@@ -33,14 +33,34 @@ func (c *Client) Pool(spec PoolSpec) *bufpool.Pool {
 	return c.pools[key]
 }
 
-// Trim frees the slabs that no connection uses.
-func (m *Manager) Trim() {
+// keepTicks is how long an empty slab stays registered: 32 s at the usual interval, so that
+// bursts half a minute apart register nothing.
+const keepTicks = 16
+
+func (m *Manager) allPools() []*bufpool.Pool {
 	m.mu.Lock()
-	pools := maps.Clone(m.pools)
-	m.mu.Unlock()
-	for _, p := range pools {
+	defer m.mu.Unlock()
+	return slices.Collect(maps.Values(m.pools))
+}
+
+// Trim frees the slabs that no connection uses, because memory is wanted. It waits for the device.
+func (m *Manager) Trim() {
+	for _, p := range m.allPools() {
 		p.Trim()
 	}
+}
+
+// expire frees the slabs that have long been empty, and reports whether any others are.
+func (m *Manager) expire() (kept bool) {
+	ticks := keepTicks
+	// A connection has gone without, or the rest of the process can't ask for the memory when it needs it.
+	if m.stuck.Load() > 0 || m.account.Confined() {
+		ticks = 0
+	}
+	for _, p := range m.allPools() {
+		kept = p.Expire(ticks) || kept
+	}
+	return kept
 }
 
 // ClosePools frees the pools of a protection domain that has no client left.
@@ -63,13 +83,13 @@ var errAccountSpent = fmt.Errorf("the process's memory limit leaves no more for 
 func (m *Manager) registerFunc(key poolKey) bufpool.RegisterFunc {
 	return func(slab []byte) (bufpool.Registration, error) {
 		if key.Share == Base || !m.account.Confined() {
-			return key.pd.Register(slab, verbs.AccessLocal)
+			return key.pd.Register(slab, m.Access)
 		}
 		size := int64(len(slab))
 		if m.growth.Used() > m.Portion(growthPortion) || !m.account.Take(size) { // Used includes this slab
 			return nil, errAccountSpent
 		}
-		r, err := key.pd.Register(slab, verbs.AccessLocal)
+		r, err := key.pd.Register(slab, m.Access)
 		if err != nil {
 			m.account.Return(size)
 			return nil, err

@@ -127,6 +127,9 @@ type ID interface {
 	// Notify tells the connection manager that data arrived before the Established
 	// event, as rdma_notify does.
 	Notify() error
+	// Migrate has another of the host's managers report the id's events, including any that wait.
+	// The id must not be a listener.
+	Migrate(to Manager) error
 	// Disconnect moves the queue pair to the error state and tells the peer.
 	Disconnect() error
 	// Close must be called after the queue pair is closed.

@@ -87,6 +87,14 @@ func (id systemID) CopyRoute(from ID, maxMTU int) error {
 	return id.ID.CopyRoute(other.ID, maxMTU)
 }
 
+func (id systemID) Migrate(to Manager) error {
+	m, ok := to.(systemManager)
+	if !ok {
+		return fmt.Errorf("move an id to %T: %w", to, syscall.EINVAL)
+	}
+	return id.ID.Migrate(m.Manager)
+}
+
 func (id systemID) NewQP(pd PD, cq CQ, config verbs.QPConfig) (QP, error) {
 	realPD, okPD := pd.(systemPD)
 	realCQ, okCQ := cq.(*verbs.CQ)

@@ -12,10 +12,8 @@ import (
 const HeaderLen = 32
 
 // MaxBufs is the most receives that we grant or can be granted, and so the most messages
-// that are unacknowledged. Sizes has two bits for each.
-//
-// A peer may say in bytes 22 and 23 of its hello that it can be granted more. We have
-// no more to grant, and so ignore them. Ours are 0, which stands for MaxBufs.
+// that are unacknowledged. Sizes has two bits for each. With FeatureLarge it has three, which
+// leaves room for fewer.
 const MaxBufs = 32
 
 // MaxWindow is the largest receive window. It is well under 2^31, so that stream
@@ -37,11 +35,11 @@ const (
 // flagConfirm asks the peer to acknowledge this message.
 const flagConfirm = 0x80
 
-// A Class is one of the four sizes of receive buffer.
+// A Class is one of the sizes of receive buffer.
 type Class uint8
 
-// Classes is the number of classes.
-const Classes = 4
+// Classes is the number of classes. The last needs FeatureLarge.
+const Classes = 5
 
 // BufferSize returns the size of a receive buffer of class c, header included. Each
 // class but the smallest holds a power of two plus the overhead of a TLS record.
@@ -58,7 +56,7 @@ type Header struct {
 	Window uint32 // stream offset up to which the peer may send
 	Keep   Class  // the peer should use up our receives of a larger class
 	Want   Class  // the class of receive that we would like the peer to post
-	Sizes  uint64 // class of each of the Bufs receives, two bits each, lowest first
+	Sizes  uint64 // class of each of the Bufs receives, two or three bits each, lowest first
 }
 
 // Put writes h to the first HeaderLen bytes of b.

@@ -28,6 +28,9 @@ const (
 	// FeatureProofOnly says that the connection ends after the proof, and that an rsockets
 	// dial follows. A reply may have it although the request does not.
 	FeatureProofOnly = 0x8
+	// FeatureLarge adds the last class, and makes each receive take three bits of Sizes. The hello
+	// then grants only class 0, so that it reads the same to a peer without the feature.
+	FeatureLarge = 0x10
 )
 
 // A Token shows that an end of a new path has the secret of the connection.
@@ -111,6 +114,10 @@ func ParseHello(data []byte, kind Kind) (Hello, error) {
 		return h, violation("the hello has sequence numbers %d and %d", h.Seq, h.Ack)
 	case h.Bufs < minBufs:
 		return h, violation("the hello's credit count %d is under %d", h.Bufs, minBufs)
+	case h.Keep > twoBits.top || h.Want > twoBits.top:
+		return h, violation("unknown buffer class %d", max(h.Keep, h.Want))
+	case h.Features&FeatureLarge != 0 && (h.Sizes&twoBits.mask(int(h.Bufs)) != 0 || int(h.Bufs) > threeBits.bufs):
+		return h, violation("the hello grants large receives, or more than %d", threeBits.bufs)
 	case h.Window == 0 || h.Window > MaxWindow:
 		return h, violation("the hello's window of %d bytes is out of range", h.Window)
 	}

@@ -23,12 +23,13 @@ type Geometry struct {
 }
 
 // Standard is the geometry of real connections. The receives of the smallest class
-// take 6 KiB, which is what an idle connection keeps registered. Those of the largest
-// hold over 1 MiB, so that a bulk sender need not wait for credit.
+// take 6 KiB, which is what an idle connection keeps registered. Those of class 3
+// hold over 1 MiB, so that a bulk sender need not wait for credit. Those of the last class,
+// with their window, keep in flight the 2.5 MB that 200 Gb/s hold at a round trip of 100 us.
 var Standard = Geometry{
-	Payload:         [Classes]int{480, 4<<10 + 32, 16<<10 + 32, 64<<10 + 32},
-	Depth:           [Classes]int{12, 16, 16, 20},
-	Window:          [Classes]int{256 << 10, 256 << 10, 512 << 10, 2 << 20},
+	Payload:         [Classes]int{480, 4<<10 + 32, 16<<10 + 32, 64<<10 + 32, 256<<10 + 32},
+	Depth:           [Classes]int{12, 16, 16, 20, 20},
+	Window:          [Classes]int{256 << 10, 256 << 10, 512 << 10, 2 << 20, 4 << 20},
 	Capacity:        4 << 20,
 	Slots:           16,
 	SignalEvery:     6,
@@ -60,13 +61,14 @@ const (
 // exhaustive search uses it as a map key.
 type Machine struct {
 	g *Geometry
+	f *sizeFormat
 	sender
 	receiver
 }
 
 // NewMachine returns a machine with no receive posted yet.
 func NewMachine(g *Geometry) Machine {
-	return Machine{g: g, receiver: receiver{maxRecvClass: Classes - 1}}
+	return Machine{g: g, f: &twoBits, receiver: receiver{maxRecvClass: Classes - 1}}
 }
 
 // Hello returns our hello or reply, which grants the receives posted so far.
@@ -77,9 +79,13 @@ func (m *Machine) Hello(kind Kind) Hello {
 }
 
 // Start applies the peer's hello or reply. The dialler must then send the first
-// message. The acceptor sends nothing until that arrives, as iWARP requires.
+// message. The acceptor sends nothing until that arrives, as iWARP requires. The owner
+// always offers FeatureLarge, and until now has posted only class 0.
 func (m *Machine) Start(peer Hello) {
-	m.limit, m.sizes = uint32(peer.Bufs), peer.Sizes&sizeMask(int(peer.Bufs))
+	if peer.Features&FeatureLarge != 0 {
+		m.f = &threeBits
+	}
+	m.limit, m.sizes = uint32(peer.Bufs), peer.Sizes&m.f.mask(int(peer.Bufs))
 	m.window, m.peerKeep = peer.Window, peer.Keep
 	m.awaitingFirst = peer.Kind == KindHello
 	// With an answer to go on from, the dialler's next step in the proof serves as that message.
@@ -98,16 +104,6 @@ func (m *Machine) Receive(h *Header) error {
 	m.applyMessage(h)
 	m.applyGrant(h)
 	return nil
-}
-
-// sizeMask returns the bits of Header.Sizes that describe the first n receives.
-func sizeMask(n int) uint64 { return 1<<(2*uint(n)) - 1 }
-
-// anyAbove reports whether sizes holds a class larger than keep.
-func anyAbove(sizes uint64, keep Class) bool {
-	const low, high = 0x5555555555555555, 0xaaaaaaaaaaaaaaaa
-	above := [Classes]uint64{0: sizes, 1: sizes & high, 2: sizes & (sizes >> 1) & low}
-	return above[keep] != 0
 }
 
 // ahead returns how far a is past b, for counters that wrap.

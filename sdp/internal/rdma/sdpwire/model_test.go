@@ -80,14 +80,16 @@ func (t *table[T]) pop(f *fifo[T]) T {
 
 func (f fifo[T]) len() int { return len(f.ids) / 3 }
 
-func newModel(g *Geometry, confirm bool, inline int) (model, error) {
+func newModel(g *Geometry, confirm bool, inline int, features uint32) (model, error) {
 	w := model{confirm: confirm, inline: inline}
 	for i := range w.ends {
 		w.ends[i].m = NewMachine(g)
 		w.repost(i, true)
 	}
 	for i, kind := range []Kind{KindHello, KindHelloAck} {
-		h, err := ParseHello(w.ends[i].m.Hello(kind).Bytes(), kind)
+		hello := w.ends[i].m.Hello(kind)
+		hello.Features = features
+		h, err := ParseHello(hello.Bytes(), kind)
 		if err != nil {
 			return w, err
 		}
@@ -120,7 +122,7 @@ func (w *model) postDue(i int) error {
 		if i == 1 && !e.gotFirst {
 			return errors.New("the acceptor sent first")
 		}
-		if unacked := ahead(p.Header.Seq, e.m.acked); unacked > MaxBufs || p.Header.Bufs > MaxBufs {
+		if unacked := ahead(p.Header.Seq, e.m.acked); max(unacked, int(p.Header.Bufs)) > e.m.f.bufs {
 			return fmt.Errorf("%d messages are unacknowledged, and %d receives granted", unacked, p.Header.Bufs)
 		}
 		if err := w.post(i, packet{h: p.Header, offset: e.sent, id: p.ID, signal: p.Signal}); err != nil {
@@ -313,7 +315,7 @@ func (w *model) checkIdle() error {
 			return fmt.Errorf("end %d is idle with %d credits", i, e.m.credit())
 		case e.asking && (e.askedNow || e.asked != e.m.NextSeq()):
 			return fmt.Errorf("end %d asked for an answer, and got none", i)
-		case anyAbove(e.m.postedSizes, e.m.recvClass):
+		case e.m.f.anyAbove(e.m.postedSizes, e.m.recvClass):
 			return fmt.Errorf("end %d is idle with receives above its class", i)
 		}
 	}

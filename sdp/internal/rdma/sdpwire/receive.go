@@ -33,7 +33,7 @@ func (m *Machine) RecvClass() Class { return m.recvClass }
 
 // Posted records a new receive.
 func (m *Machine) Posted(c Class) {
-	m.postedSizes |= uint64(c) << (2 * uint(m.posted))
+	m.postedSizes |= uint64(c) << (m.f.bits * uint(m.posted))
 	m.posted++
 	m.advertisedKeep = max(m.advertisedKeep, c) // so that an update is due if the class falls again
 }
@@ -149,7 +149,7 @@ func (m *Machine) updateDue() bool {
 		return true
 	case m.PeerLowOnCredit() && m.posted >= m.lowWater()+2:
 		return true
-	case m.advertisedKeep > m.recvClass && anyAbove(m.postedSizes, m.recvClass):
+	case m.advertisedKeep > m.recvClass && m.f.anyAbove(m.postedSizes, m.recvClass):
 		return true
 	case m.ownerWindow > 0 && m.advertisedWindow == m.received && !m.peerEnded && increment >= m.g.Payload[0]:
 		// The owner moves its window in steps that are too small for the rule below, so
@@ -191,7 +191,7 @@ func (m *Machine) checkMessage(h *Header) error {
 func (m *Machine) applyMessage(h *Header) {
 	m.peerSeq = h.Seq
 	m.posted--
-	m.postedSizes >>= 2
+	m.postedSizes = m.f.skip(m.postedSizes, 1)
 	m.received += h.Len - HeaderLen
 	m.peerWant = max(m.peerWant, h.Want)
 	m.peerEnded = m.peerEnded || h.Kind == KindDisConn

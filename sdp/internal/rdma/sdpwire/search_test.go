@@ -9,9 +9,9 @@ import (
 
 // tiny is the smallest geometry that the rules allow.
 var tiny = Geometry{
-	Payload:         [Classes]int{1, 2, 2, 2},
-	Depth:           [Classes]int{minBufs, minBufs + 1, minBufs + 1, minBufs + 1},
-	Window:          [Classes]int{3, 4, 4, 4},
+	Payload:         [Classes]int{1, 2, 2, 2, 2},
+	Depth:           [Classes]int{minBufs, minBufs + 1, minBufs + 1, minBufs + 1, minBufs + 1},
+	Window:          [Classes]int{3, 4, 4, 4, 4},
 	Capacity:        5,
 	Slots:           4,
 	SignalEvery:     2,
@@ -128,7 +128,7 @@ func (w *model) rebase() {
 // search visits every state that any order of events can reach. A program's
 // steps can't be undone, so a cycle is an endless exchange of updates.
 func search(g *Geometry, confirm bool, left [2]quota) (int, error) {
-	w, err := newModel(g, confirm, HeaderLen+1)
+	w, err := newModel(g, confirm, HeaderLen+1, 0)
 	onPath := map[state]bool{}
 	var visit func(p state, stepErr error)
 	visit = func(p state, stepErr error) {

@@ -58,7 +58,7 @@ func (m *Machine) keptForEnd() int {
 func (m *Machine) Started() bool { return !m.awaitingFirst }
 
 // NextClass returns the class of the receive that our next message will fill.
-func (m *Machine) NextClass() Class { return Class(m.sizes & 3) }
+func (m *Machine) NextClass() Class { return m.f.first(m.sizes) }
 
 // Available returns how many more bytes the pending message, or a new one, can take.
 func (m *Machine) Available() int {
@@ -88,7 +88,7 @@ func (m *Machine) Append(n, remaining int, full bool) {
 	m.buffered += n
 	m.offset += uint32(n)
 	m.reserved = 0
-	m.want = max(m.want, m.g.ClassFor(m.buffered+remaining))
+	m.want = max(m.want, min(m.g.ClassFor(m.buffered+remaining), m.f.top))
 	m.flushDue = m.flushDue || full || m.coalescing && m.Available() == 0
 }
 
@@ -184,7 +184,7 @@ func (m *Machine) Next(p *Post, inline int) bool {
 	}
 
 	m.seq++
-	m.sizes >>= 2
+	m.sizes = m.f.skip(m.sizes, 1)
 	m.posts++
 	h := &p.Header
 	h.Kind, h.Flags, h.Len, h.Seq, h.Want = kind, 0, uint32(HeaderLen+m.buffered), m.seq, m.want
@@ -205,7 +205,7 @@ func (m *Machine) Next(p *Post, inline int) bool {
 	}
 	m.buffered, m.flushDue, m.want = 0, false, 0
 	// The header has granted all that there is, so no update is due for the peer's sake.
-	p.Last = !m.ending && !anyAbove(m.sizes, m.peerKeep)
+	p.Last = !m.ending && !m.f.anyAbove(m.sizes, m.peerKeep)
 	return true
 }
 
@@ -221,7 +221,7 @@ func (m *Machine) mayCoalesce() bool {
 func (m *Machine) shouldSendUpdate() bool {
 	spare := m.credit() - m.keptForEnd()
 	// The peer gets a large receive back only when a message fills it.
-	drain := spare > 1 && anyAbove(m.sizes, m.peerKeep)
+	drain := spare > 1 && m.f.anyAbove(m.sizes, m.peerKeep)
 	asking := spare > 1 && m.askDue
 	if !drain && !asking && !m.updateDue() {
 		return false
@@ -229,7 +229,7 @@ func (m *Machine) shouldSendUpdate() bool {
 	if m.reserved > 0 {
 		// An update uses up the receive that the reservation counted on, so the
 		// one after it must be large enough too.
-		return m.credit() > dataCredits && m.freeSlots() > 2 && m.g.Payload[m.sizes>>2&3] >= m.reserved
+		return m.credit() > dataCredits && m.freeSlots() > 2 && m.g.Payload[m.f.first(m.f.skip(m.sizes, 1))] >= m.reserved
 	}
 	// The last spare credit may be spent only on an update that gives the peer
 	// credit. Otherwise both ends could be left with none.
@@ -243,7 +243,11 @@ func (m *Machine) checkGrant(h *Header) error {
 		return violation("acknowledgement %d is outside %d to %d", h.Ack, m.acked, m.seq)
 	case int(h.Bufs)-unseen < m.credit():
 		return violation("credit count %d takes back what was granted", h.Bufs)
-	case h.Sizes>>(2*uint(unseen))&sizeMask(m.credit()) != m.sizes:
+	case int(h.Bufs) > m.f.bufs:
+		return violation("credit count %d is over %d", h.Bufs, m.f.bufs)
+	case max(h.Keep, h.Want) > m.f.top || m.f.anyAbove(h.Sizes&m.f.mask(int(h.Bufs)), m.f.top):
+		return violation("unknown buffer class above %d", m.f.top)
+	case m.f.skip(h.Sizes, unseen)&m.f.mask(m.credit()) != m.sizes:
 		return violation("posted receives have changed size")
 	case ahead(h.Window, m.window) < 0 || h.Window-m.offset > MaxWindow:
 		return violation("the window moves from %d to %d", m.window, h.Window)
@@ -253,7 +257,7 @@ func (m *Machine) checkGrant(h *Header) error {
 
 func (m *Machine) applyGrant(h *Header) {
 	m.acked, m.limit = h.Ack, h.Ack+uint32(h.Bufs)
-	m.sizes = h.Sizes >> (2 * uint(m.seq-h.Ack)) & sizeMask(m.credit())
+	m.sizes = m.f.skip(h.Sizes, int(m.seq-h.Ack)) & m.f.mask(m.credit())
 	m.window, m.peerKeep, m.awaitingFirst = h.Window, h.Keep, false
 	m.stopCoalescingIfIdle()
 }

@@ -80,14 +80,14 @@ func nearWrap(w *model) {
 }
 
 func TestSimulation(t *testing.T) {
-	var grew, shrank, windowFull, coalesced int
+	var largest, grew, shrank, windowFull, coalesced int
 	for seed := range uint64(240) {
 		r := rand.New(rand.NewPCG(seed, 1))
 		g, scale := &Standard, []int{8, 600, 20 << 10, 400 << 10}[seed%4]
 		if seed%3 == 0 {
 			g, scale = &tiny, 4
 		}
-		w, err := newModel(g, seed%5 == 0, []int{0, 48, 236}[r.IntN(3)])
+		w, err := newModel(g, seed%5 == 0, []int{0, 48, 236}[r.IntN(3)], uint32(r.IntN(2))*FeatureLarge)
 		require.NoError(t, err)
 		quiesce(t, &w)
 		if seed%2 == 1 {
@@ -100,6 +100,7 @@ func TestSimulation(t *testing.T) {
 			}
 			m := &w.ends[0].m
 			count(&grew, m.RecvClass() > recvClass)
+			count(&largest, m.NextClass() == Classes-1)
 			count(&shrank, m.RecvClass() < recvClass)
 			count(&windowFull, m.window == m.offset)
 			count(&coalesced, m.Buffered() > 0)
@@ -109,7 +110,7 @@ func TestSimulation(t *testing.T) {
 		}
 		endTowardsStoppedPeer(t, &w, r, scale)
 	}
-	for what, n := range map[string]int{"growth": grew, "shrinking": shrank, "a full window": windowFull, "coalescing": coalesced} {
+	for what, n := range map[string]int{"the largest class": largest, "growth": grew, "shrinking": shrank, "a full window": windowFull, "coalescing": coalesced} {
 		assert.Greater(t, n, 100, "too little of %s was simulated", what)
 	}
 }
@@ -147,7 +148,7 @@ func endTowardsStoppedPeer(t *testing.T, w *model, r *rand.Rand, scale int) {
 
 func idleModel(t *testing.T) *model {
 	t.Helper()
-	w, err := newModel(&Standard, false, 236)
+	w, err := newModel(&Standard, false, 236, 0)
 	require.NoError(t, err)
 	quiesce(t, &w)
 	return &w
@@ -201,8 +202,8 @@ func TestReceivesFollowTraffic(t *testing.T) {
 
 	burst(true)
 	w.repost(1, true)
-	require.Equal(t, sizeMask(m.posted), m.postedSizes)
-	require.GreaterOrEqual(t, (m.posted-2)*Standard.Payload[Classes-1], 1<<20)
+	require.Equal(t, m.f.mask(m.posted), m.postedSizes)
+	require.GreaterOrEqual(t, (m.posted-2)*Standard.Payload[3], 1<<20)
 
 	m.Tick()
 	m.Tick()

@@ -41,8 +41,8 @@ func TestGoldenBytes(t *testing.T) {
 	assert.Equal(t, unhex(t, goldenHello), m.Hello(KindHello).Bytes())
 	assert.Equal(t, unhex(t, "01"+goldenHello[2:]), m.Hello(KindHelloAck).Bytes())
 	assert.Equal(t, unhex(t, goldenProbe), Hello{Newest: Version, Oldest: Version, Probe: true}.Bytes())
-	assert.Equal(t, [Classes]int{512, 4160, 16448, 65600},
-		[Classes]int{Class(0).BufferSize(), Class(1).BufferSize(), Class(2).BufferSize(), Class(3).BufferSize()})
+	assert.Equal(t, []int{512, 4160, 16448, 65600},
+		[]int{Class(0).BufferSize(), Class(1).BufferSize(), Class(2).BufferSize(), Class(3).BufferSize()})
 
 	want := Header{KindDisConn, flagConfirm, 20, 32, 0x01020304, 0x05060708, 0x090a0b0c, 2, 3, 0xffe4000001}
 	b := make([]byte, HeaderLen)
@@ -83,21 +83,41 @@ func TestHelloFromANewerPeer(t *testing.T) {
 	require.ErrorIs(t, err, ErrNoCommonVersion)
 }
 
-func TestAPeerThatTakesMoreCreditIsToldThatWeDoNot(t *testing.T) {
-	deep := unhex(t, goldenDeep)
-	hello, err := ParseHello(deep, KindHello)
+func TestReservedBytesAreIgnored(t *testing.T) {
+	hello, err := ParseHello(unhex(t, goldenDeep), KindHello)
 	require.NoError(t, err)
 	m := fresh()
 	m.Start(hello)
 	assert.Equal(t, unhex(t, "01"+goldenHello[2:]), m.Hello(KindHelloAck).Bytes())
+}
 
-	// Its own limit does not entitle it to exceed ours.
-	deep[0], deep[3] = byte(KindHelloAck), MaxBufs
-	_, err = ParseHello(deep, KindHelloAck)
-	require.NoError(t, err)
-	deep[3]++
-	_, err = ParseHello(deep, KindHelloAck)
-	require.ErrorContains(t, err, "credit count 33 is over 32")
+func TestGoldenSizesWithTheLargestClass(t *testing.T) {
+	m := fresh()
+	hello := m.Hello(KindHelloAck)
+	hello.Features = FeatureLarge
+	assert.Equal(t, unhex(t, "00000010"), hello.Bytes()[40:])
+	m.Start(hello)
+	for _, c := range []Class{4, 3, 0, 1} {
+		m.Posted(c)
+	}
+	var p Post
+	require.True(t, m.Next(&p, 0))
+	assert.EqualValues(t, 0o1034_000000000000, p.Header.Sizes)
+	assert.Equal(t, 262208, Class(4).BufferSize())
+}
+
+func TestAnyAbove(t *testing.T) {
+	for _, f := range []*sizeFormat{&twoBits, &threeBits} {
+		for at := range f.bufs {
+			for class := range Class(1 << f.bits) {
+				for keep := range f.top + 1 {
+					sizes := uint64(keep) * f.ones &^ (f.mask(1) << (f.bits * uint(at)))
+					sizes |= uint64(class) << (f.bits * uint(at))
+					require.Equal(t, class > keep, f.anyAbove(sizes, keep), "%#o above %d", sizes, keep)
+				}
+			}
+		}
+	}
 }
 
 func TestBadHellos(t *testing.T) {
@@ -111,6 +131,8 @@ func TestBadHellos(t *testing.T) {
 		"count 33 is":    func(b []byte) []byte { b[3] = 33; return b },
 		"window":         func(b []byte) []byte { b[16] = 0x7f; return b },
 		"buffer class 4": func(b []byte) []byte { b[20] = 4; return b },
+		"large receives": func(b []byte) []byte { b[31], b[43] = 1, FeatureLarge; return b },
+		"more than 21":   func(b []byte) []byte { b[3], b[43] = 22, FeatureLarge; return b },
 	} {
 		_, err := ParseHello(corrupt(unhex(t, goldenHello)), KindHello)
 		require.ErrorIs(t, err, syscall.EPROTO, want)
@@ -139,6 +161,9 @@ func TestBadMessages(t *testing.T) {
 		"acknowledgement 1 ": func(_ *Machine, h *Header) { h.Ack = 1 },
 		"takes back":         func(_ *Machine, h *Header) { h.Bufs-- },
 		"changed size":       func(_ *Machine, h *Header) { h.Sizes = 4 },
+		"class above 3":      func(_ *Machine, h *Header) { h.Want = 4 },
+		"class above 4":      func(m *Machine, h *Header) { m.f = &threeBits; h.Bufs++; h.Sizes = 5 << 36 },
+		"22 is over 21":      func(m *Machine, h *Header) { m.f = &threeBits; h.Bufs = 22 },
 		"to 262143":          func(_ *Machine, h *Header) { h.Window-- },
 		"to 1073741825":      func(_ *Machine, h *Header) { h.Window = MaxWindow + 1 },
 	} {
@@ -175,9 +200,13 @@ func FuzzMessages(f *testing.F) {
 	first.Put(seed)
 	first.Seq, first.Ack, first.Len = 2, 1, 100
 	first.Put(seed[HeaderLen:])
-	f.Add(seed)
-	f.Fuzz(func(t *testing.T, data []byte) {
+	f.Add(seed, false)
+	f.Add(seed, true)
+	f.Fuzz(func(t *testing.T, data []byte, large bool) {
 		m, _ := pair()
+		if large {
+			m.f = &threeBits
+		}
 		for ; len(data) >= HeaderLen; data = data[HeaderLen:] {
 			message := make([]byte, max(data[7], HeaderLen))
 			copy(message, data[:HeaderLen])

@@ -1,0 +1,13 @@
+package rdma
+
+import "github.com/sdpnet/sdpnet/sdp/internal/transport"
+
+const FastAfter = fastAfter
+
+// Copying takes an SDP stream's lock, and reports whether a Read and a Write are in their copies.
+func Copying(of transport.Stream) (reading, writing bool) {
+	s := of.(*stream)
+	s.ep.Lock()
+	defer s.ep.Unlock()
+	return s.lent > 0, s.protocol.(*sdpConn).out.copying
+}
