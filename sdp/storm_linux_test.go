@@ -19,8 +19,8 @@ import (
 const commandTime = 500 * time.Microsecond
 
 // BenchmarkFakeCardStorm times an established connection's round trips, either alone or while 1,000
-// others are dialled at once and then closed. Both its ends run on one goroutine, so that a trip
-// waits only for the library.
+// others are dialled at once and then closed. A trip is due every millisecond and is timed from
+// then, so a long stall counts for each that it delays.
 func BenchmarkFakeCardStorm(b *testing.B) {
 	for name, conns := range map[string]int{"quiet": 0, "storm": 1000} {
 		b.Run(name, func(b *testing.B) {
@@ -28,6 +28,7 @@ func BenchmarkFakeCardStorm(b *testing.B) {
 			fx.server.fake.SetCommandTime(commandTime)
 			fx.client.fake.SetCommandTime(commandTime)
 			c, s := fx.pair(b)
+			go io.Copy(s, s) //nolint:errcheck // ends when the benchmark closes s
 			var trips []time.Duration
 			for b.Loop() {
 				var over atomic.Bool
@@ -35,18 +36,11 @@ func BenchmarkFakeCardStorm(b *testing.B) {
 					defer over.Store(true)
 					fx.storm(b, conns)
 				}()
-				for buf := make([]byte, 64); !over.Load(); {
-					start := time.Now()
-					for _, end := range [][2]*Conn{{c, s}, {s, c}} {
-						_, err := end[0].Write(buf)
-						if err == nil {
-							_, err = io.ReadFull(end[1], buf)
-						}
-						if err != nil {
-							b.Fatal(err)
-						}
-					}
-					trips = append(trips, time.Since(start))
+				for buf, due := make([]byte, 64), time.Now(); !over.Load(); due = due.Add(time.Millisecond) {
+					time.Sleep(time.Until(due))
+					must[int](b)(c.Write(buf))
+					must[int](b)(io.ReadFull(c, buf))
+					trips = append(trips, time.Since(due))
 				}
 			}
 			slices.Sort(trips)
@@ -55,11 +49,11 @@ func BenchmarkFakeCardStorm(b *testing.B) {
 	}
 }
 
-// storm returns when that many connections have come and gone, and no sooner than after 200 ms.
+// storm returns when that many connections have come and gone, and no sooner than after a second.
 func (fx *fixture) storm(b *testing.B, conns int) {
 	ln := fx.listen(b)
 	var all sync.WaitGroup
-	all.Go(func() { time.Sleep(200 * time.Millisecond) })
+	all.Go(func() { time.Sleep(time.Second) })
 	for range conns {
 		all.Go(func() {
 			c, err := fx.dialer().Dial("tcp", ln.Addr().String())

@@ -11,3 +11,11 @@ func Copying(of transport.Stream) (reading, writing bool) {
 	defer s.ep.Unlock()
 	return s.lent > 0, s.protocol.(*sdpConn).out.copying
 }
+
+// Registering reports whether a path waits for memory to be registered.
+func Registering(of transport.Stream) bool {
+	p := of.(*path)
+	p.ep.Lock()
+	defer p.ep.Unlock()
+	return p.c.in.cache.registering || p.c.out.cache.registering
+}

@@ -99,6 +99,29 @@ func TestBurstsRegisterNothingInTheSteadyState(t *testing.T) {
 	assert.Greater(t, fx.server.pinned(), int64(1<<20))
 }
 
+// The peer's Close counts on this, and so does its watch for stalls.
+func TestWhatTheDeviceAcknowledgesAfterAStallIsStillReceived(t *testing.T) {
+	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
+	c, s := fx.movablePair(t)
+	fx.client.fake.SetTiming(fake.Timing{Send: testkit.Timeout})
+	fx.server.fake.DropPacketsOver(300)
+	release := fx.client.fake.HoldCommands()
+	defer release()
+	failed := make(chan struct{})
+	c.Watch(transport.Watch{Stall: 40 * time.Millisecond, Active: func() {}, Failed: func() { close(failed) }})
+	require.Equal(t, 400, must[int](t)(c.Write(make([]byte, 400))))
+
+	fx.client.awaitCommands(t, 1) // the disconnect
+	require.Zero(t, must[int](t)(c.Write([]byte("x"))))
+	require.Equal(t, 4, must[int](t)(s.Write([]byte("late"))))
+	release()
+	<-failed
+	remains := c.Detach()
+	assert.EqualValues(t, 4, remains.Received)
+	assert.Equal(t, transport.Stalled, remains.Move)
+	assert.Len(t, remains.Unacknowledged, 400)
+}
+
 func TestALostDisconnectIsSentAgain(t *testing.T) {
 	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
 	c, s := fx.pair(t)

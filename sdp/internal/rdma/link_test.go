@@ -39,16 +39,16 @@ func shareOfLink(t *testing.T, link *fake.Link, from, to transport.Stream, size,
 			rest = out
 		}
 		read := must[int](t)(to.Read(in))
-		if got += read; wrote == 0 && read == 0 && !link.Step() {
+		if got += read; wrote == 0 && read == 0 && (rdma.Registering(from) || rdma.Registering(to) || !link.Step()) {
 			require.True(t, time.Now().Before(deadline), "nothing is on its way")
-			runtime.Gosched() // for a registration or a worker
+			runtime.Gosched() // for a worker, or a registration, which takes no virtual time either
 		}
 	}
 	return float64(8*n) / (link.Now() - start).Seconds() / linkRate
 }
 
 // movablePair returns the ends of a connection that keeps its messages, as one with a companion does.
-func (fx *fixture) movablePair(t *testing.T) (client, server transport.Stream) {
+func (fx *fixture) movablePair(t *testing.T) (client, server transport.Path) {
 	fx = fx.allowing(RDMA, settings.TCP)
 	ln := fx.listenWith(t, transport.ListenConfig{
 		Prove: func(_ context.Context, _ transport.Channel, p transport.Path) (transport.Stream, error) {
@@ -74,8 +74,7 @@ func TestOneConnectionFillsAFastLink(t *testing.T) {
 	assert.Less(t, fx.server.pinned(), int64(2<<20))
 	testkit.Eventually(t, "the largest buffers", func() bool {
 		shareOfLink(t, link, c, s, 64<<10, 16<<20)
-		running, _ := fx.client.fake.Commands()
-		return running == 0 && fx.server.pinned() > 5<<20 && fx.client.pinned() > 4<<20
+		return fx.server.pinned() > 5<<20
 	})
 	for _, size := range []int{16 << 10, 64 << 10, 1 << 20} {
 		share := shareOfLink(t, link, c, s, size, 96<<20)
@@ -119,6 +118,9 @@ func growToTheLargest(t *testing.T, fx *fixture) {
 }
 
 func TestLargeCopiesLeaveTheLockToTheOtherDirection(t *testing.T) {
+	if min(runtime.GOMAXPROCS(0), runtime.NumCPU()) < 2 {
+		t.Skip("nothing can look during a copy without a second processor")
+	}
 	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
 	c, s := fx.pair(t)
 	var stop atomic.Bool

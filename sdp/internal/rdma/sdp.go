@@ -18,13 +18,14 @@ const recvID = 1 << 63
 // An sdpConn is the native protocol, SDP's buffered copy. Its machine decides what
 // may be sent and granted, and the sdpConn holds the bytes and does the posting.
 type sdpConn struct {
-	ep     *endpoint.Endpoint
-	qp     provider.QP
-	mem    *mem.Client
-	m      sdpwire.Machine
-	hello  *sdpwire.Hello // the dialler's, on the acceptor only
-	terms  terms
-	closed bool // by the program, so what arrives is dropped
+	ep      *endpoint.Endpoint
+	qp      provider.QP
+	mem     *mem.Client
+	m       sdpwire.Machine
+	hello   *sdpwire.Hello // the dialler's, on the acceptor only
+	terms   terms
+	closed  bool // by the program, so what arrives is dropped
+	stopped bool // the endpoint is about to fail, so nothing is accepted or posted
 
 	base    bufpool.Buffer
 	small   [baseRecvs + baseSends]buffer // the parts of base
@@ -123,7 +124,7 @@ func (c *sdpConn) Is(condition endpoint.Condition) bool {
 	case endpoint.Readable:
 		return c.m.Unread() > 0 || c.m.PeerEnded()
 	case endpoint.Writable:
-		return c.m.Available() > 0 && !c.out.needBuffer
+		return c.room() > 0 && !c.out.needBuffer
 	case endpoint.Unsent:
 		return c.m.Buffered() > 0
 	case endpoint.Confirmed:

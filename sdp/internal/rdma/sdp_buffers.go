@@ -187,6 +187,7 @@ func (c *sdpConn) slotHeader(id uint32) []byte {
 func (c *sdpConn) setHolding(holding bool) {
 	if holding != c.holding {
 		c.holding = holding
+		c.window.restart()
 		c.mem.SetHolding(c, holding)
 	}
 }
@@ -250,5 +251,8 @@ func (c *sdpConn) Release() (unread int) {
 	c.mem.SetHolding(c, false) // even if it was not, for the ticks that free empty slabs
 	return c.m.Unread()
 }
+
+// Deregister has nothing to do, since the buffers have gone back to their pools.
+func (*sdpConn) Deregister() {}
 
 func (c *sdpConn) MemoryStalls() uint64 { return c.in.cache.refusals + c.out.cache.refusals }

@@ -83,7 +83,7 @@ func (c *sdpConn) postable() int {
 
 func (c *sdpConn) repost() error {
 	requests := c.in.requests[:0]
-	for c.postable() > 0 {
+	for c.postable() > 0 && !c.stopped {
 		class := c.m.RecvClass()
 		b := c.in.cache.pop(class)
 		if b == nil { // never of class 0, since the base block has enough

@@ -68,9 +68,17 @@ func (c *sdpConn) Stall() {
 	}
 }
 
+// room returns how many bytes the pending message, or a new one, can take.
+func (c *sdpConn) room() int {
+	if c.stopped {
+		return 0
+	}
+	return c.m.Available()
+}
+
 func (c *sdpConn) Write(p []byte, _ bool) (accepted int, err error) {
 	for len(p) > 0 && err == nil {
-		room := c.m.Available()
+		room := c.room()
 		if room <= 0 {
 			break
 		}
@@ -116,7 +124,7 @@ func (c *sdpConn) copyUnlocked(into, p []byte) int {
 	n := copyWithout(c.ep, into, p)
 	c.ep.Drop()
 	c.out.copying = false
-	if c.ep.Err() != nil || c.m.Available() == 0 {
+	if c.ep.Err() != nil || c.room() == 0 {
 		c.ep.Advance() // for the end of the stream
 		return 0
 	}
@@ -175,7 +183,7 @@ func (c *sdpConn) freeSend(b *buffer) {
 // send posts every message that is due.
 func (c *sdpConn) send() error {
 	var post sdpwire.Post
-	for !post.Last && !c.out.copying && c.m.Next(&post, c.out.inline) {
+	for !post.Last && !c.out.copying && !c.stopped && c.m.Next(&post, c.out.inline) {
 		b := c.out.open
 		c.out.open = nil
 		r := &c.out.request[0]
@@ -235,6 +243,9 @@ func (c *sdpConn) sent(id uint32) {
 // Probe posts an empty RDMA write, which needs no credit, no
 // memory and nothing of the peer's software.
 func (c *sdpConn) Probe() error {
+	if c.stopped {
+		return nil
+	}
 	id, ok := c.m.Probe()
 	if !ok {
 		return nil
@@ -244,7 +255,7 @@ func (c *sdpConn) Probe() error {
 }
 
 func (c *sdpConn) Reserve() []byte {
-	room := c.m.Available()
+	room := c.room()
 	if room == 0 {
 		return nil
 	}

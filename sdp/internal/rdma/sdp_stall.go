@@ -82,7 +82,8 @@ func (w *stallWatch) stalled() bool {
 func (c *sdpConn) watchTick() (active bool) {
 	w := &c.watch
 	if w.stalled() {
-		c.ep.Fail(errStalled)
+		c.stopped = true
+		c.ep.Stop(errStalled)
 		return false
 	}
 	writing, heard := w.accepted != c.out.accepted, w.completed || w.received

@@ -117,6 +117,11 @@ func (w *window) tick() {
 	w.wasFast, w.arrived, w.nextRaise = w.arrived >= fastAfter, 0, 0
 }
 
+// restart is for when the ticks start or stop. Without them arrived is no rate, so only a window's worth counts.
+func (w *window) restart() {
+	w.arrived, w.wasFast = min(w.arrived, int64(sdpwire.Standard.Capacity)), false
+}
+
 func (w *window) fast() bool { return w.wasFast || w.arrived >= fastAfter }
 
 func (w *window) needsTicks() bool { return w.forSpeed > 0 || w.refused }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -87,7 +88,7 @@ type dialer struct {
 	id       provider.ID
 	ep       *endpoint.Endpoint
 	resolved chan struct{} // gets a value when the address is resolved, and one for the route
-	accepted bool          // used only by onEvent
+	accepted atomic.Bool   // for onEvent, which any of the manager's channels may call
 	done     chan struct{} // closed when the handshake has ended, with this result
 	result   error
 }
@@ -119,8 +120,9 @@ func (d *dialer) onEvent(event provider.Event) {
 	if event.Type == verbs.EventAddrResolved || event.Type == verbs.EventRouteResolved {
 		d.resolved <- struct{}{}
 	}
-	deliver(d.ep, event, d.accepted)
-	d.accepted = d.accepted || event.Type == verbs.EventEstablished
+	if deliver(d.ep, event, d.accepted.Load()); event.Type == verbs.EventEstablished {
+		d.accepted.Store(true)
+	}
 }
 
 // resolve finds the device and the route to the peer.

@@ -82,6 +82,7 @@ func (c *testConn) MaxMTU() (int, bool) { return c.maxMTU, c.canLowerMTU }
 func (*testConn) Complete(*verbs.Completion) error { return nil }
 func (*testConn) Advance() error                   { return nil }
 func (*testConn) Probe() error                     { return nil }
+func (*testConn) Deregister()                      {}
 func (*testConn) Release() int                     { return 0 }
 
 func unpad(data []byte) string { return strings.TrimRight(string(data), "\x00") }

@@ -75,9 +75,12 @@ type Handler interface {
 	Probe() error
 	// Is reports whether a condition holds.
 	Is(c Condition) bool
-	// Release frees registered memory, and returns how many unread bytes the handler
+	// Release gives up registered memory, and returns how many unread bytes the handler
 	// keeps. It is called once, after the queue pair is destroyed.
 	Release() (unread int)
+	// Deregister follows Release, and is the one call that is made without the lock. It
+	// frees what the device must be asked to.
+	Deregister()
 }
 
 // A Condition is a fact about a handler on which the endpoint acts.
@@ -117,6 +120,7 @@ type Endpoint struct {
 	mu          sync.Mutex
 	state       state
 	err         error // set from state down onwards
+	stopCause   error // see Stop
 	holds       int   // reasons to put off the teardown
 	handler     Handler
 	memory      mem.Client

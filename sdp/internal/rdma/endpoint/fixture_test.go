@@ -114,6 +114,8 @@ func (h *handler) Release() int {
 	return h.unread
 }
 
+func (*handler) Deregister() {}
+
 // A fixture is a group on a fake host. It does by hand what package cm would do.
 type fixture struct {
 	t       *testing.T

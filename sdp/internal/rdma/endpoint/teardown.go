@@ -70,11 +70,14 @@ func (e *Endpoint) Fail(err error) {
 	if was >= down {
 		return
 	}
+	if e.stopCause != nil && err != net.ErrClosed { //nolint:errorlint // never wrapped
+		err = e.stopCause // and not the flushes that have followed from it
+	}
 	e.state, e.err = down, err
 	if e.releasing = e.device != nil; e.releasing {
 		e.group.Memory.BeginRelease()
 	}
-	if was != connecting || e.established {
+	if (was != connecting || e.established) && e.stopCause == nil {
 		e.disconnect()
 	}
 	if was != connecting {
@@ -107,8 +110,18 @@ func (e *Endpoint) Fail(err error) {
 	}
 }
 
+// Stop is Fail for a connection whose peer may go on sending. The queue pair is stopped first, so
+// that every message which the device has acknowledged reaches the handler. The handler must
+// post nothing more.
+func (e *Endpoint) Stop(err error) {
+	if e.state < down && e.stopCause == nil {
+		e.stopCause = err
+		e.disconnect()
+	}
+}
+
 // disconnect stops the queue pair and tells the peer, in the background, since that waits for
-// a card's firmware. The endpoint has just gone down, or has a hold.
+// a card's firmware. The teardown must not have begun.
 func (e *Endpoint) disconnect() {
 	e.Hold()
 	realtime.Go(func() {
@@ -116,6 +129,7 @@ func (e *Endpoint) disconnect() {
 		e.group.throttleClosing(func() { err = e.id.Disconnect() }) // fails if the peer or the device went first
 		e.Lock()
 		defer e.Unlock()
+		e.Fail(e.stopCause) // Without one, it is down already.
 		// A companion tells the peer for us, and a path that has timed out would carry no answer.
 		e.awaitsReply = err == nil && e.established && e.onFailure == nil && !errors.Is(e.err, syscall.ETIMEDOUT)
 		e.Drop()
@@ -174,6 +188,7 @@ func (e *Endpoint) teardown() {
 		if e.handler != nil {
 			e.worker.remove(e)
 			e.release()
+			e.handler.Deregister()
 		}
 	})
 	if e.releasing {

@@ -19,7 +19,7 @@ var mustNotWait = []string{
 	"cm.(*Manager).dispatch",
 	"endpoint.(*worker).run", "endpoint.(*worker).tick", "endpoint.(*device).watch",
 	"endpoint.(*Endpoint).Do", "endpoint.(*Endpoint).Fail", "endpoint.(*Endpoint).Advance",
-	"endpoint.(*Endpoint).Established", "endpoint.(*Endpoint).drain",
+	"endpoint.(*Endpoint).Established", "endpoint.(*Endpoint).drain", "endpoint.(*Endpoint).release",
 	"rdma.(*stream).Read", "rdma.(*stream).Peek", "rdma.(*stream).Consume",
 	"rdma.(*stream).Write", "rdma.(*stream).Reserve", "rdma.(*stream).commit",
 }

@@ -129,9 +129,10 @@ func (c *Conn) Is(condition endpoint.Condition) bool {
 
 func (c *Conn) Release() (unread int) {
 	c.spill()
-	c.mem.close()
 	return c.Unread()
 }
+
+func (c *Conn) Deregister() { c.mem.close() }
 
 func (c *Conn) CloseWrite() error {
 	if c.ep.Err() != nil && !c.peerClosed {
