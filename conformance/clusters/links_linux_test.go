@@ -145,30 +145,30 @@ func (c *cluster) tcpBytes(t *testing.T) map[socket]int {
 	return sockets
 }
 
-// redialSlowLinks waits for the mesh. A hasty server gives RDMA so little time that an
-// emulated guest often misses it, and the connection then stays on TCP. This resets such
-// connections between the guests, so that the server dials them again. A fallback for any
-// other reason still fails the test, when kill reads the log.
-func (c *cluster) redialSlowLinks(t *testing.T) {
+// redialPlainLinks waits for the mesh after a member has started. Two kinds of dial then end on
+// TCP for good: one that RDMA refuses just before the listener opens, and one that has a timeout
+// too short for an emulated guest. This resets those connections, so that they are dialled again.
+// A fallback for any other reason still fails the test, when kill reads the log.
+func (c *cluster) redialPlainLinks(t *testing.T, processes []*member) {
 	t.Helper()
 	c.awaitMesh(t)
-	if !c.hasty {
-		return
-	}
-	// A companion has carried little but its proof, and a plain connection the server's greeting.
+	// A companion has carried little but its proof, and a plain connection at least a greeting.
 	const proofBytes = 256
-	isPeerPort := func(s socket) bool {
-		return slices.ContainsFunc(c.members, func(m *member) bool { return m.peer == s.local || m.peer == s.remote })
+	isServed := func(s socket) bool {
+		return slices.ContainsFunc(c.members, func(m *member) bool {
+			return slices.Contains([]netip.AddrPort{m.peer, m.client}, s.local) || slices.Contains([]netip.AddrPort{m.peer, m.client}, s.remote)
+		})
 	}
+	guestOf := map[netip.Addr]*guests.Guest{guests.A4: c.A, guests.B4: c.B}
 	testkit.EventuallyNoError(t, func() error {
-		err := c.links(t).check(c.members)
+		err := c.links(t).check(processes)
 		if err == nil {
 			return nil
 		}
 		for s, n := range c.tcpBytes(t) {
-			if s.local.Addr() == guests.B4 && s.remote.Addr() == guests.A4 && isPeerPort(s) && n > proofBytes {
+			if isServed(s) && n > proofBytes {
 				t.Logf("resetting the plain TCP connection from %v to %v", s.local, s.remote)
-				c.B.Run(t, fmt.Sprintf("ss --kill --tcp sport = %d dport = %d", s.local.Port(), s.remote.Port()))
+				guestOf[s.local.Addr()].Run(t, fmt.Sprintf("ss --kill --tcp sport = %d dport = %d", s.local.Port(), s.remote.Port()))
 			}
 		}
 		time.Sleep(2 * time.Second) // The members need the processor for their dials.

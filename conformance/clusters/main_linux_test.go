@@ -32,7 +32,7 @@ func testCluster(t *testing.T, s server) {
 	for _, m := range c.members {
 		c.start(t, m)
 	}
-	c.redialSlowLinks(t)
+	c.redialPlainLinks(t, c.members)
 	c.startWriting(t)
 	c.requireFast(t, "at the start")
 
@@ -40,7 +40,7 @@ func testCluster(t *testing.T, s server) {
 		c.kill(t, m)
 		c.awaitWrites(t)
 		c.start(t, m)
-		c.redialSlowLinks(t)
+		c.redialPlainLinks(t, c.everyone())
 		c.requireFast(t, "after the restart of "+m.name)
 	}
 

@@ -19,7 +19,7 @@ import (
 )
 
 // NATS dials a route with a fixed timeout of a second, of which RDMA gets half.
-var natsServer = server{program: "nats-server", arguments: natsArguments, checkPeers: checkRoutes, hasty: true}
+var natsServer = server{program: "nats-server", arguments: natsArguments, checkPeers: checkRoutes}
 
 // Each member is told of the first alone, and listens on the wildcard. So the other two
 // find each other only if the first has the right remote addresses to pass on.
