@@ -8,6 +8,8 @@
 //
 //	SDP_TEST_PAIR=1 go test -v -timeout 30m ./conformance/twohosts
 //
+// With GUEST_DEVICE=siw, "-run IWARP" runs those that apply to software iWARP.
+//
 // The tests themselves stay outside the guests. Agents run inside, and take their
 // commands through a shared folder, which still works when the link between the
 // guests is cut.

@@ -28,12 +28,16 @@ type pair struct {
 	addresses atomic.Int32 // how many have been handed out
 }
 
-type guest struct{ *guests.Guest }
+type guest struct {
+	*guests.Guest
+	device  string   // the kind: rxe or siw
+	wrapper []string // for every agent
+}
 
 // boot starts two guests, with further options for the runner.
 func boot(t *testing.T, options ...string) *pair {
 	p := guests.Boot(t, options...)
-	return &pair{a: &guest{p.A}, b: &guest{p.B}, stop: p.Stop}
+	return &pair{a: &guest{Guest: p.A, device: "rxe"}, b: &guest{Guest: p.B, device: "rxe"}, stop: p.Stop}
 }
 
 // A process is an agent that a guest's first agent has started.
@@ -47,7 +51,7 @@ type process struct {
 // one is given. A new agent knows nothing yet about the other host.
 func (g *guest) spawn(t *testing.T, wrapper ...string) *process {
 	client, command := g.Prepare(t)
-	p := &process{Client: client, program: g.Spawn(t, slices.Concat(wrapper, command)...)}
+	p := &process{Client: client, program: g.Spawn(t, slices.Concat(g.wrapper, wrapper, command)...)}
 	t.Cleanup(func() {
 		switch {
 		case p.program.Ended:
@@ -111,12 +115,12 @@ func (g *guest) queue(t *testing.T) queue {
 
 // removeDevice deletes the RDMA device until restore is called or the test ends.
 func (g *guest) removeDevice(t *testing.T) (restore func()) {
-	t.Logf("deleting the device took %v", g.Run(t, "rdma link del rxe0").Took())
+	t.Logf("deleting the device took %v", g.Run(t, "rdma link del "+g.device+"0").Took())
 	gone := true
 	restore = func() {
 		if gone {
 			gone = false
-			g.Run(t, "rdma link add rxe0 type rxe netdev eth0")
+			g.Run(t, "rdma link add "+g.device+"0 type "+g.device+" netdev eth0")
 			g.Run(t, "chmod -R a+rw /dev/infiniband")
 		}
 	}
@@ -136,6 +140,9 @@ func (g *guest) resources(t *testing.T, kind string) (n int) {
 }
 
 func (g *guest) requireNoRNR(t *testing.T) {
+	if g.device == "siw" {
+		return // iWARP has no such counter, since it ends the connection.
+	}
 	devices := guests.Query[map[string]json.RawMessage](t, g.Guest, "rdma -j statistic show link rxe0/1")
 	require.Len(t, devices, 1)
 	require.Regexp(t, "^[1-9]", string(devices[0]["sent_pkts"]), "the device has counted no traffic")
