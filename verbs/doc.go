@@ -24,5 +24,5 @@
 // run as. [Open] and [Devices] give [ErrPermission] if the user or group id is not
 // the one at exec. Other such changes show only as EACCES from later calls.
 //
-// The package has run on Soft-RoCE only, never on RDMA hardware or on iWARP.
+// The package has run on Soft-RoCE and software iWARP, never on RDMA hardware.
 package verbs
