@@ -145,15 +145,15 @@ func (c *cluster) tcpBytes(t *testing.T) map[socket]int {
 	return sockets
 }
 
-// redialPlainLinks waits for the mesh after a member has started. Two kinds of dial then end on
-// TCP for good: one that RDMA refuses just before the listener opens, and one that has a timeout
-// too short for an emulated guest. This resets those connections, so that they are dialled again.
-// A fallback for any other reason still fails the test, when kill reads the log.
-func (c *cluster) redialPlainLinks(t *testing.T, processes []*member) {
+// redialPlainLinks waits for the mesh. Three kinds of dial end on TCP for good: one during a cut,
+// one that RDMA refuses just before the listener opens, and one whose timeout is too short for an
+// emulated guest. This resets those connections, so that they are dialled again, and never one
+// of the old. A fallback for any other reason still fails the test, when kill reads the log.
+func (c *cluster) redialPlainLinks(t *testing.T, processes []*member, old map[socket]int) {
 	t.Helper()
 	c.awaitMesh(t)
 	// A companion has carried little but its proof, and a plain connection at least a greeting.
-	const proofBytes = 256
+	const proofBytes = 96
 	isServed := func(s socket) bool {
 		return slices.ContainsFunc(c.members, func(m *member) bool {
 			return slices.Contains([]netip.AddrPort{m.peer, m.client}, s.local) || slices.Contains([]netip.AddrPort{m.peer, m.client}, s.remote)
@@ -166,7 +166,7 @@ func (c *cluster) redialPlainLinks(t *testing.T, processes []*member) {
 			return nil
 		}
 		for s, n := range c.tcpBytes(t) {
-			if isServed(s) && n > proofBytes {
+			if _, isOld := old[s]; !isOld && isServed(s) && n > proofBytes {
 				t.Logf("resetting the plain TCP connection from %v to %v", s.local, s.remote)
 				guestOf[s.local.Addr()].Run(t, fmt.Sprintf("ss --kill --tcp sport = %d dport = %d", s.local.Port(), s.remote.Port()))
 			}

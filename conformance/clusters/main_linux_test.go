@@ -32,19 +32,20 @@ func testCluster(t *testing.T, s server) {
 	for _, m := range c.members {
 		c.start(t, m)
 	}
-	c.redialPlainLinks(t, c.members)
+	c.redialPlainLinks(t, c.members, nil)
 	c.startWriting(t)
 	c.requireFast(t, "at the start")
 
 	for _, m := range restarted {
 		c.kill(t, m)
 		c.awaitWrites(t)
+		old := c.tcpBytes(t)
 		c.start(t, m)
-		c.redialPlainLinks(t, c.everyone())
+		c.redialPlainLinks(t, c.everyone(), old)
 		c.requireFast(t, "after the restart of "+m.name)
 	}
 
-	began := time.Now()
+	old, began := c.tcpBytes(t), time.Now()
 	mendA := c.A.Nft(t, "filter hook prerouting", guests.RoCE+" drop")
 	mendB := c.B.Nft(t, "filter hook prerouting", guests.RoCE+" drop")
 	for ok := true; ok; ok = time.Since(began) < outage {
@@ -53,6 +54,7 @@ func testCluster(t *testing.T, s server) {
 	}
 	mendA()
 	mendB()
+	c.redialPlainLinks(t, c.everyone(), old)
 	c.requireFast(t, "after the cut")
 
 	c.stopWritingAndCheck(t)
