@@ -116,6 +116,10 @@ func deviceAllowed(name string) bool {
 
 func checkDevice(device verbs.DeviceInfo) check {
 	switch {
+	// The drivers are named so that nobody installs a provider in vain. usNIC sits on enic.
+	case slices.Contains([]string{"efa", "enic"}, device.Driver), errors.Is(device.Err, syscall.EOPNOTSUPP):
+		return fail(fmt.Sprintf("%s (%s) has no reliable-connected queue pairs, so it can't carry rdma", device.Name, device.Driver),
+			"# use an InfiniBand, RoCE or iWARP device; shared memory and TCP work without one")
 	case errors.Is(device.Err, verbs.ErrNoDevice):
 		return fail(cause(device.Err), "sudo modprobe -a ib_uverbs rdma_ucm")
 	case device.OnCard != "":

@@ -2,6 +2,7 @@ package main
 
 import (
 	"flag"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -11,7 +12,8 @@ import (
 const doctorHelp = `Usage: sdpctl doctor [FLAG]...
 
 Checks all that RDMA needs on this host, then connects to itself through each
-port. A failure comes with the commands that mend it; doctor changes nothing.
+port. It also warns of what would make RDMA slow or fragile. A failure comes
+with the commands that mend it; doctor changes nothing.
 Run it as your program runs: the same user, limits, container and SDP_ variables.
 
 Exit status: 0 if RDMA works, even with warnings; 1 if not.
@@ -40,6 +42,9 @@ type doctorReport struct {
 
 // A doctor narrows the host's devices and ports down to those that work.
 type doctor struct {
+	host         host
+	timeCommands func(netip.Addr) (commandTimes, error)
+
 	devices []verbs.DeviceInfo
 	ports   []devicePort
 }
@@ -55,7 +60,7 @@ func defineDoctor(*flag.FlagSet) action {
 }
 
 func diagnose() doctorReport {
-	var d doctor
+	d := doctor{host: thisHost, timeCommands: timeCommands}
 	var r doctorReport
 	// A step runs only if the steps that it needs have passed. One run then finds
 	// every independent problem, and reports none that merely follows from another.
@@ -70,12 +75,19 @@ func diagnose() doctorReport {
 	step("settings", checkSettings)
 	step("build", checkBuild)
 	step("libraries", checkLibraries, "build")
+	step("version", d.checkVersion, "libraries")
 	step("device", d.checkDevices, "build")
 	step("permissions", d.checkPermissions, "libraries", "device")
 	step("provider", d.checkProviders, "permissions")
 	step("port", d.checkPorts, "provider")
 	step("address", d.checkAddresses, "port")
+	step("inline", d.checkInline, "address")
+	step("iwarp", d.checkIWARP, "address")
+	step("ibacm", d.checkIBACM, "address")
+	step("bond", d.checkBonds, "address")
 	step("memlock", func() check { return checkMemlock(lockedMemoryLimit(), pinnedBudget()) }, "build")
+	step("capacity", func() check { return d.checkCapacity(lockedMemoryLimit(), pinnedBudget()) }, "settings", "address", "memlock")
+	step("commands", d.checkCommands, "address", "memlock")
 	step("connection", d.checkConnections, "settings", "address", "memlock")
 	r.OK = r.Checks[len(r.Checks)-1].passed()
 	return r

@@ -162,9 +162,12 @@ func TestDoctorInAGuest(t *testing.T) {
 		assertHealthy(t)
 	})
 	t.Run("all is as it was", func(t *testing.T) {
-		for _, c := range assertHealthy(t).Checks {
+		r := assertHealthy(t)
+		for _, c := range r.Checks {
 			assert.Equal(t, statusOK, c.Status, "%+v", c)
 		}
+		assert.Regexp(t, `^rdma-core \d\d+\.\d+$`, r.named(t, "version").Detail)
+		assert.Regexp(t, `^rxe0 takes [1-9].*s for a queue pair and [1-9].*s to register 64 KiB$`, r.named(t, "commands").Detail)
 	})
 }
 
@@ -179,7 +182,7 @@ func TestDoctorNamesABadVariable(t *testing.T) {
 	for _, c := range r.Checks {
 		names = append(names, c.Name)
 	}
-	assert.Equal(t, strings.Fields("settings build libraries device permissions provider port address memlock connection"), names)
+	assert.Equal(t, strings.Fields("settings build libraries version device permissions provider port address inline iwarp ibacm bond memlock capacity commands connection"), names)
 }
 
 func TestChecksOfWhatAGuestLacks(t *testing.T) {

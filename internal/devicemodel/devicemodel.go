@@ -1,5 +1,6 @@
 // Package devicemodel says how RDMA devices behave, for tests that have none. The fake
-// device plays these profiles, and package verbs is tested against them.
+// device plays these profiles, and package verbs is tested against them. "sdpctl doctor"
+// takes its estimates from them.
 //
 // The facts are from Linux 6.12 and rdma-core 65 (at 691953d8), unless a comment gives
 // another version. Each comment names the function or the constant. Only Soft-RoCE's
