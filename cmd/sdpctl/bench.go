@@ -59,48 +59,61 @@ type benchResult struct {
 
 func defineBench(flags *flag.FlagSet) action {
 	o := benchOptions{duration: durationFlag{2 * time.Second, maxDuration}, size: 64, writeSize: 64 << 10, timeout: timeoutFlag(flags)}
-	listen := flags.String("listen", "", "be the server, at this `HOST:PORT`")
 	flags.Var(&o.transports, "transports", "use only this `LIST` of shm, rdma, rsocket and tcp")
 	flags.Var(&o.duration, "duration", "run each measurement for this `TIME`, at most 60s")
 	flags.Var(&o.size, "size", "the `SIZE` of a round trip's message, at most 1MiB")
 	flags.Var(&o.writeSize, "write-size", "the `SIZE` of the stream's writes, at most 1MiB")
 
+	server := func(ctx context.Context, out *output, address string) error {
+		return listenAndServe(ctx, out, address, sdp.ListenConfig{Transports: o.transports, MaxConns: maxClients, Backlog: maxClients},
+			func(*sdp.Listener) answerFunc { return benchModes.answer })
+	}
+	client := func(out *output, address string) error {
+		r := o.measureAll(address, newProgress(out.stderr))
+		return out.finish(r, r.OK)
+	}
+	return serverOrClient(flags, server, client, "transports")
+}
+
+// serverOrClient declares --listen, and returns an action that runs the server until it is
+// interrupted if that flag is given, and otherwise the client. The server takes only serverFlags.
+func serverOrClient(flags *flag.FlagSet, server func(context.Context, *output, string) error, client func(*output, string) error, serverFlags ...string) action {
+	listen := flags.String("listen", "", "be the server, at this `HOST:PORT`")
 	return func(out *output, args []string) error {
 		var given []string
 		flags.Visit(func(f *flag.Flag) { given = append(given, f.Name) })
 		if err := settingsErr(); err != nil {
 			return err
 		}
-		if slices.Contains(given, "listen") {
-			return benchServer(out, *listen, o.transports, given, args)
+		if !slices.Contains(given, "listen") {
+			if len(args) == 0 {
+				return usagef("give the server's HOST:PORT, or be the server with --listen HOST:PORT")
+			}
+			address, err := peerArgument(args)
+			if err != nil {
+				return err
+			}
+			return client(out, address)
 		}
-		if len(args) == 0 {
-			return usagef("give the server's HOST:PORT, or be the server with --listen HOST:PORT")
+		for _, name := range given {
+			if name != "listen" && name != "json" && !slices.Contains(serverFlags, name) {
+				return usagef("--%s is for the client, not for --listen", name)
+			}
 		}
-		address, err := peerArgument(args)
-		if err != nil {
+		if err := checkAddress(*listen, 0); err != nil {
 			return err
 		}
-		r := o.measureAll(address, newProgress(out.stderr))
-		return out.finish(r, r.OK)
+		if err := noArguments(args); err != nil {
+			return err
+		}
+		ctx, stop := untilInterrupted()
+		defer stop()
+		return server(ctx, out, *listen)
 	}
 }
 
-func benchServer(out *output, address string, transports []sdp.Transport, given, args []string) error {
-	for _, name := range given {
-		if !slices.Contains([]string{"listen", "transports", "json"}, name) {
-			return usagef("--%s is for the client, not for --listen", name)
-		}
-	}
-	if err := checkAddress(address, 0); err != nil {
-		return err
-	}
-	if err := noArguments(args); err != nil {
-		return err
-	}
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	defer stop()
-	return listenAndServe(ctx, out, address, transports)
+func untilInterrupted() (context.Context, context.CancelFunc) {
+	return signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 }
 
 func (o benchOptions) measureAll(address string, p *progress) benchReport {

@@ -76,10 +76,12 @@ func sendRequest(c net.Conn, req request, timeout time.Duration) error {
 	case !bytes.HasPrefix(reply, []byte(benchMagic)):
 		return errNotBench
 	case reply[len(benchMagic)] != accepted:
-		return errors.New("the server refused the request; its log says why")
+		return errRefused
 	}
 	return c.SetDeadline(time.Now().Add(req.duration + grace))
 }
+
+func closeWrite(c net.Conn) error { return c.(interface{ CloseWrite() error }).CloseWrite() }
 
 func randomMessage(size int) []byte {
 	message := make([]byte, size)
@@ -137,7 +139,7 @@ func stream(c net.Conn, req request, p *progress) (throughput, error) {
 			p.show(elapsed, formatRate(float64(sent)/elapsed.Seconds()))
 		}
 	}
-	if err := c.(interface{ CloseWrite() error }).CloseWrite(); err != nil {
+	if err := closeWrite(c); err != nil {
 		return throughput{}, err
 	}
 	var received uint64

@@ -27,43 +27,55 @@ type listening struct {
 	Error     string        `json:"error,omitempty"`
 }
 
+func (l listening) state() string {
+	if l.OK {
+		return "ready"
+	}
+	return "missing: " + l.Error
+}
+
 func (r listenReport) printText(out *output) {
 	out.printf("Listening on %s\n", r.Address)
 	var rows [][]string
 	for _, l := range r.Transports {
-		state := "ready"
-		if !l.OK {
-			state = "missing: " + l.Error
-		}
-		rows = append(rows, []string{l.Transport.String(), state})
+		rows = append(rows, []string{l.Transport.String(), l.state()})
 	}
 	out.table(rows)
 }
 
-func listenAndServe(ctx context.Context, out *output, address string, transports []sdp.Transport) error {
-	config := sdp.ListenConfig{Transports: transports, MaxConns: maxClients, Backlog: maxClients}
+func newListenReport(ln *sdp.Listener) listenReport {
+	r := listenReport{Address: ln.Addr().String()}
+	for _, t := range allTransports {
+		err := ln.TransportErr(t)
+		r.Transports = append(r.Transports, listening{t, err == nil, explain(err)})
+	}
+	return r
+}
+
+// An answerFunc serves one connection, and returns a line for the log or "".
+type answerFunc func(net.Conn) (string, error)
+
+func listenAndServe(ctx context.Context, out *output, address string, config sdp.ListenConfig, newAnswer func(*sdp.Listener) answerFunc) error {
 	ln, err := config.Listen(ctx, "tcp", address)
 	if err != nil {
 		return err
 	}
 	defer ln.Close()
 
-	r := listenReport{Address: ln.Addr().String()}
-	for _, t := range allTransports {
-		err := ln.(*sdp.Listener).TransportErr(t)
-		if err != nil && slices.Contains(transports, t) {
-			return fmt.Errorf("can't listen on %v: %w", t, err)
+	r := newListenReport(ln.(*sdp.Listener))
+	for _, l := range r.Transports {
+		if !l.OK && slices.Contains(config.Transports, l.Transport) {
+			return fmt.Errorf("can't listen on %v: %s", l.Transport, l.Error)
 		}
-		r.Transports = append(r.Transports, listening{t, err == nil, explain(err)})
 	}
 	if err := out.finish(r, true); err != nil || out.err != nil {
 		return errReported
 	}
-	return serve(ctx, ln, log.New(out.stderr, "", log.Ltime))
+	return serve(ctx, ln, log.New(out.stderr, "", log.Ltime), newAnswer(ln.(*sdp.Listener)))
 }
 
 // serve answers clients until ctx ends.
-func serve(ctx context.Context, ln net.Listener, logger *log.Logger) error {
+func serve(ctx context.Context, ln net.Listener, logger *log.Logger, answer answerFunc) error {
 	var clients sync.WaitGroup
 	defer clients.Wait()
 	ctx, cancel := context.WithCancel(ctx)
@@ -90,13 +102,20 @@ func serve(ctx context.Context, ln net.Listener, logger *log.Logger) error {
 			if err != nil {
 				result = explain(err)
 			}
-			logger.Println(sdp.TransportOf(c), c.RemoteAddr(), result)
+			if result != "" {
+				logger.Println(sdp.TransportOf(c), c.RemoteAddr(), result)
+			}
 		})
 	}
 }
 
+// modes has what a server does for each mode of request that it accepts.
+type modes map[byte]func(net.Conn, request) (string, error)
+
+var benchModes = modes{modeEcho: echo, modeSink: sink}
+
 // answer serves one request, within its time plus grace, and returns a line for the log.
-func answer(c net.Conn) (string, error) {
+func (m modes) answer(c net.Conn) (string, error) {
 	var raw [requestLen]byte
 	if err := c.SetDeadline(time.Now().Add(grace)); err != nil {
 		return "", err
@@ -107,6 +126,9 @@ func answer(c net.Conn) (string, error) {
 		return "", fmt.Errorf("reading the request: %w", err)
 	}
 	req, err := parseRequest(raw)
+	if err == nil && m[req.mode] == nil {
+		err = fmt.Errorf("unknown mode %q", req.mode)
+	}
 	if err != nil {
 		_, _ = c.Write(append([]byte(benchMagic), refused)) // the connection closes whether or not this arrives
 		return "", fmt.Errorf("refused: %w", err)
@@ -117,13 +139,11 @@ func answer(c net.Conn) (string, error) {
 	if _, err := c.Write(append([]byte(benchMagic), accepted)); err != nil {
 		return "", err
 	}
-	if req.mode == modeEcho {
-		return echo(c, make([]byte, req.size))
-	}
-	return sink(c, make([]byte, max(req.size, 64<<10)))
+	return m[req.mode](c, req)
 }
 
-func echo(c net.Conn, message []byte) (string, error) {
+func echo(c net.Conn, req request) (string, error) {
+	message := make([]byte, req.size)
 	for n := 0; ; n++ {
 		_, err := io.ReadFull(c, message)
 		if err == io.EOF {
@@ -139,7 +159,8 @@ func echo(c net.Conn, message []byte) (string, error) {
 }
 
 // sink uses Read, as a program would. io.Copy could discard the bytes unseen.
-func sink(c net.Conn, buffer []byte) (string, error) {
+func sink(c net.Conn, req request) (string, error) {
+	buffer := make([]byte, max(req.size, 64<<10))
 	var total uint64
 	for {
 		n, err := c.Read(buffer)

@@ -28,12 +28,12 @@ type server struct {
 	stop func() string
 }
 
-func startServer(t *testing.T, host string) server {
+func startServer(t *testing.T, command, host string) server {
 	t.Helper()
 	if runtime.GOOS == "windows" {
 		t.Skip("can't interrupt a process")
 	}
-	cmd := program(t, nil, "bench", "--json", "--listen", net.JoinHostPort(host, "0"))
+	cmd := program(t, nil, command, "--json", "--listen", net.JoinHostPort(host, "0"))
 	cmd.Cancel = func() error { return nil } // stop does it
 	var log bytes.Buffer
 	cmd.Stderr = &log
@@ -56,7 +56,7 @@ func startServer(t *testing.T, host string) server {
 
 func TestBench(t *testing.T) {
 	atEachSite(t, func(t *testing.T, s site) {
-		server := startServer(t, s.host)
+		server := startServer(t, "bench", s.host)
 		for _, l := range server.Transports {
 			assert.Equal(t, slices.Contains(s.transports, l.Transport), l.OK, "%+v", l)
 		}
@@ -96,7 +96,7 @@ func TestServerNeedsTheTransportsNamed(t *testing.T) {
 }
 
 func TestServerLimitsItsClients(t *testing.T) {
-	server := startServer(t, "127.0.0.1")
+	server := startServer(t, "bench", "127.0.0.1")
 	for i := range maxClients + 1 {
 		c, err := net.Dial("tcp", server.Address)
 		if err == nil {
@@ -110,7 +110,7 @@ func TestServerLimitsItsClients(t *testing.T) {
 
 // runExchange runs a client against the server's side of a pipe, in virtual time, and
 // returns how long the server took and its error.
-func runExchange(t *testing.T, client func(t *testing.T, c net.Conn)) (took time.Duration, err error) {
+func runExchange(t *testing.T, answer answerFunc, client func(t *testing.T, c net.Conn)) (took time.Duration, err error) {
 	synctest.Test(t, func(t *testing.T) {
 		near, far := net.Pipe()
 		done := make(chan struct{})
@@ -134,17 +134,17 @@ func TestServerRefusesTooMuch(t *testing.T) {
 		"of 1048577":    {modeSink, maxMessage + 1, time.Second},
 		"longer than 1": {modeEcho, 1, maxDuration + time.Millisecond},
 	} {
-		_, err := runExchange(t, func(t *testing.T, c net.Conn) { assert.ErrorContains(t, sendRequest(c, req, grace), "refused") })
+		_, err := runExchange(t, benchModes.answer, func(t *testing.T, c net.Conn) { assert.ErrorContains(t, sendRequest(c, req, grace), "refused") })
 		assert.ErrorContains(t, err, want)
 	}
 }
 
 func TestServerTimesOutSlowClients(t *testing.T) {
-	took, err := runExchange(t, func(*testing.T, net.Conn) {})
+	took, err := runExchange(t, benchModes.answer, func(*testing.T, net.Conn) {})
 	assert.ErrorIs(t, err, os.ErrDeadlineExceeded)
 	assert.Equal(t, grace, took)
 
-	took, err = runExchange(t, func(t *testing.T, c net.Conn) {
+	took, err = runExchange(t, benchModes.answer, func(t *testing.T, c net.Conn) {
 		err := sendRequest(c, request{modeSink, 1, 5 * time.Second}, grace)
 		assert.NoError(t, c.SetDeadline(time.Time{}))
 		for i := 0; err == nil && i < 100; i++ {
@@ -172,7 +172,7 @@ func TestClientNoticesABadServer(t *testing.T) {
 					return
 				}
 				if text == "" {
-					_, _ = answer(c)
+					_, _ = benchModes.answer(c)
 				}
 				_, _ = io.WriteString(c, text)
 				_, _ = io.Copy(io.Discard, c)

@@ -37,7 +37,10 @@ const (
 // overrun its time. It is long enough for an emulated guest to drain its buffers.
 const grace = 10 * time.Second
 
-var errNotBench = errors.New("the peer is not sdpctl bench")
+var (
+	errNotBench = errors.New("the peer is not sdpctl bench")
+	errRefused  = errors.New("the server refused the request; its log says why")
+)
 
 type request struct {
 	mode     byte
@@ -58,8 +61,6 @@ func parseRequest(b [requestLen]byte) (request, error) {
 	switch {
 	case string(magic) != benchMagic:
 		return request{}, errNotBench
-	case mode != modeEcho && mode != modeSink:
-		return request{}, fmt.Errorf("unknown mode %q", mode)
 	case size < 1 || size > maxMessage:
 		return request{}, fmt.Errorf("a message of %d bytes is outside 1 to %d", size, maxMessage)
 	case duration > maxDuration:

@@ -138,10 +138,10 @@ func appendNew(list []string, more ...string) []string {
 	return list
 }
 
-func (r doctorReport) printText(out *output) {
+// printChecks returns the names of those that failed.
+func printChecks(out *output, checks []check) (failed []string) {
 	var rows [][]string
-	var failed []string
-	for _, c := range r.Checks {
+	for _, c := range checks {
 		label := string(c.Status)
 		if c.Status == statusFail {
 			label, failed = "FAIL", append(failed, c.Name)
@@ -152,7 +152,11 @@ func (r doctorReport) printText(out *output) {
 		}
 	}
 	out.table(rows)
-	if r.OK {
+	return failed
+}
+
+func (r doctorReport) printText(out *output) {
+	if failed := printChecks(out, r.Checks); r.OK {
 		out.printf("\nRDMA works.\n")
 	} else {
 		out.printf("\nRDMA does not work. Mend: %s.\n", strings.Join(failed, ", "))

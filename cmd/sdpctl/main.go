@@ -6,6 +6,8 @@
 //	sdpctl probe HOST:PORT            try each transport towards a listener
 //	sdpctl bench --listen HOST:PORT   serve benchmarks
 //	sdpctl bench HOST:PORT            measure each transport beside TCP
+//	sdpctl qualify --listen HOST:PORT serve a qualification
+//	sdpctl qualify HOST:PORT          test RDMA between two hosts, and write a report
 //	sdpctl go build|install|run|test  run go, with the transports inside package net
 //
 // Every command takes -h, and all but go take --json. The exit status is 0 for success,
@@ -52,6 +54,7 @@ var commands = []command{
 	{"doctor", "check that RDMA works on this host, and say how to mend it", doctorHelp, defineDoctor},
 	{"probe", "try each transport towards a listener", probeHelp, defineProbe},
 	{"bench", "measure each transport's latency and throughput beside TCP's", benchHelp, defineBench},
+	{"qualify", "test RDMA between two hosts, and write a report", qualifyHelp, defineQualify},
 	{"go", "build, install, run or test unedited programs, with the transports inside", goHelp, nil},
 }
 

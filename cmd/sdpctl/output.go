@@ -25,12 +25,18 @@ func (o *output) printf(format string, args ...any) {
 	}
 }
 
-// table prints rows in aligned columns. A row's last cell widens no column.
+// widestColumn keeps one long cell, such as from a peer, from being paid for in every row.
+const widestColumn = 64
+
+// table prints rows in aligned columns. A row's last cell widens no column, and is never cut short.
 func (o *output) table(rows [][]string) {
 	var text strings.Builder
 	w := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
 	for _, row := range rows {
-		fmt.Fprintln(w, strings.Join(row, "\t"))
+		for _, cell := range row[:len(row)-1] {
+			fmt.Fprintf(w, "%.*s\t", widestColumn, cell)
+		}
+		fmt.Fprintln(w, row[len(row)-1])
 	}
 	_ = w.Flush() // into memory
 	for line := range strings.Lines(text.String()) {

@@ -14,7 +14,7 @@ import (
 
 func TestProbe(t *testing.T) {
 	atEachSite(t, func(t *testing.T, s site) {
-		address := startServer(t, s.host).Address
+		address := startServer(t, "bench", s.host).Address
 		got := sdpctl(t, "probe", address, "--json")
 		assert.Equal(t, exitOK, got.status, got)
 		r := decode[probeReport](t, got.stdout)

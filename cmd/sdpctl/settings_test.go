@@ -133,7 +133,7 @@ func TestDoctorSaysWhatTheSettingsGiveUp(t *testing.T) {
 func TestCommandsWhenTheProofIsRequired(t *testing.T) {
 	t.Setenv("SDP_VERIFY", "require")
 	atEachSite(t, func(t *testing.T, s site) {
-		server := startServer(t, s.host)
+		server := startServer(t, "bench", s.host)
 		probed := decode[probeReport](t, sdpctl(t, "probe", server.Address, "--json").stdout)
 		got := sdpctl(t, "bench", server.Address, "--json", "--duration", "10ms")
 		assert.Equal(t, exitOK, got.status, got)

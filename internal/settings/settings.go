@@ -78,6 +78,17 @@ var variables = [...]variable{
 	{"SDP_RELAXED_ORDERING", "on or off", (*Settings).setRelaxedOrdering},
 }
 
+// Given returns the variables that are set, each with its text.
+func Given() map[string]string {
+	given := map[string]string{}
+	for _, v := range variables {
+		if text := os.Getenv(v.name); text != "" {
+			given[v.name] = text
+		}
+	}
+	return given
+}
+
 type reading struct {
 	raw      [len(variables)]string
 	settings *Settings
