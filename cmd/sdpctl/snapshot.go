@@ -197,7 +197,7 @@ func readSnapshot(r io.Reader) (s snapshot, err error) {
 		return s, fmt.Errorf("its description is over %s", formatSize(maxSnapshot))
 	}
 	text := jsonEscape.ReplaceAllStringFunc(string(raw), func(escape string) string {
-		if strings.Contains(`"\/`, escape[1:]) {
+		if strings.ContainsAny(escape[1:], `"\/`) {
 			return escape
 		}
 		return " "
