@@ -101,12 +101,11 @@ func (d *doctor) checkIWARP() check {
 }
 
 func (d *doctor) checkIBACM() check {
-	file := d.host.ibacmFile()
 	// librdmacm asks the daemon for the routes of InfiniBand and RoCE alone.
-	if file == "" || !slices.ContainsFunc(*d.usable(), func(device verbs.DeviceInfo) bool { return !device.IWARP }) {
+	if !d.host.reachesIBACM() || !slices.ContainsFunc(*d.usable(), func(device verbs.DeviceInfo) bool { return !device.IWARP }) {
 		return pass("no route is looked up through ibacm")
 	}
-	return warn("librdmacm asks ibacm ("+file+") for each route, one at a time and with no timeout, so dials get TCP while that daemon is slow",
+	return warn("librdmacm asks ibacm for each route, one at a time and with no timeout, so dials get TCP while that daemon is slow",
 		"sudo systemctl disable --now ibacm.socket ibacm.service  # unless a large InfiniBand fabric needs its cache")
 }
 

@@ -111,9 +111,14 @@ func TestIWARPCheck(t *testing.T) {
 
 func TestIBACMCheck(t *testing.T) {
 	assertCheck(t, doctorOf(nil, mlx5).checkIBACM(), statusOK, "no route", "")
-	for _, name := range []string{"run/ibacm.sock", "run/ibacm.port"} {
-		assertCheck(t, doctorOf(files{name: ""}, mlx5).checkIBACM(), statusWarn, name, "disable --now ibacm")
-		assertCheck(t, doctorOf(files{name: ""}, irdma).checkIBACM(), statusOK, "no route", "")
+	for sockets, f := range map[string]files{
+		"proc/net/unix": {"run/ibacm.sock": "", "proc/net/unix": "0000: 00000002 00000000 00010000 0001 01 1234 /run/ibacm.sock"},
+		"proc/net/tcp":  {"run/ibacm.port": "6125", "proc/net/tcp": "0: 0100007F:17ED 00000000:0000 0A"},
+	} {
+		assertCheck(t, doctorOf(f, mlx5).checkIBACM(), statusWarn, "asks ibacm", "disable --now ibacm")
+		assertCheck(t, doctorOf(f, irdma).checkIBACM(), statusOK, "no route", "")
+		delete(f, sockets)
+		assertCheck(t, doctorOf(f, mlx5).checkIBACM(), statusOK, "no route", "")
 	}
 }
 

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"fmt"
 	"io/fs"
 	"os"
 	"path"
@@ -61,25 +62,28 @@ func (h host) rdmaCore() (version string, major int) {
 	return "", 0
 }
 
-// runsIWPMD looks for the daemon's UDP port, 3935, which unlike its process shows in a
-// container that shares the host's network.
-func (h host) runsIWPMD() bool {
-	for line := range strings.Lines(h.read("proc/net/udp") + "\n" + h.read("proc/net/udp6")) {
-		if fields := strings.Fields(line); len(fields) > 1 && strings.HasSuffix(fields[1], ":0F5F") {
+// hasPort reports whether a socket of "tcp" or "udp" has a local port. Unlike a daemon's
+// process, that shows in a container that shares the host's network.
+func (h host) hasPort(protocol string, port int) bool {
+	for line := range strings.Lines(h.read("proc/net", protocol) + "\n" + h.read("proc/net", protocol+"6")) {
+		if fields := strings.Fields(line); len(fields) > 1 && strings.HasSuffix(fields[1], fmt.Sprintf(":%04X", port)) {
 			return true
 		}
 	}
 	return false
 }
 
-// ibacmFile returns the file through which librdmacm would find ibacm, if there is one.
-func (h host) ibacmFile() string {
-	for _, name := range []string{"run/ibacm.port", "run/ibacm.sock"} {
-		if _, err := fs.Stat(h.root, name); err == nil {
-			return "/" + name
-		}
+const iwpmdPort = 3935
+
+func (h host) runsIWPMD() bool { return h.hasPort("udp", iwpmdPort) }
+
+// reachesIBACM looks where librdmacm does, and then for a socket, since the files outlive the daemon.
+func (h host) reachesIBACM() bool {
+	if port, _ := strconv.Atoi(h.read("run/ibacm.port")); port != 0 {
+		return h.hasPort("tcp", port)
 	}
-	return ""
+	_, err := fs.Stat(h.root, "run/ibacm.sock")
+	return err == nil && strings.Contains(h.read("proc/net/unix"), "/run/ibacm.sock")
 }
 
 // devicesUnder returns the RDMA devices that serve the members of a bond, or none if
