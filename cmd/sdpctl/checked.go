@@ -42,16 +42,17 @@ func (s step) pattern(d direction) *rand.ChaCha8 {
 	return rand.NewChaCha8(seed)
 }
 
-// swap does one end's share of a step, and returns its verdict.
-func (s step) swap(c net.Conn, out, in direction) (verdict uint64, err error) {
+// swap does one end's share of a step, and returns its verdict. It calls progress after each
+// part that it has read. An error closes the connection.
+func (s step) swap(c net.Conn, out, in direction, progress func()) (verdict uint64, err error) {
 	failures := make(chan error, 2)
 	finish := func(err error) {
 		if failures <- err; err != nil {
-			_ = c.SetDeadline(time.Unix(1, 0)) // wakes the other half
+			_ = c.Close() // wakes the other half
 		}
 	}
 	go func() { finish(s.send(c, out)) }()
-	verdict, err = s.receive(c, in)
+	verdict, err = s.receive(c, in, progress)
 	finish(err)
 	return verdict, cmp.Or(<-failures, <-failures)
 }
@@ -68,7 +69,7 @@ func (s step) send(w io.Writer, d direction) error {
 }
 
 // receive reads on past a wrong byte, so that the peer gets as far as the verdict.
-func (s step) receive(r io.Reader, d direction) (verdict uint64, err error) {
+func (s step) receive(r io.Reader, d direction, progress func()) (verdict uint64, err error) {
 	size := min(s.Size, 64<<10)
 	pattern, got, want := s.pattern(d), make([]byte, size), make([]byte, size)
 	for offset := uint64(0); offset < s.bytes(); {
@@ -85,6 +86,7 @@ func (s step) receive(r io.Reader, d direction) (verdict uint64, err error) {
 			return verdict, err
 		}
 		offset += uint64(n)
+		progress()
 	}
 	return verdict, nil
 }
@@ -93,15 +95,14 @@ func (s step) damage(where string, verdict uint64) error {
 	return fmt.Errorf("the %s read a wrong byte at offset %d of %v", where, verdict-1, s)
 }
 
-// drive does a step as the client, within the timeout.
+// drive does a step as the client. The timeout is for a pause, so a slow path passes.
 func (s step) drive(c net.Conn, timeout time.Duration) error {
 	var ours, theirs uint64
-	err := c.SetDeadline(time.Now().Add(timeout))
+	extend := func() { _ = c.SetDeadline(time.Now().Add(timeout)) } // if it fails, so does the next call
+	extend()
+	err := binary.Write(c, binary.BigEndian, s)
 	if err == nil {
-		err = binary.Write(c, binary.BigEndian, s)
-	}
-	if err == nil {
-		ours, err = s.swap(c, toServer, toClient)
+		ours, err = s.swap(c, toServer, toClient, extend)
 	}
 	if err == nil {
 		err = binary.Read(c, binary.BigEndian, &theirs)
@@ -129,7 +130,7 @@ func followSteps(c net.Conn, req request) (string, error) {
 		if s.Size < 1 || s.Size > uint32(req.size) {
 			return "", fmt.Errorf("a message of %d bytes is outside 1 to %d", s.Size, req.size)
 		}
-		verdict, err := s.swap(c, toClient, toServer)
+		verdict, err := s.swap(c, toClient, toServer, func() {})
 		if err == nil {
 			err = binary.Write(c, binary.BigEndian, verdict)
 		}

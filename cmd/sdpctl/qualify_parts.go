@@ -213,29 +213,42 @@ func (q *qualifier) leaks(ctx context.Context) (string, error) {
 // traffic has a few connections share the sizes, and go on with random ones for the rest of the
 // time. Each size goes alone, and then in a run that is long enough to use up the credits.
 func (q *qualifier) traffic(ctx context.Context) (string, error) {
+	ctx, stopAll := context.WithCancel(ctx)
+	defer stopAll()
 	var next, messages, bytes atomic.Int64
 	largest, start := slices.Max(q.sizes), time.Now()
-	err := together(trafficConns, func(int) error {
-		return q.session(largest, func(c net.Conn, _ time.Duration) error {
-			for ctx.Err() == nil {
-				size := 1 + rand.IntN(max(1, largest>>rand.IntN(16)))
-				if i := int(next.Add(1)) - 1; i < len(q.sizes) {
-					size = q.sizes[i]
-				} else if time.Since(start) >= q.duration {
-					break
-				}
-				for _, count := range []int{1, min(max(1<<20/size, 2), 64)} {
-					if err := q.exchange(c, size, count); err != nil {
-						return err
-					}
-					messages.Add(int64(count))
-					bytes.Add(int64(count * size))
-				}
+	more := func() bool {
+		return ctx.Err() == nil && (next.Load() < int64(len(q.sizes)) || time.Since(start) < q.duration)
+	}
+	send := func(c net.Conn, _ time.Duration) error {
+		// The server limits a connection's time, so a long run goes on with another.
+		for opened := time.Now(); more() && time.Since(opened) < maxDuration/2; {
+			size := 1 + rand.IntN(max(1, largest>>rand.IntN(16)))
+			if i := int(next.Add(1)) - 1; i < len(q.sizes) {
+				size = q.sizes[i]
 			}
-			return nil
-		})
+			for _, count := range []int{1, min(max(1<<20/size, 2), 64)} {
+				if err := q.exchange(c, size, count); err != nil {
+					return err
+				}
+				messages.Add(int64(count))
+				bytes.Add(int64(count * size))
+			}
+		}
+		return nil
+	}
+	err := together(trafficConns, func(int) error {
+		for {
+			if err := q.session(largest, send); err != nil {
+				stopAll()
+				return err
+			}
+			if !more() {
+				return nil
+			}
+		}
 	})
-	return fmt.Sprintf("%d messages of 1 B to %s on %d connections: %s each way, and every byte right",
+	return fmt.Sprintf("%d messages of 1 B to %s on %d connections at once: %s each way, and every byte right",
 		messages.Load(), formatSize(uint64(largest)), trafficConns, formatSize(uint64(bytes.Load()))), err
 }
 

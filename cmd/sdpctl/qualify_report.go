@@ -49,7 +49,7 @@ func (s *snapshot) printText(out *output) {
 		given = append(given, fmt.Sprintf("%s=%q", name, s.Settings[name]))
 	}
 	rows := [][]string{
-		{"sdpnet", fmt.Sprintf("%s, built with %s", cmp.Or(s.Sdpnet, "unknown"), s.Go)},
+		{"sdpnet", fmt.Sprintf("%s, built with %s", cmp.Or(s.Sdpnet, "unknown version (build with -buildvcs=true to record it)"), s.Go)},
 		{"system", fmt.Sprintf("%s, kernel %s, GOMAXPROCS %d, %s pages", s.System, cmp.Or(s.Kernel, "unknown"), s.CPUs, formatSize(s.PageSize))},
 		{"rdma-core", fmt.Sprintf("%s (%s)", cmp.Or(s.RDMACore, "unknown"), cmp.Or(strings.Join(s.Libraries, ", "), "not loaded"))},
 		{"settings", cmp.Or(strings.Join(given, " "), "the defaults")},

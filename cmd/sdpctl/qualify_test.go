@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"encoding/binary"
+	"errors"
 	"io"
 	"log"
 	"net"
@@ -25,7 +26,7 @@ import (
 // shortQualifier does one round of each part.
 func shortQualifier(address string, transport sdp.Transport) *qualifier {
 	return &qualifier{
-		address: address, transport: transport, duration: time.Millisecond, timeout: testkit.Timeout,
+		address: address, transport: transport, duration: time.Nanosecond, timeout: testkit.Timeout,
 		burst: 4, sizes: []int{1, 237, 4097, 70000}, progress: newProgress(io.Discard),
 	}
 }
@@ -70,8 +71,8 @@ func TestQualify(t *testing.T) {
 		assertParts(t, r, allPass)
 
 		// One to connect, 9 of churn, 4 of traffic and 2 of the benchmark.
-		assert.EqualValues(t, 16, r.Client.Counters[fast.String()+".dialed"])
-		assert.EqualValues(t, 16, r.Server.Counters[fast.String()+".accepted"])
+		assert.GreaterOrEqual(t, r.Client.Counters[fast.String()+".dialed"], uint64(16))
+		assert.Equal(t, r.Client.Counters[fast.String()+".dialed"], r.Server.Counters[fast.String()+".accepted"])
 		assert.Greater(t, r.Server.Counters[fast.String()+".written_bytes"], uint64(1<<20))
 		for _, host := range []*snapshot{r.Client, r.Server} {
 			assert.NotEmpty(t, host.Kernel)
@@ -313,6 +314,24 @@ func TestQualifyGivesUpOnASilentServer(t *testing.T) {
 		assert.NoError(t, c.Close())
 	})
 	assert.Equal(t, grace, took)
+}
+
+func TestASlowPathPasses(t *testing.T) {
+	s := step{Size: 9, Count: 5}
+	took, err := runExchange(t, func(c net.Conn) (string, error) {
+		_ = binary.Read(c, binary.BigEndian, new(step))
+		_, err := s.swap(c, toClient, toServer, func() {})
+		return "", errors.Join(err, binary.Write(c, binary.BigEndian, uint64(0)))
+	}, func(t *testing.T, c net.Conn) { assert.NoError(t, s.drive(slowReader{c}, grace)) })
+	assert.NoError(t, err)
+	assert.Greater(t, took, 2*grace)
+}
+
+type slowReader struct{ net.Conn }
+
+func (c slowReader) Read(b []byte) (int, error) {
+	time.Sleep(grace / 2)
+	return c.Conn.Read(b)
 }
 
 func TestTrafficSizes(t *testing.T) {

@@ -98,7 +98,7 @@ func (h host) facts(infos []verbs.DeviceInfo) hostFacts {
 		Go: runtime.Version(), System: runtime.GOOS + "/" + runtime.GOARCH, Kernel: h.read("proc/sys/kernel/osrelease"),
 		CPUs: runtime.GOMAXPROCS(0), PageSize: h.pageSize, Libraries: h.libraries(), Settings: settings.Given(),
 	}
-	if build, ok := debug.ReadBuildInfo(); ok {
+	if build, ok := debug.ReadBuildInfo(); ok && build.Main.Version != "(devel)" {
 		f.Sdpnet = build.Main.Version // names the commit, if built in a clone
 	}
 	f.RDMACore, _ = h.rdmaCore()
