@@ -240,6 +240,14 @@ func interfaceIsHere(name string) bool {
 
 func pinnedBudget() uint64 { return uint64(sdp.ReadStats().PinnedBudget) }
 
+// raiseBudget returns the cure for a small budget, which large pages can also cause.
+func raiseBudget() []string {
+	if env, _ := settings.Read(); env.MaxPinned != 0 {
+		return []string{"unset SDP_MAX_PINNED"}
+	}
+	return raiseMemlock
+}
+
 // checkMemlock checks the locked-memory limit, and the budget for registered memory
 // that package sdp derives from it.
 func checkMemlock(limit, budget uint64) check {
@@ -259,7 +267,7 @@ func checkMemlock(limit, budget uint64) check {
 	case limit < minMemlock:
 		return fail(detail+": too little", raiseMemlock...)
 	case budget > 0 && budget < minMemlock/2:
-		return fail(detail+": too little", "unset SDP_MAX_PINNED")
+		return fail(detail+": too little", raiseBudget()...)
 	case limit < recommendedMemlock:
 		return warn(detail+": little for many busy connections", raiseMemlock...)
 	}

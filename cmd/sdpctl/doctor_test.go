@@ -199,12 +199,14 @@ func TestChecksOfWhatAGuestLacks(t *testing.T) {
 		{checkPortAddress(infiniBand("active")), statusFail, "ib_ipoib"},
 		{checkDevice(verbs.DeviceInfo{Name: "rxe0", Software: true, OnCard: "mlx5_0"}), statusWarn, "rdma link delete rxe0"},
 		{checkMemlock(0, 0), statusFail, "prlimit"},
-		{checkMemlock(noLimit, 16<<10), statusFail, "unset SDP_MAX_PINNED"},
-		{checkMemlock(64<<10, 1<<30), statusOK, ""}, // the budget shows that the limit does not bind
+		{checkMemlock(512<<10, 128<<10), statusFail, "prlimit"}, // the budget with 64 KiB pages
+		{checkMemlock(64<<10, 1<<30), statusOK, ""},             // the budget shows that the limit does not bind
 	} {
 		assert.Equal(t, test.want, test.got.Status, test.got.Detail)
 		assert.Contains(t, strings.Join(test.got.Fix, "\n"), test.fix)
 	}
+	t.Setenv("SDP_MAX_PINNED", "16K")
+	assertCheck(t, checkMemlock(noLimit, 16<<10), statusFail, "too little", "unset SDP_MAX_PINNED")
 }
 
 func TestDoctorOutput(t *testing.T) {

@@ -133,10 +133,7 @@ func (d *doctor) checkCapacity(limit, budget uint64) check {
 		each := idleBuffer + queueBytes(device, d.host.pageSize)
 		n, cure := limit/each, raiseMemlock
 		if budget/idleBuffer < n {
-			n = budget / idleBuffer
-			if env, _ := settings.Read(); env.MaxPinned != 0 {
-				cure = []string{"unset SDP_MAX_PINNED"}
-			}
+			n, cure = budget/idleBuffer, raiseBudget()
 		}
 		detail := fmt.Sprintf("%s has memory for about %d idle connections, at %s each with %s pages",
 			device.Name, n, formatSize(each), formatSize(d.host.pageSize))

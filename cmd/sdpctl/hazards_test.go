@@ -145,7 +145,7 @@ func TestCapacityCheck(t *testing.T) {
 		return d.checkCapacity(limit, budget)
 	}
 	assertCheck(t, with(mlx5, 4<<10, 8<<20, 6<<20), statusOK, "about 341 idle connections, at 24 KiB each with 4 KiB pages", "")
-	assertCheck(t, with(mlx5, 64<<10, 8<<20, 6<<20), statusWarn, "about 60 idle connections, at 136 KiB each with 64 KiB pages", "prlimit")
+	assertCheck(t, with(mlx5, 64<<10, 8<<20, 2<<20), statusWarn, "about 60 idle connections, at 136 KiB each with 64 KiB pages", "prlimit")
 	assertCheck(t, with(stranger, 64<<10, 8<<20, 6<<20), statusWarn, "about 60 ", "prlimit")
 	assertCheck(t, with(mana, 64<<10, 8<<20, 6<<20), statusWarn, "about 24 ", "prlimit")
 	assertCheck(t, with(rxe, 64<<10, 8<<20, 6<<20), statusOK, "about 768 ", "")
