@@ -63,6 +63,8 @@ func TestQualify(t *testing.T) {
 		fast := sdp.SharedMemory
 		if slices.Contains(s.transports, sdp.RDMA) {
 			fast = sdp.RDMA
+		} else {
+			onLoopback(t)
 		}
 		t.Setenv("SDP_STALL", "60s") // a starved guest must not look like a dead path
 		t.Setenv("SDP_TOKEN", "a secret of another product")
@@ -91,6 +93,7 @@ func TestQualify(t *testing.T) {
 }
 
 func TestQualifyFailsWithoutRDMAAndSavesTheReport(t *testing.T) {
+	onLoopback(t)
 	server := startServer(t, "qualify", "127.0.0.1")
 	t.Chdir(t.TempDir())
 	got := runInProcess("qualify", server.Address, "--json")
