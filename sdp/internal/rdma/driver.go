@@ -113,7 +113,7 @@ func (d *Driver) Listen(config transport.ListenConfig) (transport.Listener, erro
 	}
 	config.Backlog = cmp.Or(config.Backlog, defaultBacklog)
 	ln := &listener{config: config, paths: newPathListener(m, config), fault: d.config.Manager.Fault}
-	if !config.CanFallBack() && config.Verify != settings.VerifyRequire && m.MayUseIWARP(config) {
+	if !config.CanFallBack() && config.Verify != settings.VerifyRequire && m.MayListenOnIWARP(config) {
 		ln.config.Prove = nil // Its TCP connection may reach the device, and not us.
 	}
 	ln.Listener, err = m.Listen(config, ln.answerHello)

@@ -37,6 +37,7 @@ type binding struct {
 
 	perAddr   bool
 	unwatched bool // a change may come with no notification
+	notified  bool // of a change, since the last look
 	nextLook  *time.Timer
 	lookErr   error           // of the last look
 	reported  map[string]bool // the faults that have been, by their text
@@ -46,6 +47,7 @@ type binding struct {
 func (ln *Listener) bind() error {
 	ln.idMu.Lock()
 	defer ln.idMu.Unlock()
+	defer func() { ln.CloseTCP = nil }() // Only a Listen that fails can still free the TCP port.
 	addr := ln.Addr.Addr()
 	if !addr.IsUnspecified() {
 		// The watch comes first, so that no removal is missed.
@@ -137,9 +139,10 @@ func (ln *Listener) listenPerAddr() error {
 	ln.closeIDs(func(a provider.Addr) bool { return !slices.Contains(addrs, a) })
 
 	var failure, refusal, conflict error
-	for i, a := range addrs {
-		repeated := slices.ContainsFunc(addrs[:i], func(b provider.Addr) bool { return b.IP == a.IP })
-		if repeated || ln.ids[a] != nil || !ln.hasFamilyOf(a.IP) || ln.m.host.IsLoopback(a.IP) {
+	seen := map[netip.Addr]bool{}
+	for _, a := range addrs {
+		repeated := seen[a.IP]
+		if seen[a.IP] = true; repeated || ln.ids[a] != nil || !ln.hasFamilyOf(a.IP) || ln.m.host.IsLoopback(a.IP) {
 			continue
 		}
 		switch err := ln.listenOn(a); {
@@ -185,16 +188,19 @@ func (ln *Listener) onAddrEvent(addr provider.Addr, id provider.ID, event provid
 	}()
 }
 
-// onChange takes a notification that the host's devices or addresses have changed.
+// onChange takes a notification that the host's devices or addresses have changed. Those of a burst share one look.
 func (ln *Listener) onChange() {
 	ln.idMu.Lock()
 	defer ln.idMu.Unlock()
-	ln.look(firstLook)
+	if !ln.notified {
+		ln.notified = true
+		ln.lookAfter(firstLook)
+	}
 }
 
 // look brings the ids up to date, and has that done again after the pause.
 func (ln *Listener) look(pause time.Duration) {
-	if ln.ids == nil || !ln.perAddr && len(ln.m.host.IWARPDevices()) == 0 {
+	if ln.notified = false; ln.ids == nil || !ln.perAddr && len(ln.m.host.IWARPDevices()) == 0 {
 		return
 	}
 	err := ln.listenPerAddr()

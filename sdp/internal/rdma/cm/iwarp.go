@@ -3,6 +3,7 @@ package cm
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 	"syscall"
@@ -28,10 +29,24 @@ func iwarpBarred(config transport.ListenConfig) string {
 	return ""
 }
 
-// MayUseIWARP reports whether the host has an iWARP device that such a listener may use.
-func (m *Manager) MayUseIWARP(config transport.ListenConfig) bool {
+// mayUseIWARP reports whether the host has an iWARP device that such a listener may use.
+func (m *Manager) mayUseIWARP(config transport.ListenConfig) bool {
 	return iwarpBarred(config) == "" && !m.host.IsLoopback(config.Addr.Addr()) &&
 		slices.ContainsFunc(m.host.IWARPDevices(), func(name string) bool { return allows(config.Devices, name) })
+}
+
+// MayListenOnIWARP is mayUseIWARP, unless the listener's address is known to be on another kind of device.
+func (m *Manager) MayListenOnIWARP(config transport.ListenConfig) bool {
+	addr := config.Addr.Addr()
+	if may := m.mayUseIWARP(config); !may || addr.IsUnspecified() || config.BeforeTCP {
+		return may
+	}
+	id, err := m.newID()
+	if err != nil {
+		return true
+	}
+	defer m.closeID(id)
+	return id.Bind(netip.AddrPortFrom(addr, 0), false) != nil || id.Device() == nil || id.Device().IWARP()
 }
 
 // refusal returns why the listener may not use a device that is otherwise allowed, or nil.

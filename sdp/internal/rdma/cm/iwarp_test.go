@@ -132,3 +132,11 @@ func TestAWildcardOnIWARPWantsThePortOnEveryAddress(t *testing.T) {
 	require.ErrorIs(t, err, syscall.EADDRINUSE)
 	assert.Equal(t, []netip.AddrPort{service6}, fx.server.fake.TakenFromTCP())
 }
+
+func TestAListenerOnARoCEAddressIsNotTakenForOneOnIWARP(t *testing.T) {
+	fx := newFixture(t, fake.Options{})
+	fx.server.fake.AddIWARPDevice("iwarp", otherService.Addr())
+	for addr, want := range map[netip.AddrPort]bool{service: false, otherService: true, wildcard: true} {
+		assert.Equal(t, want, fx.server.MayListenOnIWARP(transport.ListenConfig{Addr: addr}), "%v", addr)
+	}
+}

@@ -64,7 +64,7 @@ type arrival struct {
 func (m *Manager) ListenOnAnyPort(config transport.ListenConfig, onHello HelloFunc) (*Listener, uint16, error) {
 	ln := m.newListener(config, onHello)
 	ln.anyPort = true
-	if m.MayUseIWARP(config) {
+	if m.mayUseIWARP(config) {
 		// The connection manager would choose without asking TCP.
 		port, release, err := m.host.ReserveTCPPort(config.Addr.Addr())
 		if err != nil {
@@ -88,7 +88,7 @@ func (m *Manager) Listen(config transport.ListenConfig, onHello HelloFunc) (*Lis
 	switch {
 	case m.host.IsLoopback(config.Addr.Addr()):
 		return nil, ErrLoopback // the kernel would take it for a wildcard
-	case config.BeforeTCP && m.MayUseIWARP(config):
+	case config.BeforeTCP && m.mayUseIWARP(config):
 		return nil, transport.ErrAfterTCP
 	}
 	ln := m.newListener(config, onHello)

@@ -16,9 +16,11 @@ const deviceLinger = 100 * time.Millisecond
 
 // These say how many goroutines may be in slow device commands at once. Each holds a thread
 // meanwhile, and Go never ends a thread, so a burst of dials must not start one each. Teardown
-// has its own, so that a wave of closes holds up no new connection.
+// has its own, so that a wave of closes holds up no new connection, and so has Endpoint.Stop, for
+// which a move to TCP waits.
 const (
 	setupCalls   = 8
+	stopCalls    = 8
 	closingCalls = 4
 	closingIDs   = 2
 )
@@ -47,14 +49,15 @@ type Group struct {
 	Config
 	// These are semaphores. Destroying ids has its own, so that one which the kernel
 	// is slow to destroy holds up no disconnect.
-	setup, closing, closingIDs chan struct{}
+	setup, stopping, closing, closingIDs chan struct{}
 }
 
 // NewGroup returns an empty group.
 func NewGroup(config Config) *Group {
 	return &Group{
 		Config: config, devices: map[provider.Device]*device{},
-		setup: make(chan struct{}, setupCalls), closing: make(chan struct{}, closingCalls), closingIDs: make(chan struct{}, closingIDs),
+		setup: make(chan struct{}, setupCalls), stopping: make(chan struct{}, stopCalls),
+		closing: make(chan struct{}, closingCalls), closingIDs: make(chan struct{}, closingIDs),
 	}
 }
 
@@ -69,9 +72,10 @@ func (g *Group) Throttle(ctx context.Context, command func() error) error {
 	}
 }
 
-func (g *Group) throttleClosing(commands func()) {
-	g.closing <- struct{}{}
-	defer func() { <-g.closing }()
+// inTurn runs commands that can't be cancelled, when the semaphore has room.
+func inTurn(semaphore chan struct{}, commands func()) {
+	semaphore <- struct{}{}
+	defer func() { <-semaphore }()
 	commands()
 }
 

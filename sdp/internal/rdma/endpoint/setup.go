@@ -88,7 +88,7 @@ func (e *Endpoint) Established(reply []byte) {
 		if e.holds > 0 {
 			// Our disconnect was too early to reach the peer, and a hold puts off
 			// the closing of the id, which would otherwise tell it.
-			e.disconnect()
+			e.disconnect(e.group.closing)
 		}
 		return
 	}

@@ -78,7 +78,7 @@ func (e *Endpoint) Fail(err error) {
 		e.group.Memory.BeginRelease()
 	}
 	if (was != connecting || e.established) && e.stopCause == nil {
-		e.disconnect()
+		e.disconnect(e.group.closing)
 	}
 	if was != connecting {
 		// The connection manager's events overtake completions. All that arrived before the peer
@@ -116,17 +116,17 @@ func (e *Endpoint) Fail(err error) {
 func (e *Endpoint) Stop(err error) {
 	if e.state < down && e.stopCause == nil {
 		e.stopCause = err
-		e.disconnect()
+		e.disconnect(e.group.stopping)
 	}
 }
 
 // disconnect stops the queue pair and tells the peer, in the background, since that waits for
 // a card's firmware. The teardown must not have begun.
-func (e *Endpoint) disconnect() {
+func (e *Endpoint) disconnect(semaphore chan struct{}) {
 	e.Hold()
 	realtime.Go(func() {
 		var err error
-		e.group.throttleClosing(func() { err = e.id.Disconnect() }) // fails if the peer or the device went first
+		inTurn(semaphore, func() { err = e.id.Disconnect() }) // fails if the peer or the device went first
 		e.Lock()
 		defer e.Unlock()
 		e.Fail(e.stopCause) // Without one, it is down already.
@@ -178,7 +178,7 @@ func (e *Endpoint) Drop() {
 // ignores errors, which only a device that is gone gives.
 func (e *Endpoint) teardown() {
 	g := e.group
-	g.throttleClosing(func() {
+	inTurn(g.closing, func() {
 		if e.qp != nil {
 			_ = e.qp.Close()
 		}
@@ -202,9 +202,7 @@ func (e *Endpoint) teardown() {
 		case <-time.After(g.HandshakeTimeout):
 		}
 	}
-	g.closingIDs <- struct{}{}
-	defer func() { <-g.closingIDs }()
-	g.releaseID(e.device, e.id)
+	inTurn(g.closingIDs, func() { g.releaseID(e.device, e.id) })
 }
 
 // release frees the handler's memory. Unread bytes stay charged until the program
