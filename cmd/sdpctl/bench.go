@@ -69,7 +69,7 @@ func defineBench(flags *flag.FlagSet) action {
 			func(*sdp.Listener) answerFunc { return benchModes.answer })
 	}
 	client := func(out *output, address string) error {
-		r := o.measureAll(address, newProgress(out.stderr))
+		r := o.measureAll(context.Background(), address, newProgress(out.stderr))
 		return out.finish(r, r.OK)
 	}
 	return serverOrClient(flags, server, client, "transports")
@@ -116,7 +116,7 @@ func untilInterrupted() (context.Context, context.CancelFunc) {
 	return signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 }
 
-func (o benchOptions) measureAll(address string, p *progress) benchReport {
+func (o benchOptions) measureAll(ctx context.Context, address string, p *progress) benchReport {
 	r := benchReport{Address: address, Duration: o.duration.value, Size: int(o.size), WriteSize: int(o.writeSize)}
 	transports, named := []sdp.Transport(o.transports), len(o.transports) > 0
 	if !named {
@@ -124,7 +124,7 @@ func (o benchOptions) measureAll(address string, p *progress) benchReport {
 	}
 	measured, broken := false, false
 	for _, t := range transports {
-		result := o.measure(address, t, p)
+		result := o.measure(ctx, address, t, p)
 		r.Results = append(r.Results, result)
 		measured = measured || result.OK
 		broken = broken || !result.OK && (named || !result.unavailable)

@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"context"
 	"crypto/rand"
 	"encoding/binary"
 	"errors"
@@ -28,7 +29,7 @@ type throughput struct {
 	BytesPerSecond float64       `json:"bytes_per_second"`
 }
 
-func (o benchOptions) measure(address string, t sdp.Transport, p *progress) benchResult {
+func (o benchOptions) measure(ctx context.Context, address string, t sdp.Transport, p *progress) benchResult {
 	r := benchResult{Transport: t, unavailable: true}
 	session := func(what string, req request, run func(net.Conn, request) error) error {
 		p.begin(fmt.Sprintf("%v: %s", t, what), req.duration)
@@ -37,6 +38,7 @@ func (o benchOptions) measure(address string, t sdp.Transport, p *progress) benc
 			return err
 		}
 		defer c.Close()
+		defer context.AfterFunc(ctx, func() { _ = c.Close() })()
 		r.unavailable = false
 		if err := sendRequest(c, req, *o.timeout); err != nil {
 			return err

@@ -47,6 +47,8 @@ type qualifier struct {
 	report  qualifyReport
 	local   net.Addr // from which the server was last reached
 	settled hosts    // before the churn
+
+	serverLacksTCP bool // it has answered only over the transport
 }
 
 // hosts has a snapshot of each end. The server's is nil if it has never answered.
@@ -197,10 +199,20 @@ func (q *qualifier) look() error {
 
 // askServer goes over TCP if it may, so that the report has both hosts when RDMA fails.
 func (q *qualifier) askServer() (snapshot, error) {
-	over := q.transport
-	if allowsTCP() {
-		over = sdp.TCP
+	if !allowsTCP() || q.serverLacksTCP {
+		return q.askServerOver(q.transport)
 	}
+	server, err := q.askServerOver(sdp.TCP)
+	if err != nil && q.report.Server == nil {
+		if server, second := q.askServerOver(q.transport); second == nil {
+			q.serverLacksTCP = true
+			return server, nil
+		}
+	}
+	return server, err
+}
+
+func (q *qualifier) askServerOver(over sdp.Transport) (snapshot, error) {
 	c, err := dial(q.address, q.timeout, over)
 	if err != nil {
 		return snapshot{}, err

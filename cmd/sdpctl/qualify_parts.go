@@ -253,12 +253,12 @@ func (q *qualifier) traffic(ctx context.Context) (string, error) {
 }
 
 // benchmark dials each transport alone, so a connection can neither fall back nor move.
-func (q *qualifier) benchmark(context.Context) (string, error) {
+func (q *qualifier) benchmark(ctx context.Context) (string, error) {
 	o := benchOptions{transports: transportsFlag{q.transport}, duration: durationFlag{value: q.duration}, size: 64, writeSize: 64 << 10, timeout: &q.timeout}
-	if allowsTCP() {
+	if allowsTCP() && !q.serverLacksTCP {
 		o.transports = append(o.transports, sdp.TCP)
 	}
-	r := o.measureAll(q.address, q.progress)
+	r := o.measureAll(ctx, q.address, q.progress)
 	q.report.Bench = &r
 	for _, b := range r.Results {
 		if !b.OK {

@@ -92,6 +92,16 @@ func TestQualify(t *testing.T) {
 	})
 }
 
+func TestQualifyReachesAServerWithoutTCP(t *testing.T) {
+	onLoopback(t)
+	t.Setenv("SDP_TRANSPORTS", "shm")
+	server := startServer(t, "qualify", "127.0.0.1")
+	t.Setenv("SDP_TRANSPORTS", "")
+	r := shortQualifier(server.Address, sdp.SharedMemory).run(t.Context())
+	assertParts(t, r, allPass)
+	assert.Len(t, r.Bench.Results, 1)
+}
+
 func TestQualifyFailsWithoutRDMAAndSavesTheReport(t *testing.T) {
 	onLoopback(t)
 	server := startServer(t, "qualify", "127.0.0.1")
