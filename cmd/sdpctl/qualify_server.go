@@ -52,9 +52,14 @@ func (s *qualifyServer) answer(c net.Conn) (string, error) {
 
 func (s *qualifyServer) sendSnapshot(c net.Conn, _ request) (string, error) {
 	now := thisHost.snapshot(s.facts, c.LocalAddr())
-	if sdp.TransportOf(c) == sdp.RDMA { // the connection that asks is no leak
+	// The connection that asks is no leak.
+	switch sdp.TransportOf(c) {
+	case sdp.RDMA:
 		now.Usage.Connections--
 		now.Usage.QueuePairs--
+	case sdp.SharedMemory:
+		now.Usage.Connections--
+	default:
 	}
 	now.Listening = newListenReport(s.ln).Transports
 	s.mu.Lock()
