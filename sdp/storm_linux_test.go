@@ -32,9 +32,10 @@ func BenchmarkFakeCardStorm(b *testing.B) {
 			var trips []time.Duration
 			for b.Loop() {
 				var over atomic.Bool
+				ln := fx.listen(b)
 				go func() {
 					defer over.Store(true)
-					fx.storm(b, conns)
+					fx.storm(b, ln, conns)
 				}()
 				for buf, due := make([]byte, 64), time.Now(); !over.Load(); due = due.Add(time.Millisecond) {
 					time.Sleep(time.Until(due))
@@ -50,8 +51,7 @@ func BenchmarkFakeCardStorm(b *testing.B) {
 }
 
 // storm returns when that many connections have come and gone, and no sooner than after a second.
-func (fx *fixture) storm(b *testing.B, conns int) {
-	ln := fx.listen(b)
+func (fx *fixture) storm(b *testing.B, ln *Listener, conns int) {
 	var all sync.WaitGroup
 	all.Go(func() { time.Sleep(time.Second) })
 	for range conns {

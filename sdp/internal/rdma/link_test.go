@@ -139,7 +139,7 @@ func TestLargeCopiesLeaveTheLockToTheOtherDirection(t *testing.T) {
 		done <- err
 	}()
 	var sawRead, sawWrite bool
-	for deadline := time.Now().Add(testkit.Timeout); !(sawRead && sawWrite) && time.Now().Before(deadline); runtime.Gosched() {
+	for deadline := time.Now().Add(testkit.Timeout); (!sawRead || !sawWrite) && time.Now().Before(deadline); runtime.Gosched() {
 		reading, _ := rdma.Copying(s.stream)
 		_, writing := rdma.Copying(c.stream)
 		sawRead, sawWrite = sawRead || reading, sawWrite || writing

@@ -23,6 +23,6 @@ func TestTheFunctionsThatMustNotWaitExist(t *testing.T) {
 			require.NoError(t, err)
 			source = append(source, text...)
 		}
-		assert.True(t, strings.Contains(string(source), " "+parts[2]+") "+parts[3]+"("), "there is no %s", name)
+		assert.NotZero(t, strings.Count(string(source), " "+parts[2]+") "+parts[3]+"("), "there is no %s", name)
 	}
 }
