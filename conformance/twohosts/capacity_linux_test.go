@@ -12,9 +12,10 @@ import (
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
+// Each part has processes of its own, since the slabs that one has emptied stay pinned for a while.
 func (p *pair) testCapacity(t *testing.T) {
-	s := p.newService(t, a4)
 	t.Run("a request before reading its echo", func(t *testing.T) {
+		s := p.newService(t, a4)
 		eachLibrary(t, func(t *testing.T, lib library) {
 			l := s.server.listenWith(t, lib.listen, anywhere, agent.Echo)
 			c := conn{lib.dial.Call(t, s.client, l.at(s.host)), s.client}
@@ -23,18 +24,22 @@ func (p *pair) testCapacity(t *testing.T) {
 			requireWhole(t, c.receive(agent.Forever), mib)
 			c.close(t)
 		})
+		s.requireNoMoves(t)
 	})
 	t.Run("a program that is not reading", func(t *testing.T) {
 		const about4MB = 3_900_000
+		s := p.newService(t, a4)
 		k := s.open(t, ours, 1)[0]
 		k.client.send(about4MB, agent.CloseWrite).Wait(t)
 		for _, end := range s.ends() {
-			require.Less(t, agent.Measure.Call(t, end, agent.None{}).Pinned, about4MB/2, "pinned bytes")
+			pinned := agent.Measure.Call(t, end, agent.None{}).Pinned
+			t.Logf("%d bytes are pinned", pinned)
+			require.Less(t, pinned, about4MB/2, "pinned bytes")
 		}
 		requireWhole(t, k.server.receive(agent.Forever), about4MB)
 		awaitTransport(t, sdp.RDMA, k)
+		s.requireNoMoves(t)
 	})
-	s.requireNoMoves(t)
 }
 
 // ShortConns is a number of connections to an echo server, made one after another.
