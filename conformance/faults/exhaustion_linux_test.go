@@ -5,7 +5,6 @@ import (
 	"net"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
@@ -223,19 +222,18 @@ func TestManyConnectionsInLittleLockedMemory(t *testing.T) {
 		flows = append(flows, f)
 	}
 
-	// The ten seconds below come from the library's timers, so they hold on a slow machine too.
-	idle := time.Now()
 	for _, end := range bothEnds(t, p) {
 		u := end.usage()
 		require.Equal(t, connections, u.QueuePairs)
 		require.Positive(t, u.Pinned)
 		t.Logf("the %s has %d KiB pinned after the last burst", end.name, u.Pinned>>10)
 	}
-	time.Sleep(10*time.Second - time.Since(idle))
+	// Empty slabs are kept for the next burst. Package mem's tests count for how many ticks.
 	for _, end := range bothEnds(t, p) {
-		pinned := end.usage().Pinned
-		t.Logf("the %s has %d bytes pinned for each idle connection", end.name, pinned/connections)
-		require.LessOrEqual(t, pinned, connections*idlePinned)
+		testkit.EventuallyNoError(t, func() error {
+			pinned := end.usage().Pinned
+			return unless(pinned <= connections*idlePinned, "the %s has %d bytes pinned for each idle connection", end.name, pinned/connections)
+		})
 	}
 	require.NoError(t, inParallel(4, connections, func(i int) error { return flows[i].Exchange(64) }))
 }
