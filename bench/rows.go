@@ -145,11 +145,16 @@ func hostRows() []row {
 			name: fakeDeviceRow, title: "our own CPU for a 64 B Write and its Read", metric: timeEach, target: 300,
 			schedule: fakeDeviceSchedule, pin: together, ours: fakeDevice("rdma", "BenchmarkFakeCardOwnCPU", parseOwnCPU),
 		},
-		{
-			name: fakeDeviceRow + "-storm", title: "p99 of round trips beside 1,000 dials and closes (model)", metric: tailLatency, target: 2,
-			schedule: stormSchedule, pin: together, ours: fakeDevice("rdma, in the storm", "BenchmarkFakeCardStorm/storm", parseP99),
-			baselines: []program{fakeDevice("rdma, quiet", "BenchmarkFakeCardStorm/quiet", parseP99)},
-		},
+		stormRow("storm", "p99 of round trips beside 1,000 dials and closes (model)"),
+		stormRow("nogc", "that storm with the garbage collector off (model)"),
+	}
+}
+
+func stormRow(name, title string) row {
+	return row{
+		name: fakeDeviceRow + "-" + name, title: title, metric: tailLatency, target: 2,
+		schedule: stormSchedule, pin: together, ours: fakeDevice("rdma, in the storm", "BenchmarkFakeCardStorm/"+name, parseP99),
+		baselines: []program{fakeDevice("rdma, quiet", "BenchmarkFakeCardStorm/quiet", parseP99)},
 	}
 }
 

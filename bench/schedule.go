@@ -42,7 +42,7 @@ var (
 	backlogSchedule   = schedule{"backlog", 6, time.Second, whole}
 
 	fakeDeviceSchedule = schedule{"fake card", 30, 50 * time.Millisecond, whole}
-	stormSchedule      = schedule{"storm", 9, 50 * time.Millisecond, whole}
+	stormSchedule      = schedule{"storm", 17, 50 * time.Millisecond, whole}
 	rdmaSchedule       = schedule{"RDMA", 6, 400 * time.Millisecond, 50 * time.Millisecond}
 	rdmaSweepSchedule  = schedule{"RDMA size sweeps", 6, 150 * time.Millisecond, 50 * time.Millisecond}
 )

@@ -3,6 +3,7 @@ package sdp
 import (
 	"fmt"
 	"io"
+	"runtime/debug"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -20,10 +21,14 @@ const commandTime = 500 * time.Microsecond
 
 // BenchmarkFakeCardStorm times an established connection's round trips, either alone or while 1,000
 // others are dialled at once and then closed. A trip is due every millisecond and is timed from
-// then, so a long stall counts for each that it delays.
+// then, so a long stall counts for each that it delays. The storm's garbage starts the collector,
+// which delays every goroutine, so one case turns it off to show what the slow commands alone cost.
 func BenchmarkFakeCardStorm(b *testing.B) {
-	for name, conns := range map[string]int{"quiet": 0, "storm": 1000} {
+	for name, conns := range map[string]int{"quiet": 0, "storm": 1000, "nogc": 1000} {
 		b.Run(name, func(b *testing.B) {
+			if name == "nogc" {
+				defer debug.SetGCPercent(debug.SetGCPercent(-1))
+			}
 			fx := fakeSetup{device: fake.Options{Inline: 236, Unchecked: true}}.fixture(b, RDMA)
 			fx.server.fake.SetCommandTime(commandTime)
 			fx.client.fake.SetCommandTime(commandTime)
