@@ -104,7 +104,7 @@ func (ln *Listener) listenOn(addr provider.Addr) error {
 		if err == nil {
 			err = ln.checkDevice(id.Device())
 		} else if errors.Is(err, syscall.ENODEV) {
-			err = checkDevice(nil, nil)
+			err = errNoDeviceForAddr
 		}
 	}
 	if err == nil && ln.m.config.HasTOS {
@@ -156,7 +156,7 @@ func (ln *Listener) listenPerAddr() error {
 		}
 	}
 	if len(ln.ids) == 0 {
-		return cmp.Or(failure, conflict, refusal, checkDevice(nil, nil))
+		return cmp.Or(failure, conflict, refusal, errNoDeviceForAddr)
 	}
 	if conflict != nil && !ln.anyPort {
 		ln.reportOnce(conflict)

@@ -83,10 +83,12 @@ func routeError(err error) error {
 	return fmt.Errorf("finding an RDMA route: %w", err)
 }
 
+var errNoDeviceForAddr = fmt.Errorf("%w: %w serves the address", syscall.ENODEV, verbs.ErrNoDevice)
+
 // checkDevice refuses the device that the kernel chose for an address, unless it is allowed.
 func checkDevice(d provider.Device, allowed []string) error {
 	if d == nil {
-		return fmt.Errorf("%w: %w serves the address", syscall.ENODEV, verbs.ErrNoDevice)
+		return errNoDeviceForAddr
 	}
 	if allows(allowed, d.Name()) {
 		return nil

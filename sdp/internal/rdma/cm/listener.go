@@ -197,7 +197,7 @@ func (ln *Listener) Err() error {
 	ln.idMu.Lock()
 	defer ln.idMu.Unlock()
 	if len(ln.ids) == 0 {
-		return cmp.Or(ln.lookErr, checkDevice(nil, nil))
+		return cmp.Or(ln.lookErr, errNoDeviceForAddr)
 	}
 	return nil
 }
