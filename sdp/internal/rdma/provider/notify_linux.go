@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"os"
 	"slices"
+	"sync"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -62,16 +63,7 @@ func (systemHost) WatchAddr(a netip.Addr, removed func()) (stop func(), err erro
 	if a.Is4() {
 		group = unix.RTMGRP_IPV4_IFADDR
 	}
-	changes, err := subscribe(unix.NETLINK_ROUTE, group)
-	if err != nil {
-		return nil, err
-	}
-	go func() {
-		if await(changes, func(message []byte) bool { return removes(message, a) }) {
-			removed()
-		}
-	}()
-	return func() { _ = changes.Close() }, nil
+	return watch(unix.NETLINK_ROUTE, group, func(message []byte) bool { return removes(message, a) }, sync.OnceFunc(removed))
 }
 
 func (systemHost) WatchDevices(changed func()) (stop func(), err error) {
