@@ -114,10 +114,10 @@ func TestAChannelThatBreaksBacksOffOnlyOnceTheProofIsWritten(t *testing.T) {
 				}
 				if s, err := ln.Accept(); assert.NoError(t, err) {
 					_, _ = s.Read(make([]byte, 40))
+					if c.serverEnds {
+						_ = ln.Close() // First, since the dial goes on as soon as its connection has closed.
+					}
 					_ = s.Close()
-				}
-				if c.serverEnds {
-					_ = ln.Close()
 				}
 				return nil, io.EOF
 			})
