@@ -44,7 +44,18 @@ type attempt struct {
 // dialAddr connects to one address, which text spells. It tries the drivers in their
 // order, and then TCP.
 func (d *dialCall) dialAddr(ctx context.Context, remote netip.AddrPort, text string) (net.Conn, error) {
+	if len(d.rules) > 0 {
+		d = new(*d) // The call's other addresses may match other rules, and be dialled meanwhile.
+		d.applyRules(settings.Dial, remote)
+	}
 	a := attempt{dialCall: d, remote: remote, text: text}
+	if d.onlyTCP() {
+		tcp, err := a.dialTCP(ctx, &d.plain)
+		if err == nil {
+			d.counters.dialed[TCP].Add(1)
+		}
+		return tcp, err
+	}
 	var tcp net.Conn
 	var err error
 	// Programs use Control to forbid addresses, so it must run first, and only once. If
@@ -95,7 +106,7 @@ func (a *attempt) result(ctx context.Context, tcp net.Conn, err error) (net.Conn
 	}
 	return nil, &net.OpError{
 		Op: "dial", Net: a.network, Source: a.plain.LocalAddr, Addr: net.TCPAddrFromAddrPort(a.remote),
-		Err: dialError(ctx, a.why),
+		Err: dialError(ctx, a.why, a.ruleNote()),
 	}
 }
 

@@ -113,6 +113,9 @@ func (l *listener) openAll(closeTCP func() error) error {
 	if listening {
 		return nil
 	}
+	if note := l.ruleNote(); note != "" {
+		return fmt.Errorf("%w%s", errors.Join(failures...), note)
+	}
 	return errors.Join(failures...)
 }
 

@@ -7,8 +7,6 @@ import (
 	"net/netip"
 	"syscall"
 	"time"
-
-	"github.com/sdpnet/sdpnet/internal/settings"
 )
 
 // Dial is [net.Dial] on the fastest transport that both ends have. The
@@ -47,7 +45,7 @@ type Dialer struct {
 	Control        func(network, address string, c syscall.RawConn) error
 	ControlContext func(ctx context.Context, network, address string, c syscall.RawConn) error
 
-	// Transports are those allowed, in any order. If empty, SDP_TRANSPORTS decides.
+	// Transports are those allowed, in any order. If empty, SDP_RULES and then SDP_TRANSPORTS decide.
 	Transports []Transport
 	// Devices names the RDMA devices allowed. If empty, SDP_DEVICE decides.
 	Devices []string
@@ -86,7 +84,7 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 	if err != nil {
 		return nil, &net.OpError{Op: "dial", Net: network, Err: err}
 	}
-	if sc.Allowed == settings.TCP.Only() {
+	if sc.onlyTCP() {
 		c, err := plain.DialContext(ctx, network, address)
 		if err == nil {
 			sc.counters.dialed[TCP].Add(1)

@@ -22,6 +22,7 @@
 // A field set in code wins over these. A bad value makes Listen and Dial fail.
 //
 //	SDP_TRANSPORTS        those allowed, of shm, rdma, rsocket and tcp
+//	SDP_RULES             those allowed by address, such as "dial 10.1.0.0/16 rdma; any *:22 tcp", or @FILE
 //	SDP_DEVICE            the RDMA devices allowed, by name
 //	SDP_VERIFY            whether TCP must be shown to lead to the same listener: auto, require or off
 //	SDP_STALL             longest pause before a connection leaves RDMA for TCP, such as 500ms

@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
@@ -44,16 +45,27 @@ func (lc *ListenConfig) fileListener(f *os.File) (net.Listener, error) {
 	if !ok {
 		return ln, err
 	}
-	return lc.inherit(tcp)
+	sc, err := lc.inheritedScope(tcp)
+	if err != nil {
+		return nil, err
+	}
+	return lc.inherit(sc, tcp)
 }
 
-// inherit takes over a TCP listener that has come from another process, even if it fails.
-func (lc *ListenConfig) inherit(tcp *net.TCPListener) (net.Listener, error) {
+// inheritedScope returns the settings for a TCP listener that has come from another process. If it
+// fails, it closes the listener.
+func (lc *ListenConfig) inheritedScope(tcp *net.TCPListener) (scope, error) {
 	sc, err := lc.scope()
 	if err != nil {
 		_ = tcp.Close()
-		return nil, &net.OpError{Op: "file", Net: "file+net", Addr: tcp.Addr(), Err: err}
+		return sc, &net.OpError{Op: "file", Net: "file+net", Addr: tcp.Addr(), Err: err}
 	}
+	sc.applyRules(settings.Listen, addrPort(tcp.Addr().(*net.TCPAddr)))
+	return sc, nil
+}
+
+// inherit takes over such a listener, even if it fails.
+func (lc *ListenConfig) inherit(sc scope, tcp *net.TCPListener) (net.Listener, error) {
 	var l *listener
 	realtime.Do(func() { l = lc.newListener(sc, "tcp") })
 	l.inherited = true

@@ -79,7 +79,10 @@ func dialForNet(ctx context.Context, d *net.Dialer, network string, laddr, raddr
 	// Package net has the errors for addresses that make no sense.
 	remote := destination(network, raddr)
 	usable := wellFormed(laddr) && wellFormed(raddr) && call.matchesFamily(remote.Addr())
-	if usable && sc.Allowed != settings.TCP.Only() && (!multipath || !sc.CanFallBack()) {
+	if usable {
+		call.applyRules(settings.Dial, remote)
+	}
+	if usable && !call.onlyTCP() && (!multipath || !call.CanFallBack()) {
 		c, err = call.dialAddr(ctx, remote, "")
 	} else if c, err = call.tcp(ctx, &call.plain); err == nil {
 		sc.counters.dialed[TCP].Add(1)
@@ -124,7 +127,7 @@ func listenForNet(ctx context.Context, config *net.ListenConfig, network string,
 		return nil, err
 	}
 	ctx = transport.Plain(ctx)
-	if sc.Allowed == settings.TCP.Only() {
+	if sc.applyRules(settings.Listen, listenAddr(laddr)); sc.onlyTCP() {
 		tcp, err := plain(ctx, config)
 		if err != nil {
 			return nil, err
@@ -141,12 +144,21 @@ func listenForNet(ctx context.Context, config *net.ListenConfig, network string,
 	return listenerForNet(ln), causeForNet(err)
 }
 
+// listenAddr returns the address that package net is to listen on, which may lack its IP address.
+func listenAddr(laddr *net.TCPAddr) netip.AddrPort {
+	addr := addrPort(cmp.Or(laddr, &net.TCPAddr{}))
+	return netip.AddrPortFrom(cmp.Or(addr.Addr(), netip.IPv6Unspecified()), addr.Port())
+}
+
 func adoptForNet(tcp *net.TCPListener) (net.Listener, error) {
 	var lc ListenConfig
-	if sc, err := lc.scope(); err == nil && sc.Allowed == settings.TCP.Only() {
+	sc, err := lc.inheritedScope(tcp)
+	if err != nil {
+		return nil, err
+	} else if sc.onlyTCP() {
 		return countingListener{tcp, &sc.counters}, nil
 	}
-	ln, err := lc.inherit(tcp)
+	ln, err := lc.inherit(sc, tcp)
 	return listenerForNet(ln), err
 }
 
@@ -201,6 +213,6 @@ func (c netConn) File() (*os.File, error) {
 	if c.c.isClosed() {
 		return nil, c.c.opError("file", net.ErrClosed)
 	}
-	return nil, c.c.opError("file", fmt.Errorf("no socket carries a connection over %v, and a program that needs one must run with SDP_TRANSPORTS=tcp: %w",
+	return nil, c.c.opError("file", fmt.Errorf("no socket carries a connection over %v, and a program that needs one must run with SDP_TRANSPORTS=tcp, or have tcp for this address in SDP_RULES: %w",
 		c.c.stream.Transport(), errors.ErrUnsupported))
 }

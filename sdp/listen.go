@@ -36,7 +36,7 @@ type ListenConfig struct {
 	KeepAlive       time.Duration
 	KeepAliveConfig net.KeepAliveConfig
 
-	// Transports are those allowed, in any order. If empty, SDP_TRANSPORTS decides.
+	// Transports are those allowed, in any order. If empty, SDP_RULES and then SDP_TRANSPORTS decide.
 	Transports []Transport
 	// Devices names the RDMA devices allowed. If empty, SDP_DEVICE decides.
 	Devices []string
@@ -79,7 +79,7 @@ func (lc *ListenConfig) listen(sc scope, network, address string, plain net.List
 		var l *listener
 		realtime.Do(func() { l = lc.newListener(sc, network) })
 		config := plain
-		if !anyPort && sc.Allowed != settings.TCP.Only() {
+		if l.anyPort = anyPort; !anyPort && !sc.onlyTCP() {
 			config.Control = l.openBeforeTCP(lc.Control)
 		}
 		tcp, err := listenTCP(config)
@@ -113,14 +113,27 @@ func (lc *ListenConfig) newListener(sc scope, network string) *listener {
 	l.ctx, l.cancel = context.WithCancel(context.Background())
 	l.ctx.Done() // Done makes its channel on first use, which must be outside any bubble.
 	l.limit = transport.NewConnLimit(lc.MaxConns, func() { l.tcpConns.releaseClosed(l.limit) })
-	l.config = transport.ListenConfig{Config: sc.Config, Backlog: lc.Backlog, Limit: l.limit, Prove: l.prove}
+	l.config = transport.ListenConfig{Backlog: lc.Backlog, Limit: l.limit, Prove: l.prove}
 	l.deadline.changed, l.acceptDue.changed = l.onDeadline, l.onAcceptDue
-	for _, driver := range sc.drivers {
-		if sc.Allowed&driver.Transports() != 0 {
+	return l
+}
+
+// chooseDrivers gives the listener a service for each allowed driver, unless it has done so. That has to
+// wait until package net has resolved the address, which the rules need. It must be called outside any synctest bubble.
+func (l *listener) chooseDrivers(addr netip.AddrPort) {
+	if l.chosen {
+		return
+	}
+	if l.chosen = true; l.anyPort { // The kernel's choice of a port must not decide which rule matches.
+		addr = netip.AddrPortFrom(addr.Addr(), 0)
+	}
+	l.applyRules(settings.Listen, addr)
+	l.config.Config = l.Config
+	for _, driver := range l.drivers {
+		if l.Allowed&driver.Transports() != 0 {
 			l.services = append(l.services, &service{driver: driver, retry: make(chan struct{}, 1)})
 		}
 	}
-	return l
 }
 
 // openBeforeTCP returns a Control hook that opens the other transports, after the program's own
@@ -139,7 +152,10 @@ func (l *listener) openBeforeTCP(control func(string, string, syscall.RawConn) e
 		}
 		if addr, err := netip.ParseAddrPort(net.JoinHostPort(host, port)); err == nil && addr.Port() != 0 {
 			l.describe(addr, raw)
-			realtime.Do(func() { l.opened = l.openAll(nil) == nil }) // After a failure, start tries again and reports it.
+			realtime.Do(func() {
+				l.chooseDrivers(addr)
+				l.opened = l.openAll(nil) == nil // After a failure, start tries again and reports it.
+			})
 		}
 		return nil
 	}
@@ -183,6 +199,7 @@ func (l *listener) start(tcp *net.TCPListener, host string, wholePort bool) (_ n
 		err = setBacklog(raw, l.config.Backlog)
 	}
 	realtime.Do(func() {
+		l.chooseDrivers(addr)
 		l.tcp = companion.NewListener(tcp, l.companionConfig())
 		if l.inherited {
 			l.handOver()

@@ -45,7 +45,9 @@ type listener struct {
 	socket   socketFacts
 	config   transport.ListenConfig
 	services []*service // of the allowed drivers
+	chosen   bool       // which drivers those are
 	opened   bool       // before TCP was
+	anyPort  bool       // the program asked for port 0
 
 	limit    *transport.ConnLimit
 	tcpConns tcpConns
@@ -278,6 +280,8 @@ func (l *Listener) TransportErr(t Transport) error {
 	switch t := settings.Transport(t); {
 	case !l.ok() || !l.l.transports().Has(t):
 		return syscall.EINVAL
+	case !l.l.Allowed.Has(t) && l.l.ruleNote() != "":
+		return errors.New("not allowed" + l.l.ruleNote())
 	case !l.l.Allowed.Has(t):
 		return errNotAllowed
 	case l.l.closed.Load():

@@ -28,6 +28,8 @@ type logger struct {
 
 	mu     sync.Mutex
 	quotas [4]quota // one for each level, so that debug records can't use up an error's
+	// Every dial may match a rule, and those records must not crowd out a rare fallback's.
+	ruleQuota quota
 }
 
 type quota struct {
@@ -41,10 +43,9 @@ func (l *logger) enabled(level slog.Level) bool {
 }
 
 // allow reports whether a record may go out, and how many before it did not.
-func (l *logger) allow(level slog.Level) (ok bool, suppressed int) {
+func (l *logger) allow(q *quota) (ok bool, suppressed int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	q := &l.quotas[(level-slog.LevelDebug)/4] // slog's four levels are 4 apart
 	if now := realtime.Now(); now-q.since >= time.Second {
 		q.since, q.used = now, 0
 	}
@@ -58,10 +59,14 @@ func (l *logger) allow(level slog.Level) (ok bool, suppressed int) {
 }
 
 func (l *logger) log(level slog.Level, message string, attrs ...slog.Attr) {
+	l.logWithin(&l.quotas[(level-slog.LevelDebug)/4], level, message, attrs...) // slog's four levels are 4 apart
+}
+
+func (l *logger) logWithin(q *quota, level slog.Level, message string, attrs ...slog.Attr) {
 	if !l.enabled(level) {
 		return
 	}
-	ok, suppressed := l.allow(level)
+	ok, suppressed := l.allow(q)
 	if !ok {
 		return
 	}

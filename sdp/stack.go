@@ -44,7 +44,9 @@ func (s *stack) transports() settings.TransportSet {
 type scope struct {
 	*stack
 	transport.Config
-	env *settings.Settings
+	env   *settings.Settings
+	rules settings.Rules // those that are yet to be applied: see rules.go
+	rule  *settings.Rule // the one that has matched, if any
 }
 
 // overrides are the fields that a Dialer and a ListenConfig share, each of which wins
@@ -69,7 +71,7 @@ func newScope(s *stack, o overrides) (scope, error) {
 		return scope{}, fmt.Errorf("%w: Stall is %v, and must be from %v to %v", syscall.EINVAL, o.stall, settings.MinStall, settings.MaxStall)
 	}
 	sc := scope{
-		stack: cmp.Or(s, processStack()), env: env,
+		stack: cmp.Or(s, processStack()), env: env, rules: env.Rules,
 		Config: transport.Config{Allowed: env.Transports, Devices: env.Devices, Verify: cmp.Or(settings.Verify(o.verify), env.Verify), Stall: cmp.Or(o.stall, env.Stall)},
 	}
 	sc.log.env.Store(env)
@@ -77,7 +79,7 @@ func newScope(s *stack, o overrides) (scope, error) {
 		sc.Devices = o.devices
 	}
 	if len(o.transports) > 0 {
-		sc.Allowed = 0
+		sc.Allowed, sc.rules = 0, nil
 	}
 	for _, t := range o.transports {
 		if !sc.transports().Has(settings.Transport(t)) {

@@ -47,10 +47,13 @@ func checkSettings() check {
 		name, _, _ := strings.Cut(err.Error(), "=")
 		return fail(err.Error(), "unset "+name)
 	}
-	if !env.Transports.Has(settings.RDMA) {
-		return fail(fmt.Sprintf("SDP_TRANSPORTS=%q rules rdma out", os.Getenv("SDP_TRANSPORTS")), "unset SDP_TRANSPORTS")
-	}
 	detail := "the SDP_ variables allow rdma"
+	if !env.Transports.Has(settings.RDMA) {
+		if !slices.ContainsFunc(env.Rules, func(r settings.Rule) bool { return r.Transports.Has(settings.RDMA) }) {
+			return fail(fmt.Sprintf("SDP_TRANSPORTS=%q rules rdma out", os.Getenv("SDP_TRANSPORTS")), "unset SDP_TRANSPORTS")
+		}
+		detail += " only where a rule does"
+	}
 	if !env.Transports.Has(settings.TCP) {
 		detail += "; without tcp, a connection ends when RDMA fails"
 	}
@@ -60,7 +63,27 @@ func checkSettings() check {
 	case settings.VerifyOff:
 		detail += "; SDP_VERIFY=off trusts any listener that answers"
 	}
+	detail += describeRules(env.Rules)
+	if hidden, by := env.Rules.Hidden(); hidden != nil {
+		return warn(fmt.Sprintf("%s; %v never matches, because %v comes first", detail, hidden, by), "# in SDP_RULES, put the narrower rule first")
+	}
 	return pass(detail)
+}
+
+// describeRules returns the part of the settings' detail that lists the first few rules.
+func describeRules(rules settings.Rules) string {
+	const most = 5
+	if len(rules) == 0 {
+		return ""
+	}
+	var texts []string
+	for _, rule := range rules[:min(len(rules), most)] {
+		texts = append(texts, rule.String())
+	}
+	if len(rules) > most {
+		texts = append(texts, fmt.Sprint("and ", len(rules)-most, " more"))
+	}
+	return "; SDP_RULES has " + strings.Join(texts, ", ")
 }
 
 func checkBuild() check {

@@ -2,21 +2,23 @@ package main
 
 import (
 	"cmp"
+	"errors"
 	"flag"
 	"maps"
 	"net"
 	"slices"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
 const probeHelp = `Usage: sdpctl probe HOST:PORT [FLAG]...
 
 Connects over each transport in turn, and shows how long that took or why it
-failed. Then it dials as a program would, under SDP_TRANSPORTS, and shows which
-transport that got, and why if the proof through TCP failed. The server sees
-connections that close with nothing sent.
+failed. Then it dials as a program would, under SDP_RULES and SDP_TRANSPORTS,
+and shows which rule matched, which transport it got, and why if the proof
+through TCP failed. The server sees connections that close with nothing sent.
 
   sdpctl probe 192.0.2.1:8080 --expect rdma
 
@@ -32,6 +34,8 @@ type probeReport struct {
 	Expect     sdp.Transport `json:"expect,omitempty"`
 }
 
+const noRule = "none"
+
 type attempt struct {
 	Transport sdp.Transport `json:"transport,omitempty"`
 	OK        bool          `json:"ok"`
@@ -40,6 +44,10 @@ type attempt struct {
 	// FailedProof is why a dial that found a faster listener got TCP. It is a key of
 	// sdp.Stats.FailedProofs.
 	FailedProof string `json:"failed_proof,omitempty"`
+	// Rule is the rule of SDP_RULES that matched Peer, or "none". Both are empty if there are no
+	// rules, or if the dial named its transport or found no address.
+	Rule string `json:"rule,omitempty"`
+	Peer string `json:"peer,omitempty"`
 }
 
 var proofFailures = map[string]string{
@@ -99,9 +107,19 @@ func try(address string, timeout time.Duration, transports ...sdp.Transport) att
 	start := time.Now()
 	c, err := dial(address, timeout, transports...)
 	a := attempt{OK: err == nil, Time: time.Since(start), Error: explain(err)}
+	var peer net.Addr
 	if a.OK {
-		a.Transport = sdp.TransportOf(c)
+		a.Transport, peer = sdp.TransportOf(c), c.RemoteAddr()
 		_ = c.Close() // nothing was written
+	} else if op, ok := errors.AsType[*net.OpError](err); ok {
+		peer = op.Addr
+	}
+	env, _ := settings.Read() // settingsErr has reported the error
+	if peer, ok := peer.(*net.TCPAddr); ok && len(transports) == 0 && len(env.Rules) > 0 {
+		a.Rule, a.Peer = noRule, peer.String()
+		if rule := env.Rules.Match(settings.Dial, peer.AddrPort()); rule != nil {
+			a.Rule = rule.String()
+		}
 	}
 	return a
 }
@@ -116,6 +134,11 @@ func (r probeReport) printText(out *output) {
 		rows = append(rows, []string{a.Transport.String(), formatTime(a.Time), result})
 	}
 	out.table(rows)
+	if r.Dial.Rule == noRule {
+		out.printf("\nNo rule of SDP_RULES matches %s.\n", r.Dial.Peer)
+	} else if r.Dial.Rule != "" {
+		out.printf("\nSDP_RULES %s matches %s.\n", r.Dial.Rule, r.Dial.Peer)
+	}
 	var why string
 	if reason := r.Dial.FailedProof; reason != "" {
 		why = " The proof failed: " + cmp.Or(proofFailures[reason], reason) + "."

@@ -59,6 +59,26 @@ func TestProbeOfAPlainListener(t *testing.T) {
 	assert.Contains(t, got.stdout, "Dial fails: ")
 }
 
+func TestProbeSaysWhichRuleMatched(t *testing.T) {
+	ln, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	defer ln.Close()
+	address := ln.Addr().String()
+
+	t.Setenv("SDP_RULES", "listen * shm; dial 127.0.0.0/8 TCP")
+	assert.Contains(t, runInProcess("probe", address).stdout, "\nSDP_RULES rule 2 (dial 127.0.0.0/8 tcp) matches "+address+".\n\nDial uses tcp.")
+
+	t.Setenv("SDP_RULES", "dial * shm")
+	r := decode[probeReport](t, runInProcess("probe", address, "--json").stdout)
+	assert.False(t, r.OK)
+	assert.Equal(t, "rule 1 (dial * shm)", r.Dial.Rule)
+	assert.Equal(t, address, r.Dial.Peer)
+	assert.True(t, r.Transports[len(r.Transports)-1].OK, "the row for tcp must not obey the rule")
+
+	t.Setenv("SDP_RULES", "dial 192.0.2.0/24 shm")
+	assert.Contains(t, runInProcess("probe", address).stdout, "No rule of SDP_RULES matches "+address+".")
+}
+
 func TestProbeOutput(t *testing.T) {
 	tcp := attempt{Transport: sdp.TCP, OK: true, Time: 1500 * time.Microsecond}
 	assertOutput(t, probeReport{

@@ -98,7 +98,7 @@ func TestEveryCommandNamesABadVariable(t *testing.T) {
 	require.NoError(t, err)
 	defer ln.Close()
 	address := ln.Addr().String()
-	for variable, value := range map[string]string{"SDP_TRANSPORTS": "pigeon", "SDP_VERIFY": "on", "SDP_STALL": "5ms"} {
+	for variable, value := range map[string]string{"SDP_TRANSPORTS": "pigeon", "SDP_VERIFY": "on", "SDP_STALL": "5ms", "SDP_RULES": "dial rdma"} {
 		t.Run(variable, func(t *testing.T) {
 			t.Setenv(variable, value)
 			complaint := variable + `="` + value + `" is not valid`
@@ -128,6 +128,18 @@ func TestDoctorSaysWhatTheSettingsGiveUp(t *testing.T) {
 			assert.Contains(t, c.Detail, want)
 		})
 	}
+}
+
+func TestDoctorListsTheRules(t *testing.T) {
+	t.Setenv("SDP_TRANSPORTS", "tcp")
+	t.Setenv("SDP_RULES", "dial 10.1.0.0/16 rdma; any *:22 tcp")
+	assert.Equal(t, pass("the SDP_ variables allow rdma only where a rule does; SDP_RULES has rule 1 (dial 10.1.0.0/16 rdma), rule 2 (any *:22 tcp)"), checkSettings())
+
+	t.Setenv("SDP_RULES", "any * all"+strings.Repeat("; dial *:22 tcp", 6))
+	assertCheck(t, checkSettings(), statusWarn, "and 2 more; rule 2 (dial *:22 tcp) never matches, because rule 1 (any * all) comes first", "narrower rule first")
+
+	t.Setenv("SDP_RULES", "any * shm")
+	assert.Equal(t, statusFail, checkSettings().Status)
 }
 
 func TestCommandsWhenTheProofIsRequired(t *testing.T) {

@@ -175,6 +175,37 @@ func TestSettingsApply(t *testing.T) {
 	require.ErrorContains(t, err, `SDP_SPIN="fast" is not valid`)
 }
 
+func TestRulesApply(t *testing.T) {
+	if !hooked {
+		t.Skip("plain package net has no rules")
+	}
+	w, tcp := throughNet(), throughNet()
+	tcp.want = sdp.TCP
+	ln, plain := w.listener(t), plainTCP().listener(t)
+	transports := fast.String() + ",tcp"
+	t.Setenv("SDP_TRANSPORTS", "tcp")
+	t.Setenv("SDP_RULES", "any "+host+" "+transports)
+	w.pair(t)
+
+	t.Setenv("SDP_TRANSPORTS", transports)
+	t.Setenv("SDP_RULES", "dial "+ln.Addr().String()+" tcp; dial "+plain.Addr().String()+" "+fast.String())
+	tcp.connect(t, ln)
+	w.pair(t)
+	_, err := net.Dial("tcp", plain.Addr().String())
+	require.ErrorIs(t, err, syscall.ECONNREFUSED)
+	require.ErrorContains(t, err, "SDP_RULES rule 2")
+
+	t.Setenv("SDP_RULES", "listen "+host+" tcp")
+	ln = tcp.listener(t)
+	tcp.connect(t, ln)
+	f, err := ln.(*net.TCPListener).File()
+	require.NoError(t, err)
+	successor, err := net.FileListener(f)
+	require.NoError(t, errors.Join(err, f.Close(), ln.Close()))
+	defer successor.Close()
+	tcp.connect(t, successor)
+}
+
 func TestFileOfAConnection(t *testing.T) {
 	w := throughNet()
 	client, server := w.pair(t)

@@ -2,6 +2,7 @@
 package settings
 
 import (
+	"cmp"
 	"fmt"
 	"log/slog"
 	"math"
@@ -45,6 +46,7 @@ const (
 // Settings are the variables' values, with defaults for those that are unset.
 type Settings struct {
 	Transports      TransportSet
+	Rules           Rules
 	Devices         []string
 	Verify          Verify
 	Stall           time.Duration
@@ -86,11 +88,15 @@ func Given() map[string]string {
 			given[v.name] = text
 		}
 	}
+	if text := os.Getenv(rulesVariable); text != "" {
+		given[rulesVariable] = text
+	}
 	return given
 }
 
 type reading struct {
 	raw      [len(variables)]string
+	rawRules string
 	settings *Settings
 	err      error
 }
@@ -106,13 +112,19 @@ func Read() (*Settings, error) {
 	for i := range variables {
 		raw[i] = os.Getenv(variables[i].name)
 	}
-	r := last.Load()
-	if r == nil || r.raw != raw {
-		r = &reading{raw: raw}
-		r.settings, r.err = parse(raw)
-		last.Store(r)
+	rawRules, before := os.Getenv(rulesVariable), last.Load()
+	if before != nil && before.raw == raw && before.rawRules == rawRules {
+		return before.settings, before.err
 	}
-	return r.settings, r.err
+	s, err := parse(raw)
+	var rulesErr error
+	if before != nil && before.rawRules == rawRules {
+		s.Rules = before.settings.Rules // A change to another variable must not read the file again.
+	} else if s.Rules, rulesErr = readRules(rawRules); rulesErr != nil {
+		return s, cmp.Or(err, rulesErr) // This is not kept, since the file may be mended.
+	}
+	last.Store(&reading{raw, rawRules, s, err})
+	return s, err
 }
 
 func parse(raw [len(variables)]string) (s *Settings, err error) {
@@ -120,7 +132,7 @@ func parse(raw [len(variables)]string) (s *Settings, err error) {
 	for i, v := range variables {
 		// Env files and unit files let quotes, line ends and byte order marks through.
 		value := strings.ToLower(strings.TrimFunc(raw[i], isPadding))
-		if value == "" || value == "auto" || value == "default" {
+		if isDefault(value) {
 			continue
 		}
 		if !v.set(s, value) && err == nil {
@@ -129,6 +141,8 @@ func parse(raw [len(variables)]string) (s *Settings, err error) {
 	}
 	return s, err
 }
+
+func isDefault(value string) bool { return value == "" || value == "auto" || value == "default" }
 
 func isPadding(r rune) bool { return unicode.IsSpace(r) || strings.ContainsRune("\"'\ufeff", r) }
 
