@@ -21,6 +21,7 @@ const (
 	clientRole    role = "client"
 	neighbourRole role = "neighbour"
 	guestRole     role = "guest"
+	agentRole     role = "agent"
 )
 
 func isChild() bool { return len(os.Args) == 4 && os.Args[1] == childMark }
@@ -31,6 +32,9 @@ func childArgs[T job | guestJob](b build, r role, spec T) ([]string, error) {
 }
 
 func runChild(r role, spec string) error {
+	if r == agentRole {
+		return runAgent()
+	}
 	if r == guestRole {
 		var g guestJob
 		if err := json.Unmarshal([]byte(spec), &g); err != nil {

@@ -3,16 +3,41 @@ package main
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 	"syscall"
 	"time"
 )
+
+// A site is where a row is measured.
+type site int
+
+const (
+	onHost site = iota
+	inGuest
+	inPair
+	nowhere // it needs two guests, and -rdma boots none
+)
+
+func (r row) site(s settings) site {
+	switch {
+	case r.needsPair && s.RDMA.IsValid():
+		return nowhere
+	case r.needsPair:
+		return inPair
+	case r.needsRDMA && !s.RDMA.IsValid():
+		return inGuest
+	}
+	return onHost
+}
 
 // A guestJob holds the instructions for the copy of this program that runs in a guest.
 type guestJob struct {
@@ -21,8 +46,8 @@ type guestJob struct {
 	Results string // a file in the shared folder
 }
 
-// measureInGuest boots one guest, with two processors, for all the rows.
-func (all results) measureInGuest(ctx context.Context, s settings, rows []row, progress io.Writer) error {
+// measureInGuests boots one guest with two processors, or a pair with one each, for all the rows.
+func (all results) measureInGuests(ctx context.Context, s settings, at site, rows []row, progress io.Writer) error {
 	root, err := moduleRoot(ctx)
 	if err != nil {
 		return err
@@ -47,13 +72,21 @@ func (all results) measureInGuest(ctx context.Context, s settings, rows []row, p
 	if err != nil {
 		return err
 	}
+	cpus, booting := "2", "a guest"
+	if at == inPair {
+		agentArgs, err := childArgs(s.Ours, agentRole, guestJob{})
+		if err != nil {
+			return err
+		}
+		cpus, booting, args = "1", "two guests", []string{"--pair", shellCommand(agentArgs), shellCommand(args)}
+	}
 	runner := command(ctx, append([]string{
 		filepath.Join(root, "conformance", "guest", "run"),
-		"--cpus", "2", "--share", share, "--timeout", strconv.Itoa(int(limit.Seconds())),
+		"--cpus", cpus, "--share", share, "--timeout", strconv.Itoa(int(limit.Seconds())),
 	}, args...)...)
 	runner.Stdout, runner.Stderr = progress, progress
 	runner.Cancel = func() error { return runner.Process.Signal(syscall.SIGTERM) } // lets it tidy up
-	fmt.Fprintln(progress, "Booting a guest for the RDMA rows.")
+	fmt.Fprintf(progress, "Booting %s for RDMA rows.\n", booting)
 	if err := runner.Run(); err != nil {
 		return fmt.Errorf("the guest: %w", err)
 	}
@@ -66,6 +99,15 @@ func (all results) measureInGuest(ctx context.Context, s settings, rows []row, p
 		return err
 	}
 	return copyProfiles(share, filepath.Dir(s.Profile))
+}
+
+// shellCommand returns a line for bash that runs args.
+func shellCommand(args []string) string {
+	line := "exec"
+	for _, arg := range args {
+		line += " '" + strings.ReplaceAll(arg, "'", `'\''`) + "'"
+	}
+	return line
 }
 
 func copyProfiles(from, to string) error {
@@ -84,9 +126,37 @@ func copyProfiles(from, to string) error {
 	return nil
 }
 
+func guestAddress() (netip.Addr, error) {
+	addr, err := netip.ParseAddr(os.Getenv("SDP_TEST_ADDR"))
+	if err != nil || os.Getenv("SDP_TEST_GUEST") == "" {
+		return addr, errors.New("this part of the benchmark runs only in a guest")
+	}
+	return addr, nil
+}
+
+// runAgent serves until the guest is stopped.
+func runAgent() error {
+	addr, err := guestAddress()
+	if err != nil {
+		return err
+	}
+	config := net.ListenConfig{KeepAlive: -1}
+	ln, err := config.Listen(context.Background(), "tcp", netip.AddrPortFrom(addr, agentPort).String())
+	if err != nil {
+		return err
+	}
+	return serveAsAgent(context.Background(), ln)
+}
+
 func (g guestJob) run() (err error) {
-	if g.RDMA, err = netip.ParseAddr(os.Getenv("SDP_TEST_ADDR")); err != nil {
-		return fmt.Errorf("SDP_TEST_ADDR: %w", err)
+	if g.RDMA, err = guestAddress(); err != nil {
+		return err
+	}
+	if peer, err := netip.ParseAddr(os.Getenv("SDP_TEST_PEER")); err == nil {
+		g.Agent = agent{netip.AddrPortFrom(peer, agentPort)}
+		if err := g.Agent.await(context.Background()); err != nil {
+			return err
+		}
 	}
 	if g.CPUs, err = chooseCPUs(); err != nil {
 		return err

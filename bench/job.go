@@ -15,7 +15,7 @@ type job struct {
 
 	// For the client.
 	Addresses []string
-	ServerPID int
+	ServerPID int // 0 if the server is in another guest
 }
 
 // over returns the program that runs w between copies of this one.
@@ -23,6 +23,14 @@ func (w workload) over(via path) program {
 	return program{name: string(via), start: func(ctx context.Context, t trial) (session, error) {
 		return job{workload: w, trial: t, Via: via}.start(ctx)
 	}}
+}
+
+// environment returns that of the job's processes.
+func (j job) environment() []string {
+	if j.Parked {
+		return append(j.Via.environment(), "SDP_SPIN=0")
+	}
+	return j.Via.environment()
 }
 
 // plainDials returns two programs that share their processes, for the client
@@ -37,9 +45,10 @@ func plainDials() (sdpDial, netDial program) {
 // A processSet is the processes that do a job.
 type processSet struct {
 	server  *worker
-	service *service  // in place of the server
-	clients []*worker // the first is the one that is measured
-	spins   bool      // the server never sleeps, so it is stopped between turns
+	service *service      // in place of the server
+	remote  *remoteServer // likewise
+	clients []*worker     // the first is the one that is measured
+	spins   bool          // the server never sleeps, so it is stopped between turns
 	cgroup  cgroup
 	cancel  context.CancelFunc
 }
@@ -94,6 +103,12 @@ func (c *processSet) startServer(ctx context.Context, j job) (pid int, addresses
 		}
 		return c.service.cmd.Process.Pid, []string{c.service.address.String()}, nil
 	}
+	if j.Agent.IsValid() {
+		if c.remote, err = j.Agent.start(ctx, agentRequest{Job: &j}, c.cancel); err != nil {
+			return 0, nil, err
+		}
+		return 0, c.remote.addresses, nil
+	}
 	if c.server, err = startWorker(ctx, serverRole, j, c.cancel); err != nil {
 		return 0, nil, err
 	}
@@ -143,6 +158,9 @@ func (c *processSet) stopAll() (err error) {
 			_ = resume(c.server.process) // if it has died, end says why
 		}
 		err = errors.Join(err, c.server.end())
+	}
+	if c.remote != nil {
+		err = errors.Join(err, c.remote.end())
 	}
 	if c.service != nil {
 		err = errors.Join(err, c.service.end())

@@ -74,7 +74,7 @@ func (m *loopMeter) takeTurn() error {
 	if _, err := m.runUnmeasured(m.turn / warmUpShare); err != nil {
 		return err
 	}
-	before, err := cpuOf(os.Getpid(), m.serverPID)
+	before, err := m.cpuSoFar()
 	if err != nil {
 		return err
 	}
@@ -82,9 +82,17 @@ func (m *loopMeter) takeTurn() error {
 	if err != nil {
 		return err
 	}
-	after, err := cpuOf(os.Getpid(), m.serverPID)
+	after, err := m.cpuSoFar()
 	m.elapsed, m.cpu = m.elapsed+elapsed, m.cpu+after-before
 	return err
+}
+
+// cpuSoFar is that of both ends, or 0, for unknown, if the server is in another guest.
+func (m *loopMeter) cpuSoFar() (time.Duration, error) {
+	if m.serverPID == 0 {
+		return 0, nil
+	}
+	return cpuOf(os.Getpid(), m.serverPID)
 }
 
 // finish gives the mean over all the turns, so that a stall counts however rare it is.

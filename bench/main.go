@@ -44,6 +44,7 @@ type settings struct {
 	CPUs    cpuPair
 	Ours    build
 	Against []build
+	Agent   agent // in a pair of guests
 }
 
 type options struct {
@@ -95,18 +96,15 @@ func (o options) run(ctx context.Context, out, progress io.Writer) error {
 	}
 
 	r := report{settings: o.settings, machine: describeMachine(), rows: rows, results: results{}}
-	var here, inGuest []row
-	for _, row := range rows {
-		if r.emulated(row) {
-			inGuest = append(inGuest, row)
-		} else {
-			here = append(here, row)
-		}
-	}
-	r.results.measure(ctx, o.settings, here, progress)
 	var guestErr error
-	if len(inGuest) > 0 && ctx.Err() == nil {
-		guestErr = r.results.measureInGuest(ctx, o.settings, inGuest, progress)
+	for _, at := range []site{onHost, inGuest, inPair} {
+		switch rows := slices.DeleteFunc(slices.Clone(rows), func(row row) bool { return row.site(o.settings) != at }); {
+		case len(rows) == 0 || ctx.Err() != nil:
+		case at == onHost:
+			r.results.measure(ctx, o.settings, rows, progress)
+		default:
+			guestErr = errors.Join(guestErr, r.results.measureInGuests(ctx, o.settings, at, rows, progress))
+		}
 	}
 
 	fmt.Fprint(out, "\n", r.markdown())

@@ -14,7 +14,7 @@ func ucx(w workload) program {
 		test = "stream_bw"
 	}
 	return (&tool{
-		env: []string{"UCX_TLS=sm"}, listening: listensOnTCP, steps: 1000,
+		env: []string{"UCX_TLS=sm"}, steps: 1000,
 		parse: func(out string) (sample, error) { return parseUCX(out, w) },
 		commands: func(host, port string, steps int) (server, client []string) {
 			server = []string{"ucx_perftest", "-p", port}
@@ -46,7 +46,7 @@ func rstream(w workload, blocking bool) program {
 		name, mode = "rstream, blocking", "b"
 	}
 	return (&tool{
-		listening: listensOnRDMA, steps: 100,
+		onRDMA: true, steps: 100,
 		parse: func(out string) (sample, error) { return parseRstream(out, w) },
 		commands: func(host, port string, steps int) (server, client []string) {
 			iterations, count := steps, 1
@@ -80,7 +80,7 @@ func perftest(w workload) program {
 		args = []string{"ib_send_bw", "--noPeak"}
 	}
 	return (&tool{
-		listening: listensOnRDMA, steps: 100,
+		onRDMA: true, steps: 100,
 		parse: func(out string) (sample, error) { return parsePerftest(out, w) },
 		commands: func(host, port string, steps int) (server, client []string) {
 			server = slices.Concat(args, []string{"-R", "-F", "-p", port, "-s", strconv.Itoa(w.Size), "-n", strconv.Itoa(steps)})

@@ -61,7 +61,7 @@ func startWorker(ctx context.Context, r role, j job, failed func()) (*worker, er
 		return nil, err
 	}
 	cmd := command(ctx, j.cgroup.Command(args)...)
-	cmd.Env = j.Via.environment()
+	cmd.Env = j.environment()
 	dieEvenIfStopped(cmd)
 	// Wait would close the pipe of StdoutPipe before the last answer is read.
 	out, theirs, err := os.Pipe()

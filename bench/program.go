@@ -29,7 +29,8 @@ type outcome struct{ Sample, Paired sample }
 
 // A trial is what a program is told about one round.
 type trial struct {
-	Host    netip.Addr
+	Host    netip.Addr    // the server's
+	Agent   agent         // starts the server, if that is in another guest
 	Time    time.Duration // of all the turns together
 	Turns   int
 	Profile string // a prefix, or empty

@@ -38,7 +38,9 @@ func (r report) failures() error {
 }
 
 func (r report) hasOurFigures() bool {
-	return !slices.ContainsFunc(r.rows, func(row row) bool { return len(r.results[row.name][row.ours.name].Samples) == 0 })
+	return !slices.ContainsFunc(r.rows, func(row row) bool {
+		return row.site(r.settings) != nowhere && len(r.results[row.name][row.ours.name].Samples) == 0
+	})
 }
 
 // cell is a series' median, or why it has none.
@@ -91,7 +93,7 @@ func (r report) markdown() string {
 
 	parts := []string{r.preamble()}
 	if slices.ContainsFunc(r.rows, r.emulated) {
-		parts = append(parts, "Emulated figures come from Soft-RoCE in a QEMU guest with two processors.\n"+
+		parts = append(parts, "Emulated figures come from Soft-RoCE in a QEMU guest with two processors, or in two guests with one each.\n"+
 			"They rank programs on that device, and say nothing of a card.\n")
 	}
 	if len(main) > 0 {

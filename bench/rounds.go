@@ -118,6 +118,9 @@ func (r row) trial(s settings, p program, round int) trial {
 	if r.needsRDMA {
 		t.Host = s.RDMA
 	}
+	if r.needsPair {
+		t.Host, t.Agent = s.Agent.Addr(), s.Agent
+	}
 	for _, other := range s.Against {
 		if p.name == other.Commit {
 			t.Build = other

@@ -13,6 +13,7 @@ type row struct {
 	also        []metric // further figures that are held against the same target
 	size        int
 	needsRDMA   bool   // it needs an RDMA device
+	needsPair   bool   // its client and its server each have a guest with one processor
 	needsSdpctl bool   // it needs the builds of "sdpctl go"
 	server      string // the unedited program among them that it needs, if any
 	section     section
@@ -167,7 +168,15 @@ func rdmaRows() []row {
 			ours: w.over(via), baselines: []program{rstream(w, false), rstream(w, true)}, others: others,
 		}
 	}
+	parkedTrips := smallTrips
+	parkedTrips.Parked = true
+	parked := againstRstream(viaRDMA, "parked", "64 B round trips with SDP_SPIN=0", perSecond, parkedTrips, 0.9)
+	parked.baselines = []program{rstream(smallTrips, true)}
+	pair := againstRstream(viaRDMA, "pair", "64 B round trips between two guests with one processor each", perSecond, smallTrips, 0.9, smallTrips.over(viaTCP))
+	pair.needsPair = true
 	return []row{
+		parked,
+		pair,
 		againstRstream(viaRDMA, "rtt", "64 B round trips", perSecond, smallTrips, 0.8, perftest(smallTrips)),
 		againstRstream(viaRDMA, "stream", "64 KiB writes, one way", bytesPerSecond, largeWrites, 1, perftest(largeWrites)),
 		againstRstream(viaRDMA, "small", "64 B writes, one way", perSecond, smallWrites, 5),

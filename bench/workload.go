@@ -12,6 +12,7 @@ type workload struct {
 	Conns int // clients at once
 	Read  int // the receiver's buffer in a one-way run
 
+	Parked     bool          // neither end spins, so every wait parks
 	TimeWrites bool          // each Write of a one-way run has a latency
 	Think      time.Duration // for which each end computes on a message
 	Quota      float64       // the processors' worth of time that both ends may use; 0 for no limit
