@@ -35,7 +35,7 @@ type TransportStats struct {
 type Stats struct {
 	Transports map[Transport]TransportStats
 	// Fallbacks counts the dials that got TCP although a faster transport was
-	// allowed, by reason. docs/configuration.md lists the reasons.
+	// allowed, by reason. docs/troubleshooting.md lists the reasons.
 	Fallbacks map[string]uint64
 	// Missed counts, by transport, the TCP connections that came to a listener while it
 	// lacked that transport although it was allowed.

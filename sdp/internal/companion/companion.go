@@ -44,7 +44,7 @@ type Account interface {
 // A Failure is the reason why a proof failed.
 type Failure uint8
 
-// The failures. docs/configuration.md explains them to users.
+// The failures. docs/troubleshooting.md explains them to users.
 const (
 	NotHeld Failure = iota
 	Busy

@@ -68,7 +68,7 @@ type Successors interface {
 // A Move is a reason why a connection has changed its transport.
 type Move uint8
 
-// The moves. All but the last are to TCP. docs/configuration.md explains them to users.
+// The moves. All but the last are to TCP. docs/troubleshooting.md explains them to users.
 const (
 	PeerLeft Move = iota
 	Stalled

@@ -9,7 +9,7 @@ import (
 // shapes its errors by the reason alone, so it needs to know no transport's errors.
 type Reason uint8
 
-// The reasons. docs/configuration.md explains them to users.
+// The reasons. docs/troubleshooting.md explains them to users.
 const (
 	Other       Reason = iota
 	NoListener         // nothing listens at the address on this transport

@@ -2,7 +2,7 @@
 // package net, and the transports, which connect and move bytes.
 //
 // A transport implements [Driver], whose Dial and Listen lead to a [Stream], and is
-// added to the list in sdp/drivers.go. docs/architecture.md has all the steps. Programs
+// added to the list in sdp/drivers.go. docs/contributing.md has all the steps. Programs
 // name peers by IP address and port, so a transport with other addresses must map them.
 // TCP is not behind this seam, because its connections are package net's own.
 //
