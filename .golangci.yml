@@ -18,7 +18,7 @@ linters:
       rules:
         dependencies:
           list-mode: strict
-          files: ["!$test", "!**/conformance/**", "!**/bench/**"]
+          files: ["!$test", "!**/conformance/**", "!**/bench/**", "!**/examples/grpc/**"]
           allow: [$gostd, github.com/sdpnet/sdpnet, golang.org/x/sys]
         conformance:
           files: ["**/conformance/**", "!$test"]

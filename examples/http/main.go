@@ -5,6 +5,7 @@
 //	http -get 'http://HOST:8080/bytes?n=1000000'   the client alone
 //
 // SDP_TRANSPORTS and SDP_DEVICE limit the choice, as they do for any program.
+// The example in ../hello is the least that a program of your own needs.
 package main
 
 import (

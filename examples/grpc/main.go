@@ -1,9 +1,9 @@
-// Grpcexample serves gRPC's health service over package sdp, calls it, and
-// prints the transport that the call took.
+// Command grpc serves gRPC's health service over package sdp, calls it, and prints the
+// transport that the call took. It is a module of its own, so that the library needs no gRPC.
 //
-//	go run ./grpcexample                    # shm, on Linux
-//	SDP_TRANSPORTS=tcp go run ./grpcexample
-//	SDP_TRANSPORTS=rdma go run ./grpcexample -listen 192.0.2.1:0
+//	go -C examples/grpc run .                        shm, on Linux
+//	SDP_TRANSPORTS=tcp go -C examples/grpc run .
+//	SDP_TRANSPORTS=rdma,tcp go -C examples/grpc run . -listen 192.0.2.1:0
 //
 // For RDMA, give this host's own address on an RDMA interface.
 package main
@@ -30,7 +30,7 @@ func main() {
 	address := flag.String("listen", "127.0.0.1:0", "the `address` to serve on and call")
 	flag.Parse()
 	if err := run(os.Stdout, *address); err != nil {
-		fmt.Fprintln(os.Stderr, "grpcexample:", err)
+		fmt.Fprintln(os.Stderr, "grpc:", err)
 		os.Exit(1)
 	}
 }
