@@ -50,6 +50,7 @@ linters:
           list-mode: lax
           deny: *others
           allow:
+            - github.com/sdpnet/sdpnet/internal/conntable$
             - github.com/sdpnet/sdpnet/sdp/internal/transport$
             - github.com/sdpnet/sdpnet/sdp/internal/companion$
             - github.com/sdpnet/sdpnet/sdp/internal/spin$
@@ -63,6 +64,7 @@ linters:
           list-mode: lax
           deny: *others
           allow:
+            - github.com/sdpnet/sdpnet/internal/conntable$
             - github.com/sdpnet/sdpnet/sdp/internal/transport$
             - github.com/sdpnet/sdpnet/sdp/internal/chunks$
             - github.com/sdpnet/sdpnet/sdp/internal/limits$
@@ -74,6 +76,7 @@ linters:
           list-mode: lax
           deny: *others
           allow:
+            - github.com/sdpnet/sdpnet/internal/conntable$
             - github.com/sdpnet/sdpnet/sdp/internal/transport$
             - github.com/sdpnet/sdpnet/sdp/internal/spin$
             - github.com/sdpnet/sdpnet/sdp/internal/peers$
@@ -87,6 +90,7 @@ linters:
           list-mode: lax
           deny: *others
           allow:
+            - github.com/sdpnet/sdpnet/internal/conntable$
             - github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire$
             - github.com/sdpnet/sdpnet/sdp/internal/chunks$
             - github.com/sdpnet/sdpnet/sdp/internal/rdma/rsocket$
@@ -108,6 +112,7 @@ linters:
           list-mode: lax
           deny: *others
           allow:
+            - github.com/sdpnet/sdpnet/internal/conntable$
             - github.com/sdpnet/sdpnet/sdp/internal/rdma/endpoint$
             - github.com/sdpnet/sdpnet/sdp/internal/rdma/mem$
             - github.com/sdpnet/sdpnet/sdp/internal/rdma/provider$
@@ -184,12 +189,20 @@ linters:
           list-mode: lax
           deny: *others
           allow:
+            - github.com/sdpnet/sdpnet/internal/conntable$
             - github.com/sdpnet/sdpnet/sdp/internal/realtime$
             - github.com/sdpnet/sdpnet/internal/settings$
         leaves:
           files: ["**/sdp/internal/rdma/sdpwire/*.go", "**/sdp/internal/spare/*.go", "**/sdp/internal/chunks/*.go", "**/sdp/internal/realtime/*.go", "**/internal/settings/*.go", "**/internal/netpatch/*.go", "**/internal/devicemodel/*.go", "**/verbs/*.go", "!$test"]
           list-mode: lax
           deny: *others
+        conntable:
+          files: ["**/internal/conntable/*.go", "**/internal/inspect/*.go", "!$test"]
+          list-mode: lax
+          deny: *others
+          allow:
+            - github.com/sdpnet/sdpnet/internal/conntable$
+            - github.com/sdpnet/sdpnet/internal/settings$
         gocmd:
           files: ["**/internal/gocmd/*.go", "!$test"]
           list-mode: lax

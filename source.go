@@ -12,7 +12,7 @@ import (
 
 // The last two are here so that a change to them outdates what they have cached.
 //
-//go:embed sdp bufpool verbs internal/settings internal/netpatch internal/gocmd
+//go:embed sdp bufpool verbs internal/conntable internal/settings internal/netpatch internal/gocmd
 var source embed.FS
 
 func init() { gocmd.Library = source }

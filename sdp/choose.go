@@ -97,7 +97,7 @@ func (a *attempt) connect(ctx context.Context, dialer *net.Dialer) (net.Conn, er
 func (a *attempt) result(ctx context.Context, tcp net.Conn, err error) (net.Conn, error) {
 	switch a.learn(err); {
 	case err == nil:
-		a.recordFallback()
+		a.recordFallback(tcp)
 		return tcp, nil
 	case !errors.Is(err, errDriversDecided):
 		return nil, err
@@ -224,19 +224,19 @@ func (a *attempt) connected(s transport.Stream, err error) error {
 	if err != nil {
 		return err
 	}
-	a.fast = a.newConn(s, a.network, newOptions(a.plain.KeepAlive, a.plain.KeepAliveConfig), addrsOf(s), nil)
 	t := s.Transport()
 	a.counters.dialed[t].Add(1)
+	a.fast = a.newConn(s, a.network, newOptions(a.plain.KeepAlive, a.plain.KeepAliveConfig), addrsOf(s), nil)
 	if a.log.enabled(slog.LevelDebug) {
 		a.log.log(slog.LevelDebug, "sdp: connected", slog.String("peer", a.remote.String()), slog.String("transport", t.String()))
 	}
 	return nil
 }
 
-func (a *attempt) recordFallback() {
+func (a *attempt) recordFallback(tcp net.Conn) {
 	reason := transport.ReasonOf(a.why)
-	a.counters.dialed[TCP].Add(1)
 	a.counters.fallbacks[reason].Add(1)
+	a.dialedTCP(tcp, reason.String())
 	if a.log.enabled(slog.LevelInfo) {
 		a.log.log(slog.LevelInfo, "sdp: fell back to TCP",
 			slog.String("peer", a.remote.String()), slog.String("reason", reason.String()), slog.Any("error", a.why))

@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/conntable"
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
@@ -44,6 +45,7 @@ type conn struct {
 	options   options
 
 	standIns standIns
+	listing  listing
 }
 
 // newConn must be called outside any synctest bubble.
@@ -55,6 +57,7 @@ func (sc scope) newConn(s transport.Stream, network string, o options, addrs add
 	c.in.init(s, transport.In, sc.env.Spin)
 	c.out.init(s, transport.Out, sc.env.Spin)
 	s.Tune(o.tuning())
+	sc.list(c)
 	c.counters.open(c)
 	outer := &Conn{c: c}
 	outer.cleanup = runtime.AddCleanup(outer, func(c *conn) { go c.close() }, c)
@@ -129,10 +132,12 @@ func (c *conn) readNow(p []byte) (n int, err error) {
 func (c *conn) readError(err error) error {
 	switch err { //nolint:errorlint // these are never wrapped
 	case io.EOF:
+		c.listing.mark(conntable.ReadEnded)
 		return err
 	case net.ErrClosed, os.ErrDeadlineExceeded:
 	default:
 		c.failed.Store(true)
+		c.listing.mark(conntable.Failed)
 	}
 	return c.opError("read", err)
 }
@@ -187,6 +192,7 @@ func (c *conn) write(p []byte) (n int, err error) {
 // writeFailure returns the error that TCP would give for a stream's: ECONNRESET at
 // most once, and EPIPE after that.
 func (c *conn) writeFailure(err error) error {
+	c.listing.mark(conntable.Failed)
 	if again := c.failed.Swap(true); errors.Is(err, transport.ErrPeerClosed) || again && errors.Is(err, syscall.ECONNRESET) {
 		return syscall.EPIPE
 	}
@@ -215,6 +221,7 @@ func (c *conn) close() (first bool) {
 		return false
 	}
 	c.out.interrupt(closed)
+	c.listing.mark(conntable.Closing)
 	c.in.deadline.set(time.Time{})
 	c.out.deadline.set(time.Time{})
 	c.optionsMu.Lock()
@@ -236,6 +243,7 @@ func (c *conn) close() (first bool) {
 	} else {
 		c.stream.Close()
 	}
+	c.unlist()
 	c.counters.close(c)
 	if l := c.acceptedBy; l != nil {
 		l.pairs.release(c.addrs)
@@ -288,6 +296,7 @@ func (c *conn) endStream() error {
 	}
 	c.loanMu.Lock()
 	defer c.loanMu.Unlock()
+	c.listing.mark(conntable.WriteEnded)
 	return c.stream.CloseWrite()
 }
 

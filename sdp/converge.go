@@ -65,6 +65,7 @@ func (s *service) transportErr(t settings.Transport) error {
 
 // open has a driver listen, unless it does already or the listener has closed.
 func (l *listener) open(s *service, config transport.ListenConfig) {
+	defer l.relist()
 	s.opening.Lock()
 	defer s.opening.Unlock()
 	switch ln, _ := s.state(); {
@@ -162,6 +163,7 @@ func (l *listener) serve(s *service) {
 				err = errStandingBy // Nothing else drains a driver before Close.
 			}
 			s.close(err)
+			l.relist()
 			pause, logged = firstRetry, ""
 		}
 		if l.ctx.Err() != nil {

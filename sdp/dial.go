@@ -87,7 +87,7 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 	if sc.onlyTCP() {
 		c, err := plain.DialContext(ctx, network, address)
 		if err == nil {
-			sc.counters.dialed[TCP].Add(1)
+			sc.dialedTCP(c, reasonTCPOnly)
 		}
 		return c, err
 	}

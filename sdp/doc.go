@@ -32,5 +32,6 @@
 //	SDP_SPIN              longest busy wait, such as 50us; 0 never spins
 //	SDP_TOS               RoCE traffic class
 //	SDP_RELAXED_ORDERING  on or off: whether a card may reorder its PCIe writes
+//	SDP_INSPECT           off hides the process from sdpctl conns
 //	SDP_LOG               level of logging to standard error: debug, info, warn or error
 package sdp

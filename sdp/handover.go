@@ -214,6 +214,7 @@ func (l *listener) handOver() {
 // TCP goes last, since a successor keeps it open and proofs that are under way need it.
 func (l *listener) drain() {
 	l.cancel()
+	l.listing.remove(l.scope)
 	for _, s := range l.services {
 		s.drain()
 	}

@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"runtime"
 
 	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
@@ -84,8 +85,10 @@ func dialForNet(ctx context.Context, d *net.Dialer, network string, laddr, raddr
 	}
 	if usable && !call.onlyTCP() && (!multipath || !call.CanFallBack()) {
 		c, err = call.dialAddr(ctx, remote, "")
-	} else if c, err = call.tcp(ctx, &call.plain); err == nil {
-		sc.counters.dialed[TCP].Add(1)
+	} else if c, err = call.tcp(ctx, &call.plain); err == nil && multipath && sc.Allowed != settings.TCP.Only() {
+		sc.dialedTCP(c, reasonMultipath)
+	} else if err == nil {
+		sc.dialedTCP(c, reasonTCPOnly)
 	}
 	return forNet(c), causeForNet(err)
 }
@@ -132,7 +135,7 @@ func listenForNet(ctx context.Context, config *net.ListenConfig, network string,
 		if err != nil {
 			return nil, err
 		}
-		return countingListener{tcp, &sc.counters}, nil
+		return newCountingListener(tcp, sc), nil
 	}
 	ln, err := lc.listen(sc, network, laddr.String(), *config, func(config net.ListenConfig) (net.Listener, error) {
 		tcp, err := plain(ctx, &config)
@@ -156,7 +159,7 @@ func adoptForNet(tcp *net.TCPListener) (net.Listener, error) {
 	if err != nil {
 		return nil, err
 	} else if sc.onlyTCP() {
-		return countingListener{tcp, &sc.counters}, nil
+		return newCountingListener(tcp, sc), nil
 	}
 	ln, err := lc.inherit(sc, tcp)
 	return listenerForNet(ln), err
@@ -182,7 +185,25 @@ func (l netListener) Accept() (net.Conn, error) {
 // A countingListener is all that stands between the program and package net when TCP alone is allowed.
 type countingListener struct {
 	*net.TCPListener
-	counters *counters
+	scope   scope
+	listing *listenerListing
+}
+
+func newCountingListener(tcp *net.TCPListener, sc scope) countingListener {
+	listing := new(listenerListing)
+	listing.add(sc, tcp.Addr().(*net.TCPAddr), func(t Transport) error {
+		if t == TCP {
+			return nil
+		}
+		return errNotAllowed
+	})
+	runtime.AddCleanup(tcp, listing.remove, sc) // for a listener that is dropped without Close
+	return countingListener{tcp, sc, listing}
+}
+
+func (l countingListener) Close() error {
+	l.listing.remove(l.scope)
+	return l.TCPListener.Close()
 }
 
 func (l countingListener) TCP() *net.TCPListener { return l.TCPListener }
@@ -190,7 +211,7 @@ func (l countingListener) TCP() *net.TCPListener { return l.TCPListener }
 func (l countingListener) Accept() (net.Conn, error) {
 	c, err := l.TCPListener.Accept()
 	if err == nil {
-		l.counters.accepted[TCP].Add(1)
+		l.scope.acceptedTCP(c)
 	}
 	return c, err
 }

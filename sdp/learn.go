@@ -39,7 +39,8 @@ func (a *attempt) noteFailure(key peers.Key, start time.Time, err error) {
 func (a *attempt) learn(tcpErr error) {
 	if a.waited > 0 {
 		a.counters.dialWaits.Add(1)
-		a.counters.dialWaitTime.Add(int64(a.waited))
+		a.counters.dialWaitTime.Add(uint64(a.waited))
+		a.table.Sync()
 	}
 	if tcpErr != nil && !errors.Is(tcpErr, errDriversDecided) {
 		for _, driver := range a.drivers {

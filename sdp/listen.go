@@ -113,7 +113,7 @@ func (lc *ListenConfig) newListener(sc scope, network string) *listener {
 	l.ctx, l.cancel = context.WithCancel(context.Background())
 	l.ctx.Done() // Done makes its channel on first use, which must be outside any bubble.
 	l.limit = transport.NewConnLimit(lc.MaxConns, func() { l.tcpConns.releaseClosed(l.limit) })
-	l.config = transport.ListenConfig{Backlog: lc.Backlog, Limit: l.limit, Prove: l.prove}
+	l.config = transport.ListenConfig{Backlog: lc.Backlog, Limit: l.limit, Prove: l.prove, Changed: l.relist}
 	l.deadline.changed, l.acceptDue.changed = l.onDeadline, l.onAcceptDue
 	return l
 }
@@ -215,6 +215,7 @@ func (l *listener) start(tcp *net.TCPListener, host string, wholePort bool) (_ n
 			l.close()
 			return
 		}
+		l.listing.add(l.scope, l.addr, l.lacks)
 		l.accepting.Go(func() { _ = l.acceptLoop(l.acceptTCP) })
 		for _, s := range l.services {
 			l.accepting.Go(func() { l.serve(s) })

@@ -52,6 +52,7 @@ type listener struct {
 	limit    *transport.ConnLimit
 	tcpConns tcpConns
 	pairs    pairTable
+	listing  listenerListing
 	// Each transport offers one result at a time, so a flood on one can't starve another.
 	results   chan acceptResult
 	accepting sync.WaitGroup // of the goroutines that offer them
@@ -105,7 +106,7 @@ func (l *Listener) Accept() (net.Conn, error) {
 			return nil, &net.OpError{Op: "accept", Net: l.l.network, Addr: l.l.addr, Err: a.err}
 		}
 		if a.tcp != nil {
-			l.l.counters.accepted[TCP].Add(1)
+			l.l.acceptedTCP(a.tcp)
 			return a.tcp, nil
 		}
 		var c *Conn
@@ -251,6 +252,7 @@ func (l *listener) close() {
 		}
 		l.deadline.set(time.Time{})
 		l.acceptDue.set(time.Time{})
+		l.listing.remove(l.scope)
 	})
 }
 

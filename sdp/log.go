@@ -87,6 +87,7 @@ func (l *logger) fault(remote netip.AddrPort, err error) {
 
 func (s *stack) moved(remote netip.AddrPort, move transport.Move, cause error) {
 	s.counters.moves[move].Add(1)
+	s.table.Sync()
 	peer, reason := slog.String("peer", remote.String()), slog.String("reason", move.String())
 	if move == transport.Restored {
 		s.log.log(slog.LevelInfo, "sdp: moved back to RDMA", peer, reason)
@@ -97,6 +98,7 @@ func (s *stack) moved(remote netip.AddrPort, move transport.Move, cause error) {
 
 func (s *stack) proofFailed(remote netip.AddrPort, err *companion.ProofError) {
 	s.counters.failedProofs[err.Failure].Add(1)
+	s.table.Sync()
 	s.log.log(slog.LevelInfo, "sdp: proof failed",
 		slog.String("peer", remote.String()), slog.String("reason", err.Failure.String()), slog.Any("error", err))
 }

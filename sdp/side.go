@@ -21,9 +21,6 @@ const (
 	broken         // RawConn.Write has lost bytes
 )
 
-// A byteCounter is a count that one goroutine at a time adds to, and any may load.
-type byteCounter struct{ atomic.Uint64 }
-
 // A side is one direction of a connection.
 type side struct {
 	stream transport.Stream

@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/conntable"
 	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/companion"
 	"github.com/sdpnet/sdpnet/sdp/internal/limits"
@@ -22,12 +23,13 @@ type stack struct {
 	peers    peers.Table
 	counters counters
 	log      logger
+	table    conntable.Table
 }
 
 // processStack returns the stack that the public API uses. Making it opens nothing.
 var processStack = sync.OnceValue(func() *stack {
 	s := &stack{}
-	s.drivers = systemDrivers(s)
+	s.drivers, s.table.Totals = systemDrivers(s), s.counters.totals
 	return s
 })
 

@@ -69,7 +69,8 @@ func (c *Conn) Stats() ConnStats {
 }
 
 func (c *conn) stats() ConnStats {
-	s := ConnStats{BytesRead: c.in.bytes.Load(), BytesWritten: c.out.bytes.Load()}
+	var s ConnStats
+	s.BytesRead, s.BytesWritten = c.bytesMoved()
 	s.CreditStalls, s.MemoryStalls = c.stream.Stalls()
 	return s
 }
@@ -90,7 +91,7 @@ type counters struct {
 	failedProofs     [companion.Failures]atomic.Uint64
 	moves            [transport.Moves]atomic.Uint64
 	dialWaits        atomic.Uint64
-	dialWaitTime     atomic.Int64
+	dialWaitTime     atomic.Uint64
 
 	mu   sync.Mutex
 	live map[*conn]struct{}

@@ -57,6 +57,7 @@ type Settings struct {
 	TOS             uint8
 	HasTOS          bool
 	RelaxedOrdering bool
+	NoInspect       bool
 	Log             slog.Level
 	HasLog          bool
 }
@@ -78,6 +79,7 @@ var variables = [...]variable{
 	{"SDP_LOG", "debug, info, warn, error or off", (*Settings).setLog},
 	{"SDP_DIAL_WAIT", `0 or a time of at most 10m, such as "30s"`, (*Settings).setDialWait},
 	{"SDP_RELAXED_ORDERING", "on or off", (*Settings).setRelaxedOrdering},
+	{"SDP_INSPECT", "on or off", (*Settings).setInspect},
 }
 
 // Given returns the variables that are set, each with its text.
@@ -230,6 +232,8 @@ var timeUnits = map[string]time.Duration{
 	"m": time.Minute, "min": time.Minute,
 }
 
+func isOn(value string) bool { return slices.Contains([]string{"1", "on", "yes", "true"}, value) }
+
 func isOff(value string) bool {
 	return slices.Contains([]string{"0", "off", "none", "no", "false"}, value)
 }
@@ -264,8 +268,13 @@ func (s *Settings) setTOS(value string) bool {
 }
 
 func (s *Settings) setRelaxedOrdering(value string) bool {
-	s.RelaxedOrdering = slices.Contains([]string{"1", "on", "yes", "true"}, value)
+	s.RelaxedOrdering = isOn(value)
 	return s.RelaxedOrdering || isOff(value)
+}
+
+func (s *Settings) setInspect(value string) bool {
+	s.NoInspect = isOff(value)
+	return s.NoInspect || isOn(value)
 }
 
 func (s *Settings) setLog(value string) bool {

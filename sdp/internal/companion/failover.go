@@ -105,6 +105,7 @@ func (s *stream) detach() {
 	}
 	s.writing.Store(nil)
 	remains := s.path.Detach()
+	transport.Publish(s.path.Path, nil)
 	credit, memory := s.path.Stalls()
 	s.stalls.credit, s.stalls.memory = s.stalls.credit+credit, s.stalls.memory+memory
 	// A fault of our own may have lost bytes that the peer takes for delivered. But a stall may be an
@@ -160,7 +161,7 @@ func (s *stream) takeOver() {
 		return
 	}
 	s.left = nil
-	s.onTCP.Store(true)
+	s.setOnTCP(left.Move)
 	s.socket.limitUnsent(maxUnsent)
 	s.sendAgain(left)
 	s.notify(transport.Out)
@@ -186,7 +187,7 @@ func (s *stream) moveToPath() {
 	if f, ok := s.m.move(); ok {
 		s.send(f)
 		s.writing.Store(s.path)
-		s.onTCP.Store(false)
+		s.setOnTCP(transport.Restored)
 		s.config.Moved(s.remote, transport.Restored, nil)
 		s.notify(transport.Out)
 	}
@@ -238,6 +239,7 @@ func (s *stream) onOffer(number uint32, p transport.Path) bool {
 	}
 	s.m.adopt(number, s.dialler)
 	s.path = &path{p}
+	transport.Publish(p, s.published.row)
 	s.watchPath()
 	s.tunePath()
 	s.moveToPath()

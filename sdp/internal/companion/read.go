@@ -197,5 +197,6 @@ func (s *stream) enqueue(p []byte) {
 	}
 	s.in.sources[len(s.in.sources)-1].queue.Write(p)
 	s.in.queued += len(p)
+	s.published.gauges.AddArrived(len(p))
 	s.notify(transport.In)
 }

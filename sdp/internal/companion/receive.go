@@ -69,6 +69,7 @@ func (s *stream) readSize() int {
 			}
 		}
 		s.stalls.memory++
+		s.published.gauges.AddStalls(0, 1)
 	}
 	// Headers and repeated bytes need no room.
 	if s.m.payload == 0 {

@@ -33,14 +33,15 @@ type stream struct {
 	endMoving     context.CancelFunc
 
 	// mu comes before a path's own lock. A path calls us only on goroutines of its own.
-	mu     sync.Mutex
-	m      moves
-	path   *path    // the latest
-	parked [2]*path // by side: where the last Wait parked
-	tuning transport.Tuning
-	stalls struct{ credit, memory uint64 } // of the paths that we have left
-	in     inbox
-	out    outbox
+	mu        sync.Mutex
+	m         moves
+	path      *path    // the latest
+	parked    [2]*path // by side: where the last Wait parked
+	tuning    transport.Tuning
+	stalls    struct{ credit, memory uint64 } // of the paths that we have left
+	in        inbox
+	out       outbox
+	published published
 	failover
 	closing
 }

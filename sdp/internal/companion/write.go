@@ -75,6 +75,7 @@ func (s *stream) Write(p []byte) (int, error) {
 	n, err := s.socket.write(header, p)
 	if s.out.err = err; n <= 0 {
 		s.stalls.credit++
+		s.published.gauges.AddStalls(1, 0)
 		s.awaitRoom()
 		return 0, err
 	}
@@ -82,6 +83,7 @@ func (s *stream) Write(p []byte) (int, error) {
 	s.m.sent += uint64(len(p))
 	s.out.backlog = append(append(s.out.backlog, header[min(n, frameLen):]...), p[max(n-frameLen, 0):]...)
 	if len(s.out.backlog) > 0 {
+		s.published.gauges.SetUnsent(len(s.out.backlog))
 		s.awaitRoom()
 	}
 	return len(p), nil
@@ -197,6 +199,7 @@ func (s *stream) flush() {
 	} else {
 		o.backlog = nil
 	}
+	s.published.gauges.SetUnsent(len(o.backlog))
 }
 
 // awaitRoom has a goroutine flush the backlog as the socket makes room, and then wake the writer.

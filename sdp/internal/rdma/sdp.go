@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/sdpnet/sdpnet/bufpool"
+	"github.com/sdpnet/sdpnet/internal/conntable"
 	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/endpoint"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/mem"
@@ -27,15 +28,17 @@ type sdpConn struct {
 	closed  bool // by the program, so what arrives is dropped
 	stopped bool // the endpoint is about to fail, so nothing is accepted or posted
 
-	base    bufpool.Buffer
-	small   [baseRecvs + baseSends]buffer // the parts of base
-	holding bool                          // the memory manager calls Shrink
+	base     bufpool.Buffer
+	small    [baseRecvs + baseSends]buffer // the parts of base
+	released bool                          // base has gone back to its pool
+	holding  bool                          // the memory manager calls Shrink
 
 	window window
 	in     inbox
 	out    outbox
 	kept   keeper
 	watch  stallWatch
+	gauges *conntable.Gauges
 }
 
 // terms are what an end says in its hello beyond the grant, and what it asks of the reply.

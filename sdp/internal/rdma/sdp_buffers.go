@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/sdpnet/sdpnet/bufpool"
+	"github.com/sdpnet/sdpnet/internal/conntable"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/mem"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/sdpwire"
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
@@ -53,6 +54,7 @@ type bufferCache struct {
 	owned       [sdpwire.Classes]int // taken from the pools, whether free or in use
 	limit       sdpwire.Class        // lowered when a pool has no buffer, until the next tick
 	refusals    uint64
+	gauges      *conntable.Gauges
 	registering bool // a slab, in the background
 }
 
@@ -79,6 +81,7 @@ func (s *bufferCache) push(b *buffer) { s.free[b.class] = append(s.free[b.class]
 
 func (s *bufferCache) adopt(b bufpool.Buffer, c sdpwire.Class) *buffer {
 	s.owned[c]++
+	s.gauges.AddPinned(c.BufferSize())
 	return &buffer{data: b.Bytes()[:c.BufferSize()], lkey: b.LKey(), class: c, pooled: b}
 }
 
@@ -112,6 +115,7 @@ func (c *sdpConn) register(s *bufferCache, pool *bufpool.Pool, class sdpwire.Cla
 	} else {
 		s.limit = min(s.limit, class-1)
 		s.refusals++
+		s.gauges.AddStalls(0, 1)
 	}
 	if c.ep.Err() != nil {
 		return
@@ -127,6 +131,7 @@ func (s *bufferCache) release(c sdpwire.Class) {
 	for c > 0 && len(s.free[c]) > 0 {
 		s.pool(c).Put(s.pop(c).pooled)
 		s.owned[c]--
+		s.gauges.AddPinned(-c.BufferSize())
 	}
 }
 
@@ -248,6 +253,8 @@ func (c *sdpConn) Release() (unread int) {
 		c.out.cache.release(k)
 	}
 	c.mem.Pool(basePool).Put(c.base)
+	c.released = true
+	c.gauges.Leave()
 	c.mem.SetHolding(c, false) // even if it was not, for the ticks that free empty slabs
 	return c.m.Unread()
 }

@@ -59,6 +59,7 @@ func (c *sdpConn) received(n int) error {
 	}
 	c.window.arrived += int64(n - sdpwire.HeaderLen)
 	c.in.total += uint64(n - sdpwire.HeaderLen)
+	c.gauges.AddArrived(n - sdpwire.HeaderLen)
 	c.in.windowUsed = c.m.Granted() == c.m.Unread()
 	s := c.in.segments.push()
 	s.data, s.buf = b.data[sdpwire.HeaderLen:n], b

@@ -213,6 +213,7 @@ func (c *sdpConn) send() error {
 			c.freeSlot(post.ID)
 		}
 	}
+	c.gauges.SetUnsent(c.m.Buffered())
 	return nil
 }
 

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/conntable"
 	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/endpoint"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
@@ -26,6 +27,8 @@ type protocol interface {
 	Close(reset bool)
 	// MemoryStalls counts the times that the protocol wanted more memory and got none.
 	MemoryStalls() uint64
+	// Report adds the protocol's registered memory to g, which may be nil, and keeps g up to date from now on.
+	Report(g *conntable.Gauges)
 
 	// The receiving half holds unread bytes.
 
@@ -81,6 +84,7 @@ type stream struct {
 	lent     int  // the length of the loan that Peek made
 	holding  bool // that loan has a hold on the endpoint
 	stalls   uint64
+	gauges   *conntable.Gauges
 }
 
 // Open implements cm.Conn.
@@ -205,6 +209,7 @@ func (s *stream) write(p []byte, retry bool) int {
 func (s *stream) stall() bool {
 	if s.ep.Err() == nil {
 		s.stalls++
+		s.gauges.AddStalls(1, 0)
 		s.protocol.Stall()
 		s.ep.Poll()
 	}

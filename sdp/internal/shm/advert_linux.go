@@ -63,6 +63,7 @@ func (l *listener) withdrawAdverts(d time.Duration, why error) {
 		for _, s := range l.adverts {
 			_ = connect(s.fd, s.name)
 		}
+		l.reportChange()
 	}
 	if until := time.Now().Add(d); until.After(l.withdrawnUntil) {
 		l.withdrawnUntil, l.withdrawnFor = until, why
@@ -103,6 +104,14 @@ func (l *listener) restoreAdvertsIfDue() {
 		disconnect(s.fd)
 	}
 	l.withdrawnUntil = time.Time{}
+	l.reportChange()
+}
+
+// reportChange is called with the lock held, which the hook needs.
+func (l *listener) reportChange() {
+	if l.changed != nil {
+		go l.changed()
+	}
 }
 
 // findAdvert looks for a listener on the destination, and then for one on the wildcard

@@ -37,6 +37,7 @@ type listener struct {
 	timeout     time.Duration // for a client's hello
 	hasFallback bool          // the clients that we turn away can use TCP instead
 	limit       *transport.ConnLimit
+	changed     func() // see transport.ListenConfig
 	pairs       openPairs
 	closed      atomic.Bool
 
@@ -106,7 +107,7 @@ func newListener(config transport.ListenConfig) (*listener, error) {
 		return nil, os.NewSyscallError("epoll_create1", err)
 	}
 	_ = unix.SetNonblock(epoll, true) // If this fails, so does register.
-	l := &listener{epoll: epoll, timeout: helloTimeout, withheldPause: forever}
+	l := &listener{epoll: epoll, timeout: helloTimeout, withheldPause: forever, changed: config.Changed}
 	if l.file, l.raw, err = register(epoll); err != nil {
 		return nil, err
 	}

@@ -98,6 +98,7 @@ func (w *writer) refuse(flag *bool) bool {
 	}
 	*flag = true
 	w.memoryStalls.Add(1)
+	w.gauges.AddStalls(0, 1)
 	return true
 }
 

@@ -55,6 +55,7 @@ func (c *conn) findRoom(want uint32) {
 		w.open, w.openLarge = c.smallRoom(want, smallSize-used.small), false
 	} else if !w.refused {
 		w.creditStalls.Add(1)
+		w.gauges.AddStalls(1, 0)
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/conntable"
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
@@ -51,6 +52,7 @@ type writer struct {
 	checkedHead position      // what it found
 
 	creditStalls, memoryStalls atomic.Uint64
+	gauges                     *conntable.Gauges // under mu
 }
 
 // Write implements transport.Stream.

@@ -135,6 +135,9 @@ type ListenConfig struct {
 	CloseTCP func() error
 	// Prove is the listener's side of the proof. If it is nil, the listener can't do that.
 	Prove VerifyFunc
+	// Changed, if it is set, is for a [PartialListener] to call when TransportErr may have a new answer.
+	// It calls TransportErr.
+	Changed func()
 }
 
 // Usage is what the drivers hold for the whole process.

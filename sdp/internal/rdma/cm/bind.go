@@ -224,6 +224,9 @@ func (ln *Listener) scheduleLook(after, nextPause time.Duration) {
 	}
 	if ln.ids != nil {
 		ln.nextLook = time.AfterFunc(after, func() {
+			if ln.Changed != nil {
+				defer ln.Changed() // once the lock is free
+			}
 			ln.idMu.Lock()
 			defer ln.idMu.Unlock()
 			ln.look(nextPause)

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"syscall"
 
+	"github.com/sdpnet/sdpnet/internal/conntable"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/endpoint"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
@@ -36,6 +37,7 @@ type Conn struct {
 	started  bool // the handshake is over, so we may send
 	in       inbox
 	out      outbox
+	gauges   *conntable.Gauges
 }
 
 // Accept returns the acceptor's end for a dialler's hello.
@@ -93,7 +95,10 @@ func (c *Conn) Complete(done *verbs.Completion) error {
 		return violation("used a send where a write with immediate data belongs")
 	}
 	c.started = true
-	return c.receive(message(done.Imm), done.Len, c.mem.table())
+	before := c.received
+	err := c.receive(message(done.Imm), done.Len, c.mem.table())
+	c.gauges.AddArrived(int(c.received - before))
+	return err
 }
 
 func (c *Conn) Advance() error {
@@ -129,6 +134,7 @@ func (c *Conn) Is(condition endpoint.Condition) bool {
 
 func (c *Conn) Release() (unread int) {
 	c.spill()
+	c.gauges.Leave()
 	return c.Unread()
 }
 

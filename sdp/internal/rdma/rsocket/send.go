@@ -91,8 +91,10 @@ func (c *Conn) space() []byte {
 func (c *Conn) sendData() error {
 	o := &c.out
 	if o.buffered == 0 || o.coalescing && o.completionDue() && o.state == 0 && len(c.space()) > 0 {
+		c.gauges.SetUnsent(o.buffered)
 		return nil
 	}
+	c.gauges.SetUnsent(0)
 	n := o.buffered
 	r := verbs.SendRequest{
 		Op: verbs.OpWriteImm, Imm: uint32(opData | message(n)), Signal: o.coalescing,
