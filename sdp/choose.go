@@ -52,7 +52,7 @@ func (d *dialCall) dialAddr(ctx context.Context, remote netip.AddrPort, text str
 	if d.onlyTCP() {
 		tcp, err := a.dialTCP(ctx, &d.plain)
 		if err == nil {
-			d.counters.dialed[TCP].Add(1)
+			d.dialedTCP(tcp, d.whyOnlyTCP())
 		}
 		return tcp, err
 	}

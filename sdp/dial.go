@@ -87,7 +87,7 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 	if sc.onlyTCP() {
 		c, err := plain.DialContext(ctx, network, address)
 		if err == nil {
-			sc.dialedTCP(c, reasonTCPOnly)
+			sc.dialedTCP(c, sc.whyOnlyTCP())
 		}
 		return c, err
 	}

@@ -85,10 +85,10 @@ func dialForNet(ctx context.Context, d *net.Dialer, network string, laddr, raddr
 	}
 	if usable && !call.onlyTCP() && (!multipath || !call.CanFallBack()) {
 		c, err = call.dialAddr(ctx, remote, "")
-	} else if c, err = call.tcp(ctx, &call.plain); err == nil && multipath && sc.Allowed != settings.TCP.Only() {
+	} else if c, err = call.tcp(ctx, &call.plain); err == nil && multipath && !call.onlyTCP() {
 		sc.dialedTCP(c, reasonMultipath)
 	} else if err == nil {
-		sc.dialedTCP(c, reasonTCPOnly)
+		sc.dialedTCP(c, call.whyOnlyTCP())
 	}
 	return forNet(c), causeForNet(err)
 }
@@ -195,7 +195,7 @@ func newCountingListener(tcp *net.TCPListener, sc scope) countingListener {
 		if t == TCP {
 			return nil
 		}
-		return errNotAllowed
+		return sc.notAllowed()
 	})
 	runtime.AddCleanup(tcp, listing.remove, sc) // for a listener that is dropped without Close
 	return countingListener{tcp, sc, listing}

@@ -215,6 +215,7 @@ func (l *listener) acceptTCP() acceptResult {
 			}
 			return a
 		}
+		l.table.Sync() // The client may have been counted, and gets no row.
 		a.reset()
 	}
 }
@@ -282,10 +283,8 @@ func (l *Listener) TransportErr(t Transport) error {
 	switch t := settings.Transport(t); {
 	case !l.ok() || !l.l.transports().Has(t):
 		return syscall.EINVAL
-	case !l.l.Allowed.Has(t) && l.l.ruleNote() != "":
-		return errors.New("not allowed" + l.l.ruleNote())
 	case !l.l.Allowed.Has(t):
-		return errNotAllowed
+		return l.l.notAllowed()
 	case l.l.closed.Load():
 		return net.ErrClosed
 	default:

@@ -16,6 +16,7 @@ import (
 // These say why a connection is on TCP where no dial of ours has fallen back.
 const (
 	reasonTCPOnly   = "tcp-only"  // no other transport was allowed
+	reasonRule      = "rule"      // the same, by a rule of SDP_RULES
 	reasonMultipath = "multipath" // the program asked package net for Multipath TCP
 	reasonClient    = "client"    // the client came that way, and only it knows why
 )
@@ -95,6 +96,14 @@ func (c *conn) bytesMoved() (read, written uint64) {
 	return c.in.bytes.count(), c.out.bytes.count()
 }
 
+// whyOnlyTCP returns the reason for a connection that could have had no other transport.
+func (sc *scope) whyOnlyTCP() string {
+	if sc.rule != nil && sc.rule.Transports != 0 {
+		return reasonRule
+	}
+	return reasonTCPOnly
+}
+
 // dialedTCP counts and lists a plain connection.
 func (sc scope) dialedTCP(c net.Conn, reason string) {
 	sc.counters.dialed[TCP].Add(1)
@@ -105,7 +114,7 @@ func (sc scope) dialedTCP(c net.Conn, reason string) {
 func (sc scope) acceptedTCP(c net.Conn) {
 	sc.counters.accepted[TCP].Add(1)
 	if sc.Allowed == settings.TCP.Only() {
-		sc.listTCP(c, conntable.Accepted, reasonTCPOnly)
+		sc.listTCP(c, conntable.Accepted, sc.whyOnlyTCP())
 	} else {
 		sc.listTCP(c, conntable.Accepted, reasonClient)
 	}

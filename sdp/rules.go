@@ -2,6 +2,7 @@ package sdp
 
 import (
 	"cmp"
+	"errors"
 	"log/slog"
 	"net/netip"
 
@@ -35,4 +36,12 @@ func (sc *scope) ruleNote() string {
 		return ""
 	}
 	return ", under SDP_RULES " + sc.rule.String()
+}
+
+// notAllowed returns the error for a transport that a listener may not have.
+func (sc *scope) notAllowed() error {
+	if note := sc.ruleNote(); note != "" {
+		return errors.New("not allowed" + note)
+	}
+	return errNotAllowed
 }

@@ -4,6 +4,7 @@
 //	sdpctl devices                    list the RDMA devices
 //	sdpctl doctor                     check this host, and say how to fix it
 //	sdpctl probe HOST:PORT            try each transport towards a listener
+//	sdpctl conns [PID]                list running programs' listeners and connections
 //	sdpctl bench --listen HOST:PORT   serve benchmarks
 //	sdpctl bench HOST:PORT            measure each transport beside TCP
 //	sdpctl qualify --listen HOST:PORT serve a qualification
@@ -53,6 +54,7 @@ var commands = []command{
 	{"devices", "list the RDMA devices, with their ports and addresses", devicesHelp, defineDevices},
 	{"doctor", "check that RDMA works on this host, and say how to mend it", doctorHelp, defineDoctor},
 	{"probe", "try each transport towards a listener", probeHelp, defineProbe},
+	{"conns", "list running programs' connections, and the transport of each", connsHelp, defineConns},
 	{"bench", "measure each transport's latency and throughput beside TCP's", benchHelp, defineBench},
 	{"qualify", "test RDMA between two hosts, and write a report", qualifyHelp, defineQualify},
 	{"go", "build, install, run or test unedited programs, with the transports inside", goHelp, nil},

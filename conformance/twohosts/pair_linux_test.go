@@ -35,6 +35,7 @@ func TestPair(t *testing.T) {
 	together(t, cases{"AddressRemoved": p.testAddressRemoved, "LargePacketsDropped": p.testLargePacketsDropped, "Verify": p.testVerify})
 	// These time something, fill the wire or change a whole host, so they run alone.
 	t.Run("RDMACut", p.testRDMACut)
+	t.Run("Conns", p.testConns)
 	t.Run("DeviceReset", p.testDeviceReset)
 	t.Run("OtherDevice", p.testOtherDevice)
 	t.Run("LinkChanged", p.testLinkChanged)
