@@ -24,7 +24,7 @@ func (j job) newMeter() (session, error) {
 	case stalledDials:
 		return &stallMeter{job: j}, nil
 	}
-	m := &loopMeter{turn: j.turnTime(), serverPID: j.ServerPID}
+	m := &loopMeter{turn: j.turnTime(), beforeTurn: j.WarmUp, serverPID: j.ServerPID}
 	for range j.Conns {
 		l, release, err := j.newLoop()
 		if err != nil {

@@ -18,7 +18,7 @@ type dialMeter struct {
 
 func (m *dialMeter) takeTurn() error {
 	dials := [2]func(network, address string) (net.Conn, error){sdp.Dial, net.Dial}
-	warm := time.Now().Add(m.turnTime() / warmUpShare)
+	warm := time.Now().Add(m.WarmUp)
 	for ; len(m.times[0]) == 0 || time.Since(warm) < 2*m.turnTime(); m.pairs++ {
 		counts := time.Now().After(warm)
 		for _, i := range [...]int{m.pairs % 2, 1 - m.pairs%2} {

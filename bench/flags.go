@@ -34,7 +34,7 @@ func parseFlags(args []string, out io.Writer) (options, error) {
 		return nil
 	})
 	flags.BoolVar(&o.Control, "control", false, "also run our program against itself, to show the noise")
-	flags.BoolVar(&o.Peers, "peers", true, "run every peer, not just the one that the target names")
+	flags.BoolVar(&o.Peers, "peers", true, "run every peer, not just those that a target names")
 	flags.StringVar(&o.Profile, "cpuprofile", "", "profile our processes into `prefix`.ROW.{client,server}.ROUND.pprof")
 	flags.StringVar(&o.write, "write", "", "update performance.md and performance.svg in this `folder`; not with -only")
 	flags.Func("rdma", "boot no guest, and use the RDMA device that has this `address` of this host", func(s string) (err error) {

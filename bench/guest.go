@@ -68,13 +68,13 @@ func (all results) measureInGuests(ctx context.Context, s settings, at site, row
 		plan := r.plan(s)
 		limit += time.Duration(plan.rounds*len(r.programs(s))) * (runGrace + 5*plan.time)
 	}
-	args, err := childArgs(s.Ours, guestRole, g)
+	args, err := guestArgs(s.Ours, guestRole, g)
 	if err != nil {
 		return err
 	}
 	cpus, booting := "2", "a guest"
 	if at == inPair {
-		agentArgs, err := childArgs(s.Ours, agentRole, guestJob{})
+		agentArgs, err := guestArgs(s.Ours, agentRole, guestJob{})
 		if err != nil {
 			return err
 		}
@@ -99,6 +99,13 @@ func (all results) measureInGuests(ctx context.Context, s settings, at site, row
 		return err
 	}
 	return copyProfiles(share, filepath.Dir(s.Profile))
+}
+
+// guestArgs turns address randomisation off for all that the role starts. QEMU knows code that it
+// has translated only at the same address, so each run of a C tool would begin by having it translated again.
+func guestArgs(b build, r role, g guestJob) ([]string, error) {
+	args, err := childArgs(b, r, g)
+	return append([]string{"setarch", "--addr-no-randomize"}, args...), err
 }
 
 // shellCommand returns a line for bash that runs args.

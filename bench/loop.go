@@ -29,10 +29,11 @@ type tally struct {
 
 // A loopMeter runs loops together, a turn at a time.
 type loopMeter struct {
-	loops     []loop
-	releases  []func()
-	turn      time.Duration
-	serverPID int
+	loops      []loop
+	releases   []func()
+	turn       time.Duration
+	beforeTurn time.Duration // the warm-up of each
+	serverPID  int
 
 	stride       int // one step in so many reads the clock
 	tallies      []tally
@@ -71,7 +72,7 @@ func (m *loopMeter) runUnmeasured(d time.Duration) (time.Duration, error) {
 
 func (m *loopMeter) takeTurn() error {
 	// The server is asleep, and the caches hold another program.
-	if _, err := m.runUnmeasured(m.turn / warmUpShare); err != nil {
+	if _, err := m.runUnmeasured(m.beforeTurn); err != nil {
 		return err
 	}
 	before, err := m.cpuSoFar()

@@ -61,9 +61,9 @@ func TestEveryWorkloadRuns(t *testing.T) {
 	dir := t.TempDir()
 	out, err := benchInto(t, dir, "-only", `^shm-|^dial-|^sweep-shm-.*-(1|4194304)$`, "-cpuprofile", filepath.Join(dir, "cpu"))
 	require.NoError(t, err)
-	assert.Regexp(t, `Targets met: \d+ of 13\.`, out)
+	assert.Regexp(t, `Targets met: \d+ of 15\.`, out)
 	assert.Regexp(t, `UCX +\| missing`, out)
-	assert.NotContains(t, out, "Not measured")
+	assert.Contains(t, out, "Not measured: shm-rtt against UCX; shm-stream against UCX.\n")
 
 	page, err := os.ReadFile(filepath.Join(dir, pageName))
 	require.NoError(t, err)
@@ -80,7 +80,7 @@ func TestAgainstACommitAndItself(t *testing.T) {
 	if err != nil || testing.Short() {
 		t.Skip("this builds the library again, from a git checkout")
 	}
-	out, err := bench(t, "-only", "^shm-rtt$|^dial-", "-peers=false", "-against", "HEAD,@", "-control", "-rounds", "6")
+	out, err := bench(t, "-only", "^shm-small$|^dial-", "-peers=false", "-against", "HEAD,@", "-control", "-rounds", "6")
 	require.NoError(t, err)
 	assert.Regexp(t, `slower than `+string(head[:7])+`: \d of 2\.`, out)
 	assert.Regexp(t, `Controls within their tolerance: \d of 2\.`, out)
@@ -90,9 +90,9 @@ func TestAgainstACommitAndItself(t *testing.T) {
 func TestWrongTransportFails(t *testing.T) {
 	t.Setenv("SDP_TRANSPORTS", "tcp")
 	dir := t.TempDir()
-	out, err := benchInto(t, dir, "-only", "^shm-rtt$", "-peers=false")
+	out, err := benchInto(t, dir, "-only", "^shm-small$", "-peers=false")
 	assert.ErrorContains(t, err, "over tcp, not shm")
-	assert.Contains(t, out, "Not measured: shm-rtt")
+	assert.Contains(t, out, "Not measured: shm-small")
 	assert.NotContains(t, out, "unix")
 	assert.NoFileExists(t, filepath.Join(dir, pageName))
 }

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"context"
 	"fmt"
 	"slices"
 	"strconv"
@@ -125,40 +124,4 @@ func numbersAfter(out, heading string, skip, n int) ([]float64, error) {
 		}
 	}
 	return nil, fmt.Errorf("no figures under %q in: %s", heading, out)
-}
-
-// fakeDevice is a benchmark of package sdp's own, as only its tests can reach the fake device.
-func fakeDevice(name, benchmark string, parse func(out string) (sample, error)) program {
-	return undivided(name, func(ctx context.Context, t trial) (sample, error) {
-		args := []string{t.Build.SDPTests, "-test.bench", benchmark, "-test.run", "XXX", "-test.benchtime", t.Time.String()}
-		if t.Profile != "" {
-			args = append(args, "-test.cpuprofile", t.profilePath("both"))
-		}
-		out, err := outputOn(t.CPUs[:], "sdp.test", command(ctx, args...))
-		if err != nil {
-			return sample{}, err
-		}
-		return parse(out)
-	})
-}
-
-func parseOwnCPU(out string) (sample, error) {
-	ns, err := reportedMetric(out, "own-ns/op")
-	return sample{Rate: per(1e9, ns), CPU: ns}, err
-}
-
-func parseP99(out string) (sample, error) {
-	ns, err := reportedMetric(out, "p99-ns")
-	return sample{P99: ns}, err
-}
-
-// reportedMetric finds the figure that a Go benchmark has reported in a unit.
-func reportedMetric(out, unit string) (float64, error) {
-	fields := strings.Fields(out)
-	if i := slices.Index(fields, unit); i > 0 {
-		if v, err := strconv.ParseFloat(fields[i-1], 64); err == nil && v > 0 {
-			return v, nil
-		}
-	}
-	return 0, fmt.Errorf("no positive %s in: %s", unit, out)
 }

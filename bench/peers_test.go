@@ -18,9 +18,7 @@ func TestParsers(t *testing.T) {
 			" 64      200          47.77          1910.85      76.41    \t       125.00      \t255.80 \t\t1800.00 \t\t1910.85\n"
 		bandwidthOut = " #bytes     #iterations    BW peak[MB/sec]    BW average[MB/sec]   MsgRate[Mpps]\n" +
 			" 65536      200              0.00               50.00  \t\t   0.000800\n"
-		goOut = "BenchmarkFakeCardOwnCPU-2   \t 1000\t 900.1 ns/op\t 250.0 own-ns/op\nPASS\n"
 	)
-	ownCPU := func(out string, _ workload) (sample, error) { return parseOwnCPU(out) }
 	for name, c := range map[string]struct {
 		parse func(string, workload) (sample, error)
 		out   string
@@ -33,7 +31,6 @@ func TestParsers(t *testing.T) {
 		"rstream stream": {parseRstream, rstreamOut, smallWrites, sample{Rate: 8000}},
 		"ib_send_lat":    {parsePerftest, latencyOut, smallTrips, sample{Rate: 4000, P99: 3.6e6}},
 		"ib_send_bw":     {parsePerftest, bandwidthOut, largeWrites, sample{Rate: 800}},
-		"fake card":      {ownCPU, goOut, workload{}, sample{Rate: 4e6, CPU: 250}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			got, err := c.parse(c.out, c.w)
@@ -48,6 +45,16 @@ func TestParsers(t *testing.T) {
 	}
 }
 
+func TestTheFakeCardsTimeIsTheRest(t *testing.T) {
+	got, err := parseOwnCPU("BenchmarkFakeCardOwnCPU-2   \t 1000\t 350.0 ns/op\t 250.0 own-ns/op\nPASS\n")
+	require.NoError(t, err)
+	assert.Equal(t, outcome{Sample: sample{Rate: 4e6, CPU: 250}, Paired: sample{Rate: 1e7, CPU: 100}}, got)
+	for _, bad := range []string{"PASS\n", "350.0 ns/op", "250.0 own-ns/op"} {
+		_, err = parseOwnCPU(bad)
+		assert.Error(t, err, bad)
+	}
+}
+
 func FuzzParsers(f *testing.F) {
 	f.Add("t_avg BW average usec/xfer overall_mr\n1 2 3 4 5 6 7 8\n1 own-ns/op")
 	f.Fuzz(func(t *testing.T, out string) {
@@ -59,7 +66,7 @@ func FuzzParsers(f *testing.F) {
 			}
 		}
 		if s, err := parseOwnCPU(out); err == nil {
-			assert.Positive(t, s.CPU)
+			assert.Positive(t, s.Sample.CPU)
 		}
 	})
 }

@@ -33,7 +33,8 @@ type trial struct {
 	Agent   agent         // starts the server, if that is in another guest
 	Time    time.Duration // of all the turns together
 	Turns   int
-	Profile string // a prefix, or empty
+	WarmUp  time.Duration // before each turn
+	Profile string        // a prefix, or empty
 	Round   int
 	Pin     pinning
 	CPUs    cpuPair
@@ -47,16 +48,16 @@ func (t trial) profilePath(side string) string {
 }
 
 // undivided returns a program that can't pause. It has all its time at once, in the middle of the round.
-func undivided(name string, run func(context.Context, trial) (sample, error)) program {
+func undivided(name string, run func(context.Context, trial) (outcome, error)) program {
 	return program{name: name, start: func(ctx context.Context, t trial) (session, error) {
-		return &singleRun{before: (t.Turns - 1) / 2, run: func() (sample, error) { return run(ctx, t) }}, nil
+		return &singleRun{before: (t.Turns - 1) / 2, run: func() (outcome, error) { return run(ctx, t) }}, nil
 	}}
 }
 
 type singleRun struct {
 	before int // turns to let pass
-	run    func() (sample, error)
-	got    sample
+	run    func() (outcome, error)
+	got    outcome
 }
 
 func (s *singleRun) takeTurn() (err error) {
@@ -67,4 +68,4 @@ func (s *singleRun) takeTurn() (err error) {
 	return err
 }
 
-func (s *singleRun) finish() (outcome, error) { return outcome{Sample: s.got}, nil }
+func (s *singleRun) finish() (outcome, error) { return s.got, nil }

@@ -63,8 +63,8 @@ func (r row) targetText() string {
 	switch {
 	case r.target == 0:
 		return ""
-	case len(r.baselines) == 0:
-		return "≤ " + formatTime(r.target)
+	case r.target == ahead:
+		return "> 1 x"
 	case r.metric.isTime():
 		return fmt.Sprintf("≤ %g x", r.target)
 	}
@@ -133,7 +133,6 @@ func (r report) preamble() string {
 // lines has one for each of a row's programs. The target is beside the figure that it applies to.
 func (r report) lines(row row) [][]string {
 	got := r.results[row.name]
-	v := row.evaluate(got)
 	var lines [][]string
 	for i, p := range row.peers(r.settings) {
 		var name, title, ratio, interval, target, result string
@@ -144,12 +143,10 @@ func (r report) lines(row row) [][]string {
 			e := row.ratio(got[row.ours.name], s)
 			ratio, interval = row.metric.formatRatio(e.value), formatInterval(e)
 		}
-		absolute := i == 0 && len(row.baselines) == 0
-		if absolute && v.bounded() {
-			interval = row.metric.format(v.low) + " to " + row.metric.format(v.high)
-		}
-		if absolute || p.name == v.baseline {
-			target, result = row.targetText(), row.resultText(v)
+		for _, aspect := range row.aspects() {
+			if v := aspect.evaluate(got); p.name == v.baseline {
+				target, result = aspect.targetText(), aspect.resultText(v)
+			}
 		}
 		lines = append(lines, []string{name, title, r.label(row, p), row.cell(s), s.tail(), s.cost(), ratio, interval, target, result})
 	}
@@ -170,7 +167,7 @@ func (r report) sweepLine(row row) []string {
 func (r report) harmLines(of row) [][]string {
 	got, name, title := r.results[of.name], of.name, of.title
 	var lines [][]string
-	for _, row := range of.perMetric() {
+	for _, row := range of.aspects() {
 		v := row.evaluate(got)
 		lines = append(lines, []string{
 			name, title, row.metric.String(), row.cell(got[row.ours.name]), row.cell(got[v.baseline]),
@@ -186,7 +183,7 @@ func (r report) conclusion() string {
 	var slower []string
 	names := map[result][]string{}
 	for _, of := range r.rows {
-		for i, row := range of.perMetric() {
+		for _, row := range of.aspects() {
 			if row.target == 0 {
 				continue
 			}
@@ -194,10 +191,8 @@ func (r report) conclusion() string {
 			switch result := row.evaluate(r.results[row.name]).result; {
 			case result == missed && row.section == sweepSection:
 				slower = append(slower, row.title)
-			case i > 0:
-				names[result] = append(names[result], row.name+" "+row.metric.String())
 			default:
-				names[result] = append(names[result], row.name)
+				names[result] = append(names[result], row.fullName())
 			}
 		}
 	}

@@ -115,8 +115,9 @@ func (r row) measureRound(ctx context.Context, s settings, round int, got map[st
 func (r row) trial(s settings, p program, round int) trial {
 	plan := r.plan(s)
 	t := trial{Host: loopback, Time: plan.time, Turns: plan.turns(), Round: round, Pin: r.pinning(s), CPUs: s.CPUs, Build: s.Ours}
+	t.WarmUp = t.turnTime() / warmUpShare
 	if r.needsRDMA {
-		t.Host = s.RDMA
+		t.Host, t.WarmUp = s.RDMA, max(t.WarmUp, rdmaWarmUp)
 	}
 	if r.needsPair {
 		t.Host, t.Agent = s.Agent.Addr(), s.Agent

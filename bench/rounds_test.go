@@ -89,6 +89,13 @@ func TestFlagsOverruleTheSchedule(t *testing.T) {
 	assert.Equal(t, 1, row{schedule: fakeDeviceSchedule}.plan(s).turns())
 }
 
+func TestAnRDMATurnHasALongWarmUp(t *testing.T) {
+	r := row{schedule: schedule{rounds: 1, time: 80 * time.Millisecond, turn: 40 * time.Millisecond}}
+	assert.Equal(t, 10*time.Millisecond, r.trial(settings{}, r.ours, 1).WarmUp)
+	r.needsRDMA = true
+	assert.Equal(t, rdmaWarmUp, r.trial(settings{}, r.ours, 1).WarmUp)
+}
+
 func TestOneProgramsFailureSparesTheOthers(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		got := measured(t.Context(), settings{}, row{

@@ -4,11 +4,13 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 )
 
 // A row is one workload, with the programs that run it.
 type row struct {
 	name, title string
+	aspect      string // set in the copies that aspects makes
 	metric      metric
 	also        []metric // further figures that are held against the same target
 	size        int
@@ -23,8 +25,9 @@ type row struct {
 
 	ours      program
 	baselines []program // the target is a ratio to the best of these
+	rivals    []program // being ahead of each is a target of its own
 	others    []program
-	target    float64 // a ratio; nanoseconds if there is no baseline; 0 for none
+	target    float64 // 0 for none
 }
 
 // A section is the table that a row is shown in.
@@ -53,18 +56,27 @@ func (r row) programs(s settings) []program {
 	return all
 }
 
-// perMetric returns a copy of the row for each of its figures.
-func (r row) perMetric() []row {
+// aspects returns a copy of the row for each comparison that it makes: its own first,
+// then one for each further figure, and one for each rival.
+func (r row) aspects() []row {
 	all := []row{r}
 	for _, m := range r.also {
 		other := r
-		if other.metric = m; m == neighboursShare {
+		if other.metric, other.aspect = m, m.String(); m == neighboursShare {
 			other.target = 0 // a faster transport may fairly use its whole share
 		}
 		all = append(all, other)
 	}
+	for _, p := range r.rivals {
+		other := r
+		other.baselines, other.target, other.aspect = []program{p}, ahead, "against "+p.name
+		all = append(all, other)
+	}
 	return all
 }
+
+// fullName tells a row's aspects apart.
+func (r row) fullName() string { return strings.TrimSpace(r.name + " " + r.aspect) }
 
 // skipsRound reports whether a peer skips a round. Those that no target names
 // run in one round of three, where that leaves them an interval.
@@ -78,7 +90,7 @@ func (r row) pinning(s settings) pinning { return cmp.Or(s.Pin, r.pin) }
 
 // peers returns ours, and after it the different programs that it is compared with.
 func (r row) peers(s settings) []program {
-	all := slices.Concat([]program{r.ours}, r.baselines)
+	all := slices.Concat([]program{r.ours}, r.baselines, r.rivals)
 	if s.Peers {
 		all = append(all, r.others...)
 	}
@@ -120,6 +132,10 @@ func hostRows() []row {
 			baselines: []program{w.over(viaRing)}, others: []program{ucx(w), w.over(viaUnix), w.over(viaTCP)},
 		}
 	}
+	aheadOfUCX := func(r row) row {
+		r.rivals, r.others = r.others[:1], r.others[1:]
+		return r
+	}
 	againstTCP := func(name, title string, m metric, w workload, target float64) row {
 		return row{
 			name: name, title: title, metric: m, size: w.Size, target: target, ours: w.over(viaShm),
@@ -128,23 +144,24 @@ func hostRows() []row {
 		}
 	}
 	sdpDial, netDial := plainDials()
+	ownCPU, cardAlone := fakeCardCosts()
 	return []row{
-		againstLimit("shm-rtt", "64 B round trips", perSecond, smallTrips, 0.6),
-		againstLimit("shm-stream", "64 KiB writes, one way", bytesPerSecond, largeWrites, 0.8),
-		againstLimit("shm-small", "64 B writes, one way", perSecond, smallWrites, 0.6),
+		aheadOfUCX(againstLimit("shm-rtt", "64 B round trips", perSecond, smallTrips, 0.85)),
+		aheadOfUCX(againstLimit("shm-stream", "64 KiB writes, one way", bytesPerSecond, largeWrites, 0.95)),
+		againstLimit("shm-small", "64 B writes, one way", perSecond, smallWrites, 1),
 		againstTCP("shm-conns", "64 B round trips on 64 connections", perSecond, workload{Kind: roundTrips, Size: 64, Conns: 64}, 5),
-		againstTCP("shm-http1", "net/http keep-alive, 1 KiB body, 1 client", perSecond, workload{Kind: httpGets, Size: kib, Conns: 1}, 1.5),
-		againstTCP("shm-http32", "net/http keep-alive, 1 KiB body, 32 clients", perSecond, workload{Kind: httpGets, Size: kib, Conns: 32}, 1.3),
-		againstTCP("shm-connect", "connect, one round trip, close", perSecond, connecting, 0.7),
+		againstTCP("shm-http1", "net/http keep-alive, 1 KiB body, 1 client", perSecond, workload{Kind: httpGets, Size: kib, Conns: 1}, 3),
+		againstTCP("shm-http32", "net/http keep-alive, 1 KiB body, 32 clients", perSecond, workload{Kind: httpGets, Size: kib, Conns: 32}, 1.7),
+		againstTCP("shm-connect", "connect, one round trip, close", perSecond, connecting, 1),
 		againstTCP("shm-paced", "one round trip a millisecond", perCPUSecond, workload{Kind: pacedTrips, Size: 64, Conns: 1}, 0.8),
 		againstTCP("shm-grpc", "gRPC unary calls, 1 client", perSecond, workload{Kind: grpcCalls, Conns: 1}, 0),
 		{
-			name: "dial-plain", title: "dial a plain TCP server", metric: timeEach, target: 1.2,
+			name: "dial-plain", title: "dial a plain TCP server", metric: timeEach, target: 1.1,
 			schedule: plainSchedule, pin: apart, ours: sdpDial, baselines: []program{netDial},
 		},
 		{
-			name: fakeDeviceRow, title: "our own CPU for a 64 B Write and its Read", metric: timeEach, target: 300,
-			schedule: fakeDeviceSchedule, pin: together, ours: fakeDevice("rdma", "BenchmarkFakeCardOwnCPU", parseOwnCPU),
+			name: fakeDeviceRow, title: "our own CPU for a 64 B Write and its Read", metric: timeEach, target: 3.6,
+			schedule: fakeDeviceSchedule, pin: together, ours: ownCPU, baselines: []program{cardAlone},
 		},
 		stormRow("storm", "p99 of round trips beside 1,000 dials and closes (model)"),
 		stormRow("nogc", "that storm with the garbage collector off (model)"),
@@ -159,34 +176,35 @@ func stormRow(name, title string) row {
 	}
 }
 
+// rdmaRows has those that share their runs of rstream next to each other.
 func rdmaRows() []row {
-	againstRstream := func(via path, name, title string, m metric, w workload, target float64, others ...program) row {
+	rstreams := func(w workload) []program { return []program{rstream(w, false), rstream(w, true)} }
+	against := func(baselines []program, via path, name, title string, m metric, w workload, target float64, others ...program) row {
 		w.Read = w.Size // as rstream reads
 		return row{
 			name: string(via) + "-" + name, title: title, metric: m, size: w.Size, needsRDMA: true, target: target,
-			schedule: rdmaSchedule, pin: apart,
-			ours: w.over(via), baselines: []program{rstream(w, false), rstream(w, true)}, others: others,
+			schedule: rdmaSchedule, pin: apart, ours: w.over(via), baselines: baselines, others: others,
 		}
 	}
+	trips, streams := rstreams(smallTrips), rstreams(largeWrites)
+	blockingTrips := trips[1:]
 	parkedTrips := smallTrips
 	parkedTrips.Parked = true
-	parked := againstRstream(viaRDMA, "parked", "64 B round trips with SDP_SPIN=0", perSecond, parkedTrips, 0.9)
-	parked.baselines = []program{rstream(smallTrips, true)}
-	pair := againstRstream(viaRDMA, "pair", "64 B round trips between two guests with one processor each", perSecond, smallTrips, 0.9, smallTrips.over(viaTCP))
+	pair := against(rstreams(smallTrips), viaRDMA, "pair", "64 B round trips between two guests with one processor each", perSecond, smallTrips, 0.9, smallTrips.over(viaTCP))
 	pair.needsPair = true
 	return []row{
-		parked,
 		pair,
-		againstRstream(viaRDMA, "rtt", "64 B round trips", perSecond, smallTrips, 0.8, perftest(smallTrips)),
-		againstRstream(viaRDMA, "stream", "64 KiB writes, one way", bytesPerSecond, largeWrites, 1, perftest(largeWrites)),
-		againstRstream(viaRDMA, "small", "64 B writes, one way", perSecond, smallWrites, 5),
+		against(blockingTrips, viaRDMA, "parked", "64 B round trips with SDP_SPIN=0", perSecond, parkedTrips, 0.9),
+		against(trips, viaRDMA, "rtt", "64 B round trips", perSecond, smallTrips, 1.1, perftest(smallTrips)),
+		against(trips, viaRsocket, "rtt", "64 B round trips", perSecond, smallTrips, 0.95),
+		against(streams, viaRDMA, "stream", "64 KiB writes, one way", bytesPerSecond, largeWrites, 1.05, perftest(largeWrites)),
+		against(streams, viaRsocket, "stream", "64 KiB writes, one way", bytesPerSecond, largeWrites, 0.95),
+		against(rstreams(smallWrites), viaRDMA, "small", "64 B writes, one way", perSecond, smallWrites, 15),
 		{
 			name: "rdma-connect", title: "connect, one round trip, close", metric: timeEach, needsRDMA: true,
-			schedule: rdmaSchedule, pin: apart,
+			schedule: rdmaConnectSchedule, pin: apart,
 			ours: connecting.over(viaRDMA), baselines: []program{connecting.over(viaTCP)},
 		},
-		againstRstream(viaRsocket, "rtt", "64 B round trips", perSecond, smallTrips, 0),
-		againstRstream(viaRsocket, "stream", "64 KiB writes, one way", bytesPerSecond, largeWrites, 0),
 	}
 }
 

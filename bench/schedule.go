@@ -43,9 +43,16 @@ var (
 
 	fakeDeviceSchedule = schedule{"fake card", 30, 50 * time.Millisecond, whole}
 	stormSchedule      = schedule{"storm", 17, 50 * time.Millisecond, whole}
-	rdmaSchedule       = schedule{"RDMA", 6, 400 * time.Millisecond, 50 * time.Millisecond}
-	rdmaSweepSchedule  = schedule{"RDMA size sweeps", 6, 150 * time.Millisecond, 50 * time.Millisecond}
+
+	// Each turn costs rdmaWarmUp, and the C tools can't pause anyway, so these have one in a round.
+	rdmaSchedule        = schedule{"RDMA", 30, 160 * time.Millisecond, 160 * time.Millisecond}
+	rdmaConnectSchedule = schedule{"RDMA connects", 6, 200 * time.Millisecond, 200 * time.Millisecond}
+	rdmaSweepSchedule   = schedule{"RDMA size sweeps", 3, 100 * time.Millisecond, 100 * time.Millisecond}
 )
+
+// rdmaWarmUp precedes each turn of an RDMA row. Under emulation a Go process that has
+// been asleep runs at about half its speed for the first 100 ms or more.
+const rdmaWarmUp = 200 * time.Millisecond
 
 // whole is the turn of a row whose runs can't be divided.
 const whole = 0

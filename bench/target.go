@@ -26,6 +26,9 @@ func (m metric) compare(e estimate, target float64) result {
 	return undecided
 }
 
+// ahead is the target of a row that has to beat its baseline. A tie misses it.
+const ahead = 1 + 1e-9
+
 // An evaluation is the comparison of a row's figures with its target.
 type evaluation struct {
 	baseline string // the one that we do worst against
@@ -36,10 +39,6 @@ type evaluation struct {
 // evaluate finds the target met only if it is met against every baseline.
 func (r row) evaluate(got map[string]series) evaluation {
 	ours := got[r.ours.name]
-	if len(r.baselines) == 0 {
-		e := ours.estimate(r.figure)
-		return evaluation{"", e, r.metric.compare(e, r.target)}
-	}
 	var worst evaluation
 	for i, p := range r.baselines {
 		e := r.ratio(ours, got[p.name])

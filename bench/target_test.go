@@ -15,7 +15,7 @@ func TestEvaluate(t *testing.T) {
 		"brief":   rates(1, 1, 1),
 		"gone":    {Missing: true},
 	}
-	slow, fast, erratic, own := estimate{4, 2, 5}, estimate{0.5, 0.5, 0.5}, estimate{1, 0.25, 2}, estimate{250, 100, 1000}
+	slow, fast, erratic := estimate{4, 2, 5}, estimate{0.5, 0.5, 0.5}, estimate{1, 0.25, 2}
 	for _, c := range []struct {
 		metric    metric
 		baselines []string
@@ -32,9 +32,6 @@ func TestEvaluate(t *testing.T) {
 		{perSecond, []string{"slow", "gone"}, 1, evaluation{"gone", estimate{}, unknown}},
 		{timeEach, []string{"slow", "fast"}, 1.2, evaluation{"fast", estimate{2, 2, 2}, missed}},
 		{timeEach, []string{"slow", "fast"}, 2, evaluation{"fast", estimate{2, 2, 2}, met}},
-		{timeEach, nil, 1000, evaluation{"", own, met}},
-		{timeEach, nil, 300, evaluation{"", own, undecided}},
-		{timeEach, nil, 99, evaluation{"", own, missed}},
 	} {
 		r := row{metric: c.metric, target: c.target, ours: program{name: "ours"}}
 		for _, name := range c.baselines {
@@ -42,10 +39,24 @@ func TestEvaluate(t *testing.T) {
 		}
 		assert.Equal(t, c.want, r.evaluate(got), "%+v", c)
 	}
-	assert.Equal(t, unknown, row{metric: timeEach, target: 300}.evaluate(nil).result, "no figure is not a short time")
+	assert.Equal(t, unknown, row{metric: timeEach, target: 2, baselines: []program{{name: "slow"}}}.evaluate(nil).result, "no figure is not a short time")
 
 	for _, m := range []metric{perSecond, timeEach} {
 		r := row{metric: m, target: 1, ours: program{name: "ours"}, baselines: []program{{name: "brief"}}}
 		assert.Equal(t, undecided, r.evaluate(got).result, "three rounds decide nothing")
+	}
+}
+
+func TestARivalIsATargetOfItsOwn(t *testing.T) {
+	r := report{rows: hostRows()[:1], results: results{"shm-rtt": {"shm": steady(90), "bare ring": steady(100), "UCX": steady(90)}}}
+	text := r.markdown()
+	assert.Contains(t, text, "Targets met: 1 of 2.\nMissed: shm-rtt against UCX.\n")
+	assert.Regexp(t, `bare ring .* ≥ 0.85 x +\| met`, text)
+	assert.Regexp(t, `UCX .* > 1 x +\| MISSED`, text)
+}
+
+func TestEveryTargetIsARatio(t *testing.T) {
+	for _, r := range allRows() {
+		assert.True(t, r.target == 0 || len(r.baselines) > 0, r.name)
 	}
 }

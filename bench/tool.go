@@ -24,11 +24,26 @@ type tool struct {
 	// The first run is short, so its CPU time is mostly that of starting up.
 	firstSteps int
 	firstCPU   time.Duration
+
+	// Rows that have the same tool share its run in each round.
+	lastRound int
+	last      sample
 }
 
 const minSteps = 10
 
-func (t *tool) program(name string) program { return undivided(name, t.run) }
+func (t *tool) program(name string) program {
+	return undivided(name, func(ctx context.Context, tr trial) (outcome, error) {
+		if tr.Round != t.lastRound {
+			s, err := t.run(ctx, tr)
+			if err != nil {
+				return outcome{}, err
+			}
+			t.lastRound, t.last = tr.Round, s
+		}
+		return outcome{Sample: t.last}, nil
+	})
+}
 
 // run repeats the tool with more steps until it lasts long enough.
 func (t *tool) run(ctx context.Context, tr trial) (sample, error) {
