@@ -26,7 +26,9 @@ const leastShare = time.Millisecond
 // An attempt is the dial of one address. This file has it choose a driver, and prove.go
 // has what it does with TCP when that driver's listener must first prove itself.
 type attempt struct {
-	*dialCall
+	// This is a copy, which keeps the call off the heap. Its other addresses may also match other
+	// rules, and be dialled meanwhile.
+	dialCall
 	remote netip.AddrPort
 	text   string // spells remote
 
@@ -44,15 +46,14 @@ type attempt struct {
 // dialAddr connects to one address, which text spells. It tries the drivers in their
 // order, and then TCP.
 func (d *dialCall) dialAddr(ctx context.Context, remote netip.AddrPort, text string) (net.Conn, error) {
-	if len(d.rules) > 0 {
-		d = new(*d) // The call's other addresses may match other rules, and be dialled meanwhile.
-		d.applyRules(settings.Dial, remote)
+	a := attempt{dialCall: *d, remote: remote, text: text}
+	if len(a.rules) > 0 {
+		a.applyRules(settings.Dial, remote)
 	}
-	a := attempt{dialCall: d, remote: remote, text: text}
-	if d.onlyTCP() {
-		tcp, err := a.dialTCP(ctx, &d.plain)
+	if a.onlyTCP() {
+		tcp, err := a.dialTCP(ctx, &a.plain)
 		if err == nil {
-			d.dialedTCP(tcp, d.whyOnlyTCP())
+			a.dialedTCP(tcp, a.whyOnlyTCP())
 		}
 		return tcp, err
 	}
@@ -60,15 +61,15 @@ func (d *dialCall) dialAddr(ctx context.Context, remote netip.AddrPort, text str
 	var err error
 	// Programs use Control to forbid addresses, so it must run first, and only once. If
 	// there is one, the drivers are therefore tried from inside the TCP dial.
-	if !d.hooked() {
+	if !a.hooked() {
 		err = a.choose(ctx)
 	}
 	switch {
 	case err != nil:
-	case d.hooked() || a.pending != nil:
+	case a.hooked() || a.pending != nil:
 		return a.dialAndProve(ctx)
 	default:
-		tcp, err = a.dialTCP(ctx, &d.plain)
+		tcp, err = a.dialTCP(ctx, &a.plain)
 	}
 	return a.result(ctx, tcp, err)
 }
@@ -88,7 +89,7 @@ func (a *attempt) dialTCP(ctx context.Context, dialer *net.Dialer) (tcp net.Conn
 
 func (a *attempt) connect(ctx context.Context, dialer *net.Dialer) (net.Conn, error) {
 	if a.tcp != nil {
-		return a.tcp(ctx, dialer)
+		return a.tcp(ctx, *dialer)
 	}
 	return dialer.DialContext(ctx, a.network, a.text)
 }
@@ -128,7 +129,10 @@ func (a *attempt) tryDrivers(ctx context.Context, config transport.DialConfig, w
 	if realtime.InBubble() {
 		*a = a.tryOutsideBubble(ctx, config, wantProof)
 	} else {
-		a.why = spare.Retry(func() error { return a.dialDrivers(ctx, config, wantProof) })
+		_ = spare.Retry(func() error {
+			a.why = a.dialDrivers(ctx, config, wantProof)
+			return transport.Notable(a.why)
+		})
 	}
 	return a.decided(ctx)
 }
@@ -142,7 +146,7 @@ func (a attempt) tryOutsideBubble(ctx context.Context, config transport.DialConf
 // decided returns errDriversDecided unless TCP is the next thing to try.
 func (a *attempt) decided(ctx context.Context) error {
 	// A lack of descriptors is no reason to settle for TCP, since it may soon pass.
-	if a.pending == nil && (a.fast != nil || !a.CanFallBack() || spare.OutOfDescriptors(a.why) || ctx.Err() != nil) {
+	if a.pending == nil && (a.fast != nil || !a.CanFallBack() || spare.OutOfDescriptors(transport.Notable(a.why)) || ctx.Err() != nil) {
 		return errDriversDecided
 	}
 	return nil
@@ -171,7 +175,7 @@ func (a *attempt) dialDrivers(ctx context.Context, config transport.DialConfig, 
 		if reason := transport.ReasonOf(err); failure == nil || reason != transport.NotApplicable && transport.ReasonOf(failure) != transport.Unproven {
 			failure = err
 		}
-		if spare.OutOfDescriptors(err) {
+		if spare.OutOfDescriptors(transport.Notable(err)) {
 			return err
 		} else if ctx.Err() != nil {
 			break
@@ -192,7 +196,7 @@ func (a *attempt) dialDriver(ctx context.Context, driver transport.Driver, confi
 			wantProof = false
 		}
 	}
-	defer func() { a.noteFailure(key, start, err) }()
+	defer func() { a.noteFailure(key, start, transport.Notable(err)) }()
 	if !wantProof {
 		s, err := driver.Dial(ctx, config)
 		if !canProve || !errors.Is(err, transport.ErrProofRequired) || config.Again {
@@ -202,6 +206,9 @@ func (a *attempt) dialDriver(ctx context.Context, driver transport.Driver, confi
 	}
 
 	claim, err := claimer.Claim(ctx, config)
+	if err != nil && transport.Notable(err) == nil {
+		return err
+	}
 	switch unable := errors.Is(err, transport.ErrOldListener) || errors.Is(err, transport.ErrForeignListener); {
 	case unable && a.Verify == settings.VerifyOff:
 		config.Again = true

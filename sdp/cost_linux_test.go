@@ -274,7 +274,7 @@ func BenchmarkFakeCardOwnCPU(b *testing.B) {
 	b.ReportMetric(float64(whole-verbsAlone)/float64(b.N*batch), "own-ns/op")
 }
 
-func TestADialToAPlainServerAllocatesLittleMoreThanPackageNet(t *testing.T) {
+func TestADialToAPlainServerAllocatesNoMoreThanPackageNet(t *testing.T) {
 	if testkit.Race() {
 		t.Skip("the race detector allocates")
 	}
@@ -284,5 +284,5 @@ func TestADialToAPlainServerAllocatesLittleMoreThanPackageNet(t *testing.T) {
 	allocations := func(dial func(network, address string) (net.Conn, error)) float64 {
 		return testing.AllocsPerRun(50, func() { _ = must[net.Conn](t)(dial("tcp", address)).(*net.TCPConn).Close() })
 	}
-	assert.LessOrEqual(t, allocations(Dial), allocations(net.Dial)+1)
+	assert.LessOrEqual(t, allocations(Dial), allocations(net.Dial))
 }

@@ -124,5 +124,5 @@ type dialCall struct {
 	wait    time.Duration
 	local   netip.AddrPort // its address may be zero although its port is not
 	// tcp, if set, makes the TCP dial of the call's one address. Package net supplies it: see hooks.go.
-	tcp func(context.Context, *net.Dialer) (net.Conn, error)
+	tcp func(context.Context, net.Dialer) (net.Conn, error)
 }

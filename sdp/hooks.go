@@ -67,9 +67,9 @@ func dialForNet(ctx context.Context, d *net.Dialer, network string, laddr, raddr
 	if call.plain.LocalAddr = nil; laddr != nil {
 		call.plain.LocalAddr, call.local = laddr, addrPort(laddr)
 	}
-	call.tcp = func(ctx context.Context, d *net.Dialer) (net.Conn, error) {
+	call.tcp = func(ctx context.Context, d net.Dialer) (net.Conn, error) {
 		laddr, _ := d.LocalAddr.(*net.TCPAddr)
-		tcp, err := plain(ctx, d, laddr)
+		tcp, err := plain(ctx, &d, laddr)
 		if err != nil {
 			return nil, &net.OpError{Op: "dial", Net: network, Addr: raddr, Err: err}
 		}
@@ -85,7 +85,7 @@ func dialForNet(ctx context.Context, d *net.Dialer, network string, laddr, raddr
 	}
 	if usable && !call.onlyTCP() && (!multipath || !call.CanFallBack()) {
 		c, err = call.dialAddr(ctx, remote, "")
-	} else if c, err = call.tcp(ctx, &call.plain); err == nil && multipath && !call.onlyTCP() {
+	} else if c, err = call.tcp(ctx, call.plain); err == nil && multipath && !call.onlyTCP() {
 		sc.dialedTCP(c, reasonMultipath)
 	} else if err == nil {
 		sc.dialedTCP(c, call.whyOnlyTCP())

@@ -88,7 +88,7 @@ func (d *dialCall) dialParallel(ctx context.Context, addrs []netip.AddrPort) (ne
 	firstCtx, secondWon := context.WithCancel(ctx)
 	defer secondWon()
 	firstFailed, secondConn := make(chan struct{}), make(chan net.Conn, 1)
-	go func() {
+	go func(d dialCall) { // A copy keeps other calls off the heap.
 		defer close(secondConn)
 		select {
 		case <-ctx.Done():
@@ -100,7 +100,7 @@ func (d *dialCall) dialParallel(ctx context.Context, addrs []netip.AddrPort) (ne
 			secondConn <- c
 			secondWon()
 		}
-	}()
+	}(*d)
 
 	c, err := d.dialSerial(firstCtx, first)
 	if err != nil {

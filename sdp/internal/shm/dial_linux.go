@@ -36,7 +36,9 @@ var errMemoryShort = transport.NewError(transport.NoMemory, "unread bytes have t
 
 // errNoListener is Dial's error when the address is another host's, or when no
 // listener of this wire version is there.
-var errNoListener = transport.NewError(transport.NoListener, "no shared-memory listener at that address")
+var errNoListener error = &transport.Error{
+	Reason: transport.NoListener, Routine: true, Err: errors.New("no shared-memory listener at that address"),
+}
 
 // errAdvertWithdrawn is Dial's error when the listener wants no new connections for now.
 var errAdvertWithdrawn = fmt.Errorf("%w: it is short of memory or mappings, or is not allowed to receive a memfd", errNoListener)

@@ -83,5 +83,5 @@ func Retry(try func() error) error {
 
 // OutOfDescriptors reports whether err is EMFILE or ENFILE.
 func OutOfDescriptors(err error) bool {
-	return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE)
+	return err != nil && (errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE))
 }

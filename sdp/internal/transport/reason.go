@@ -42,10 +42,15 @@ func (r Reason) String() string {
 type Error struct {
 	Reason Reason
 	Err    error
+	// Routine says that the driver could tell, without asking another host, that it has
+	// nothing at the address. See [Notable].
+	Routine bool
 }
 
 // NewError returns an error that has the reason and the text.
-func NewError(reason Reason, text string) error { return &Error{reason, errors.New(text)} }
+func NewError(reason Reason, text string) error {
+	return &Error{Reason: reason, Err: errors.New(text)}
+}
 
 func (e *Error) Error() string { return e.Err.Error() }
 
@@ -57,6 +62,16 @@ func ReasonOf(err error) Reason {
 		return e.Reason
 	}
 	return Other
+}
+
+// Notable returns err, or nil if err itself is a routine [Error], in which there is nothing more to
+// find. Every dial to a plain server meets those, and searching them with package errors would
+// take a sixth of the time that this library adds to it.
+func Notable(err error) error {
+	if e, ok := err.(*Error); ok && e.Routine { //nolint:errorlint // a wrapper may have added something
+		return nil
+	}
+	return err
 }
 
 // A WaitError ends a dial that could fall back, and has waited in vain for an answer. It adds

@@ -33,6 +33,17 @@ func TestAReasonChangesNeitherTheTextNorTheCause(t *testing.T) {
 	assert.ErrorIs(t, err, syscall.ECONNREFUSED)
 }
 
+func TestOnlyABareRoutineErrorIsNotNotable(t *testing.T) {
+	routine := &Error{Reason: NoListener, Routine: true, Err: errors.New("nobody is there")}
+	assert.NoError(t, Notable(routine))
+	assert.NoError(t, Notable(nil))
+	for _, err := range []error{
+		syscall.EMFILE, &Error{Reason: NoListener, Err: syscall.ECONNREFUSED}, fmt.Errorf("%w: %w", routine, syscall.EMFILE),
+	} {
+		assert.Equal(t, err, Notable(err))
+	}
+}
+
 // Users see these as the keys of sdp.Stats.Fallbacks.
 func TestReasonsKeepTheirNames(t *testing.T) {
 	var names []string

@@ -18,8 +18,10 @@ var (
 	ErrUnavailable = transport.NewError(transport.Unavailable, "RDMA is unavailable")
 	ErrSilent      = transport.NewError(transport.NoAnswer, "no answer over RDMA; the peer may have no device")
 	ErrWrongDevice = transport.NewError(transport.WrongDevice, "RDMA device not allowed")
-	ErrLoopback    = fmt.Errorf("%w: %w", syscall.EADDRNOTAVAIL,
-		transport.NewError(transport.NotApplicable, "RDMA can't use a loopback address; use the address of the RDMA interface"))
+	ErrLoopback    = error(&transport.Error{
+		Reason: transport.NotApplicable, Routine: true,
+		Err: fmt.Errorf("%w: RDMA can't use a loopback address; use the address of the RDMA interface", syscall.EADDRNOTAVAIL),
+	})
 )
 
 // deliver passes an event on to the endpoint of its id. accepted says that the
