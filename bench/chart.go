@@ -9,7 +9,15 @@ import (
 )
 
 // The chart has no background, so its colours are mid-tones that show on white and on black.
-const ink = "#787f88"
+const (
+	ink     = "#787f88"
+	whisker = "#d1690f"
+
+	centred = `text-anchor="middle"`
+	grid    = `stroke="` + ink + `" stroke-opacity="0.3"`
+)
+
+const sizeChartTitle = "Latency and throughput against message size"
 
 var colours = map[string]string{string(viaShm): "#2f81f7", string(viaTCP): "#d1690f", string(viaRDMA): "#23a05a"}
 
@@ -54,8 +62,8 @@ func (r report) curves(m metric) []curve {
 	return curves
 }
 
-// chart draws the size sweeps as SVG, or returns nothing if there were none.
-func (r report) chart() string {
+// sizeChart draws the size sweeps as SVG, or returns nothing if there were none.
+func (r report) sizeChart() string {
 	var panels []string
 	add := func(title string, m metric) {
 		if curves := r.curves(m); len(curves) > 0 {
@@ -67,10 +75,14 @@ func (r report) chart() string {
 	if len(panels) == 0 {
 		return ""
 	}
+	return svg(sizeChartTitle, len(panels)*panelWidth, chartHeight, strings.Join(panels, ""))
+}
+
+func svg(title string, width, height int, body string) string {
 	return fmt.Sprintf(`<svg xmlns="http://www.w3.org/2000/svg" width="%[1]d" height="%[2]d" viewBox="0 0 %[1]d %[2]d" role="img" font-family="sans-serif" font-size="13" fill="%[3]s">
-<title>Latency and throughput against message size</title>
-%[4]s</svg>
-`, len(panels)*panelWidth, chartHeight, ink, strings.Join(panels, ""))
+<title>%[4]s</title>
+%[5]s</svg>
+`, width, height, ink, title, body)
 }
 
 type canvas struct{ strings.Builder }
@@ -97,10 +109,8 @@ func decades(curves []curve) (low, high float64) {
 
 func drawPanel(title string, m metric, curves []curve) string {
 	const (
-		centred = `text-anchor="middle"`
-		grid    = `stroke="` + ink + `" stroke-opacity="0.3"`
-		middle  = plotLeft + plotWidth/2
-		bottom  = plotTop + plotHeight
+		middle = plotLeft + plotWidth/2
+		bottom = plotTop + plotHeight
 	)
 	low, high := decades(curves)
 	x := func(size int) float64 { return plotLeft + plotWidth*math.Log2(float64(size))/largestSizeLog2 }

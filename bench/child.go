@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bufio"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -103,16 +104,26 @@ func (j job) runServer() error {
 
 // runClient takes a turn for each byte of its input, and at the end prints what it measured.
 func (j job) runClient() error {
+	input := bufio.NewReader(os.Stdin)
+	line, err := input.ReadBytes('\n')
+	if err == io.EOF {
+		return nil // the server did not start, and the parent says why
+	} else if err != nil {
+		return err
+	}
+	if err := json.Unmarshal(line, &j.serverInfo); err != nil {
+		return err
+	}
 	m, err := j.newMeter()
 	if err != nil {
 		return err
 	}
 	answers := json.NewEncoder(os.Stdout)
-	for signal := make([]byte, 1); ; {
+	for {
 		if err := answers.Encode(ready{}); err != nil {
 			return err
 		}
-		if _, err := os.Stdin.Read(signal); err == io.EOF {
+		if _, err := input.ReadByte(); err == io.EOF {
 			break
 		} else if err != nil {
 			return err

@@ -21,10 +21,12 @@ func (j job) newMeter() (session, error) {
 	switch j.Kind {
 	case dialsInTurn:
 		return &dialMeter{job: j}, nil
+	case mostlyIdle:
+		return j.newIdleMeter()
 	case stalledDials:
 		return &stallMeter{job: j}, nil
 	}
-	m := &loopMeter{turn: j.turnTime(), beforeTurn: j.WarmUp, serverPID: j.ServerPID}
+	m := &loopMeter{trial: j.trial, serverPID: j.ServerPID}
 	for range j.Conns {
 		l, release, err := j.newLoop()
 		if err != nil {
@@ -32,7 +34,7 @@ func (j job) newMeter() (session, error) {
 		}
 		m.loops, m.releases = append(m.loops, l), append(m.releases, release)
 	}
-	return m, m.warmUp(j.Time)
+	return m, m.warmUp()
 }
 
 func (j job) newLoop() (l loop, release func(), err error) {
@@ -61,8 +63,8 @@ func (j job) newLoop() (l loop, release func(), err error) {
 		l = dialogueLoop(c, j.Size, j.Think)
 	case longRequests:
 		l = longLoop(c, j.Size)
-	case bystanding:
-		l, err = openLoop(tripLoop(c, j.Size), bystanderPeriod)
+	case openTrips:
+		l, err = openLoop(tripLoop(c, j.Size), j.Period)
 	case pacedTrips:
 		l, err = paced(tripLoop(c, j.Size), time.Millisecond)
 	default:

@@ -25,6 +25,9 @@ func (r report) controlSection() string {
 	var lines [][]string
 	var noisy, absent []string
 	for _, row := range r.rows {
+		if !row.controlled(r.settings) {
+			continue
+		}
 		got, tolerance, result := r.results[row.name], controlTolerance, "steady"
 		if r.emulated(row) {
 			tolerance = emulatedControlTolerance
@@ -38,7 +41,7 @@ func (r report) controlSection() string {
 		lines = append(lines, slices.Concat(r.pairCells(row, got[controlName]), []string{fmt.Sprintf("±%g%%", 100*tolerance), result}))
 	}
 	return table([]string{"Row", "Ours", "p99", "Control", "p99", "Ours to it", intervalHeading, "Tolerance", "Result"}, lines) +
-		fmt.Sprintf("\nControls within their tolerance: %d of %d.\n", len(r.rows)-len(noisy)-len(absent), len(r.rows)) +
+		fmt.Sprintf("\nControls within their tolerance: %d of %d.\n", len(lines)-len(noisy)-len(absent), len(lines)) +
 		list("Too noisy to show so small a difference", noisy) + list("No control", absent)
 }
 

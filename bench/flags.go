@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"time"
 )
@@ -33,10 +34,13 @@ func parseFlags(args []string, out io.Writer) (options, error) {
 		o.revisions = strings.FieldsFunc(s, func(r rune) bool { return r == ',' })
 		return nil
 	})
-	flags.BoolVar(&o.Control, "control", false, "also run our program against itself, to show the noise")
+	flags.BoolVar(&o.Control, "control", false, "also run our program against itself, to show the noise: in the rows of -only, or else in a few")
 	flags.BoolVar(&o.Peers, "peers", true, "run every peer, not just those that a target names")
 	flags.StringVar(&o.Profile, "cpuprofile", "", "profile our processes into `prefix`.ROW.{client,server}.ROUND.pprof")
-	flags.StringVar(&o.write, "write", "", "update performance.md and performance.svg in this `folder`; not with -only")
+	flags.StringVar(&o.write, "write", "", "update performance.md and its charts in this `folder`; not with -only")
+	flags.StringVar(&o.save, "save", "", "keep every round's figures in this `file`")
+	flags.StringVar(&o.load, "load", "", "measure nothing, and take the figures from this `file` of -save")
+	flags.StringVar(&o.compare, "compare", "", "say on how many rows this run agrees with the one saved in this `file`")
 	flags.Func("rdma", "boot no guest, and use the RDMA device that has this `address` of this host", func(s string) (err error) {
 		o.RDMA, err = ownAddress(s)
 		return err
@@ -53,12 +57,20 @@ func parseFlags(args []string, out io.Writer) (options, error) {
 		return o, err
 	}
 	given := map[string]bool{}
-	flags.Visit(func(f *flag.Flag) { given[f.Name] = true })
+	var measuring string // a flag that matters only to a run that measures
+	flags.Visit(func(f *flag.Flag) {
+		if given[f.Name] = true; !slices.Contains([]string{"load", "compare", "only", "write"}, f.Name) {
+			measuring = f.Name
+		}
+	})
+	o.FewControls = o.only.String() == ""
 	switch {
 	case flags.NArg() > 0:
 		return o, fmt.Errorf("unexpected argument %q; -only selects rows", flags.Arg(0))
 	case o.write != "" && o.only.String() != "":
 		return o, errors.New("-write replaces all of the page's figures, so it can't go with -only")
+	case o.load != "" && measuring != "":
+		return o, fmt.Errorf("-load measures nothing, so it can't go with -%s", measuring)
 	case given["rounds"] && o.Rounds < 1:
 		return o, errors.New("-rounds must be at least 1")
 	case given["turn"] && o.Turn < time.Millisecond:
@@ -72,8 +84,13 @@ func parseFlags(args []string, out io.Writer) (options, error) {
 // checkFolders finds a wrong path before minutes of measuring, not after.
 func (o *options) checkFolders() (err error) {
 	if o.write != "" {
-		if _, err := updatedPage(o.write, ""); err != nil {
+		if _, err := updatedPage(o.write, "", ""); err != nil {
 			return fmt.Errorf("-write: %w", err)
+		}
+	}
+	if o.save != "" {
+		if err := checkWritable(o.save); err != nil {
+			return fmt.Errorf("-save: %w", err)
 		}
 	}
 	if o.Profile == "" {
@@ -83,6 +100,19 @@ func (o *options) checkFolders() (err error) {
 		return err
 	}
 	return os.MkdirAll(filepath.Dir(o.Profile), 0o777)
+}
+
+// checkWritable leaves the file as it was, or absent.
+func checkWritable(name string) error {
+	_, absent := os.Lstat(name)
+	f, err := os.OpenFile(name, os.O_WRONLY|os.O_CREATE, 0o666)
+	if err != nil {
+		return err
+	}
+	if err := f.Close(); err != nil || absent == nil {
+		return err
+	}
+	return os.Remove(name)
 }
 
 // ownAddress parses an address, and makes sure that no traffic will leave this host.

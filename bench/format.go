@@ -41,6 +41,8 @@ func (m metric) format(v float64) string {
 		return scaled(v, " B/s", " kB/s", " MB/s", " GB/s")
 	case neighboursShare:
 		return fmt.Sprintf("%.2f CPUs", v)
+	case memoryEach:
+		return scaled(v, " B", " kB", " MB")
 	case perCPUSecond:
 		return scaled(v, " /CPU s", " k/CPU s", " M/CPU s")
 	}
@@ -58,6 +60,8 @@ func (m metric) formatRatio(ratio float64) string {
 	switch {
 	case ratio == 0:
 		return ""
+	case m == memoryEach:
+		return fmt.Sprintf("%.2f x the memory", roundUp(ratio))
 	case m.isTime():
 		return fmt.Sprintf("%.2f x the time", roundUp(ratio))
 	}

@@ -66,7 +66,7 @@ func backlogRow() row {
 
 func bystanderRows() []row {
 	beside := func(name, title string, load kind) row {
-		w := workload{Kind: bystanding, Size: 64, Conns: 1, Load: load}
+		w := workload{Kind: openTrips, Size: 64, Conns: 1, Period: time.Millisecond, Load: load}
 		return noWorseThanTCP("bystander-"+name, "a quick request beside "+title, medianLatency, w, bystanderSchedule)
 	}
 	return []row{

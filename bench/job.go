@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"path/filepath"
 )
@@ -13,7 +14,11 @@ type job struct {
 	Via    path
 	cgroup cgroup
 
-	// For the client.
+	serverInfo // for the client
+}
+
+// A serverInfo is the first line of a client's input. Until it has that, a client starts up beside its server.
+type serverInfo struct {
 	Addresses []string
 	ServerPID int // 0 if the server is in another guest
 }
@@ -82,9 +87,9 @@ func (c *processSet) startAll(ctx context.Context, j job) (err error) {
 		return err
 	}
 	jobs := []job{j}
-	if j.Load != "" {
-		j.Kind, j.Profile = j.Load, ""
-		jobs = append(jobs, j)
+	if load := j; j.Load != "" {
+		load.Kind, load.Profile = j.Load, ""
+		jobs = append(jobs, load)
 	}
 	for _, j := range jobs {
 		client, err := startWorker(ctx, clientRole, j, c.cancel)
@@ -93,9 +98,20 @@ func (c *processSet) startAll(ctx context.Context, j job) (err error) {
 		}
 		c.clients = append(c.clients, client)
 	}
+	if c.server != nil {
+		if j.Addresses, err = answerOf[[]string](c.server); err != nil {
+			return err
+		}
+	}
+	for _, client := range c.clients {
+		if err := json.NewEncoder(client.stdin).Encode(j.serverInfo); err != nil {
+			return err
+		}
+	}
 	return c.awaitClients()
 }
 
+// startServer does not wait for a worker, whose addresses are its first answer.
 func (c *processSet) startServer(ctx context.Context, j job) (pid int, addresses []string, err error) {
 	if j.server() != "" {
 		if c.service, err = startService(ctx, j, c.cancel); err != nil {
@@ -112,8 +128,7 @@ func (c *processSet) startServer(ctx context.Context, j job) (pid int, addresses
 	if c.server, err = startWorker(ctx, serverRole, j, c.cancel); err != nil {
 		return 0, nil, err
 	}
-	addresses, err = answerOf[[]string](c.server)
-	return c.server.process.Pid, addresses, err
+	return c.server.process.Pid, nil, nil
 }
 
 func (c *processSet) awaitClients() error {

@@ -29,32 +29,31 @@ type tally struct {
 
 // A loopMeter runs loops together, a turn at a time.
 type loopMeter struct {
-	loops      []loop
-	releases   []func()
-	turn       time.Duration
-	beforeTurn time.Duration // the warm-up of each
-	serverPID  int
+	loops    []loop
+	releases []func()
+	trial
+	serverPID int
 
 	stride       int // one step in so many reads the clock
 	tallies      []tally
 	elapsed, cpu time.Duration
 }
 
-// warmUp prepares for turns that last d in all.
-func (m *loopMeter) warmUp(d time.Duration) error {
+// warmUp prepares for the turns.
+func (m *loopMeter) warmUp() error {
 	m.stride = 1
 	// Under emulation, the first step alone can outlast the warm-up.
 	if _, err := m.runUnmeasured(0); err != nil {
 		return err
 	}
-	stepTime, err := m.runUnmeasured(d / warmUpShare)
+	stepTime, err := m.runUnmeasured(max(m.Time/warmUpShare, m.WarmUp))
 	if err != nil {
 		return err
 	}
 	m.stride, m.tallies = strideFor(stepTime, clockCost()), make([]tally, len(m.loops))
 	if !m.loops[0].untimed {
 		for i := range m.tallies {
-			m.tallies[i].latencies = make([]float64, 0, 2*int(d/stepTime)/m.stride)
+			m.tallies[i].latencies = make([]float64, 0, 2*int(m.Time/stepTime)/m.stride)
 		}
 	}
 	return nil
@@ -72,14 +71,14 @@ func (m *loopMeter) runUnmeasured(d time.Duration) (time.Duration, error) {
 
 func (m *loopMeter) takeTurn() error {
 	// The server is asleep, and the caches hold another program.
-	if _, err := m.runUnmeasured(m.beforeTurn); err != nil {
+	if _, err := m.runUnmeasured(m.WarmUp); err != nil {
 		return err
 	}
 	before, err := m.cpuSoFar()
 	if err != nil {
 		return err
 	}
-	elapsed, err := runLoops(m.loops, m.turn, m.stride, m.tallies)
+	elapsed, err := runLoops(m.loops, m.turnTime(), m.stride, m.tallies)
 	if err != nil {
 		return err
 	}
@@ -104,7 +103,8 @@ func (m *loopMeter) finish() (outcome, error) {
 	t := total(m.tallies)
 	steps := float64(t.steps)
 	return outcome{Sample: sample{
-		Rate: per(steps, m.elapsed.Seconds()), P50: median(t.latencies), P99: p99(t.latencies), CPU: per(float64(m.cpu), steps),
+		Rate: per(steps, m.elapsed.Seconds()), CPU: per(float64(m.cpu), steps),
+		P50: median(t.latencies), P99: p99(t.latencies), P999: p999(t.latencies),
 	}}, nil
 }
 

@@ -6,7 +6,9 @@
 //	go -C bench run . -rdma 192.0.2.1          # RDMA on the device that has this address
 //	go -C bench run . -only '^shm-rtt$' -peers=false -cpuprofile /tmp/cpu
 //	go -C bench run . -only '^shm-' -against HEAD -control
-//	go -C bench run . -write ../docs
+//	go -C bench run . -control -save /tmp/a.json
+//	go -C bench run . -load /tmp/b.json -compare /tmp/a.json
+//	go -C bench run . -load /tmp/a.json -write ../docs
 //
 // It needs Linux and an idle machine. It fails if a run does, but not for a
 // missed target or a peer that isn't installed.
@@ -37,6 +39,7 @@ type settings struct {
 	Pin        pinning
 
 	Peers, Control bool
+	FewControls    bool // only some rows have a control
 	Profile        string
 	RDMA           netip.Addr
 
@@ -49,10 +52,11 @@ type settings struct {
 
 type options struct {
 	settings
-	only      *regexp.Regexp
-	write     string
-	revisions []string
-	builder   builder
+	only                *regexp.Regexp
+	write               string
+	save, load, compare string // files
+	revisions           []string
+	builder             builder
 }
 
 func main() {
@@ -78,44 +82,78 @@ func run(ctx context.Context, args []string, out, progress io.Writer) error {
 	return o.run(ctx, out, progress)
 }
 
-func (o options) run(ctx context.Context, out, progress io.Writer) error {
-	if runtime.GOOS != "linux" {
-		return errors.New("the benchmarks need Linux")
+func (o options) run(ctx context.Context, out, progress io.Writer) (err error) {
+	var r, other report
+	if o.compare != "" { // before minutes of measuring
+		if other, err = loadReport(o.compare, o.only); err != nil {
+			return fmt.Errorf("-compare: %w", err)
+		}
 	}
-	rows := slices.DeleteFunc(allRows(), func(r row) bool { return !o.only.MatchString(r.name) })
-	if len(rows) == 0 {
-		return fmt.Errorf("-only %q matches no row; -h lists them", o.only)
+	if o.load == "" {
+		r, err = o.measure(ctx, progress)
+	} else if r, err = loadReport(o.load, o.only); err != nil {
+		return fmt.Errorf("-load: %w", err)
 	}
-	scratch, err := os.MkdirTemp("", "sdpnet-bench")
-	if err != nil {
-		return err
-	}
-	defer os.RemoveAll(scratch)
-	if err := o.prepare(ctx, rows, scratch); err != nil {
+	if len(r.rows) == 0 {
 		return err
 	}
 
-	r := report{settings: o.settings, machine: describeMachine(), rows: rows, results: results{}}
-	var guestErr error
+	if o.load == "" || o.compare == "" {
+		fmt.Fprint(out, "\n", r.markdown())
+	}
+	if o.compare != "" {
+		fmt.Fprint(out, "\n", r.agreement(other))
+	}
+	if o.save != "" {
+		err = errors.Join(err, r.save(o.save))
+	}
+	err = errors.Join(err, r.failures())
+	switch {
+	case o.write == "":
+		return err
+	case r.interrupted || len(r.rows) < len(o.rows()) || !r.hasOurFigures():
+		return errors.Join(err, fmt.Errorf("nothing was written to %s, because some of our figures are lacking", o.write))
+	}
+	return errors.Join(err, r.write(o.write))
+}
+
+func (o options) rows() []row {
+	return slices.DeleteFunc(allRows(), func(r row) bool { return !o.only.MatchString(r.name) })
+}
+
+// measure returns what it has found even with an error. The report has no rows if nothing ran.
+func (o options) measure(ctx context.Context, progress io.Writer) (report, error) {
+	if runtime.GOOS != "linux" {
+		return report{}, errors.New("the benchmarks need Linux")
+	}
+	rows := o.rows()
+	if len(rows) == 0 {
+		return report{}, fmt.Errorf("-only %q matches no row; -h lists them", o.only)
+	}
+	scratch, err := os.MkdirTemp("", "sdpnet-bench")
+	if err != nil {
+		return report{}, err
+	}
+	defer os.RemoveAll(scratch)
+	if err := o.prepare(ctx, rows, scratch); err != nil {
+		return report{}, err
+	}
+
+	r := report{settings: o.settings, machine: describeMachine(), rows: rows, plans: map[string]string{}, results: results{}}
+	for _, row := range rows {
+		r.plans[row.name] = row.plan(o.settings).String()
+	}
 	for _, at := range []site{onHost, inGuest, inPair} {
 		switch rows := slices.DeleteFunc(slices.Clone(rows), func(row row) bool { return row.site(o.settings) != at }); {
 		case len(rows) == 0 || ctx.Err() != nil:
 		case at == onHost:
 			r.results.measure(ctx, o.settings, rows, progress)
 		default:
-			guestErr = errors.Join(guestErr, r.results.measureInGuests(ctx, o.settings, at, rows, progress))
+			err = errors.Join(err, r.results.measureInGuests(ctx, o.settings, at, rows, progress))
 		}
 	}
-
-	fmt.Fprint(out, "\n", r.markdown())
-	err = errors.Join(ctx.Err(), guestErr, r.failures())
-	switch {
-	case o.write == "":
-		return err
-	case ctx.Err() != nil || !r.hasOurFigures():
-		return errors.Join(err, fmt.Errorf("nothing was written to %s, because some of our figures are lacking", o.write))
-	}
-	return errors.Join(err, r.write(o.write))
+	r.interrupted = ctx.Err() != nil
+	return r, errors.Join(ctx.Err(), err)
 }
 
 // prepare chooses the processors, and builds what the rows need.

@@ -68,7 +68,7 @@ func TestEveryWorkloadRuns(t *testing.T) {
 	page, err := os.ReadFile(filepath.Join(dir, pageName))
 	require.NoError(t, err)
 	assert.Contains(t, string(page), strings.TrimSpace(out))
-	for _, name := range []string{chartName, "cpu.shm-rtt.client.1.pprof", "cpu.shm-rtt.server.1.pprof"} {
+	for _, name := range []string{chartName, sizeChartName, "cpu.shm-rtt.client.1.pprof", "cpu.shm-rtt.server.1.pprof"} {
 		content, err := os.ReadFile(filepath.Join(dir, name))
 		require.NoError(t, err)
 		assert.NotEmpty(t, content, name)
@@ -99,16 +99,17 @@ func TestWrongTransportFails(t *testing.T) {
 
 func TestBadArguments(t *testing.T) {
 	for args, want := range map[string]string{
-		"-only (":                 "missing closing )",
-		"-only nothing":           "matches no row",
-		"-rounds 0":               "at least 1",
-		"-time 0":                 "at least 1ms",
-		"-turn 0":                 "-turn must be at least 1ms",
-		"-pin near":               `"apart" or "together"`,
-		"-against no-such-commit": `finding the commit "no-such-commit"`,
-		"-rdma 127.0.0.1":         "on an RDMA interface",
-		"-write no/such/it":       "-write: stat",
-		"shm-rtt":                 "unexpected argument",
+		"-only (":                           "missing closing )",
+		"-only nothing":                     "matches no row",
+		"-rounds 0":                         "at least 1",
+		"-time 0":                           "at least 1ms",
+		"-turn 0":                           "-turn must be at least 1ms",
+		"-pin near":                         `"apart" or "together"`,
+		"-only rtt -against no-such-commit": `finding the commit "no-such-commit"`,
+		"-rdma 127.0.0.1":                   "on an RDMA interface",
+		"-write no/such/it":                 "-write: stat",
+		"-save no/such/it":                  "-save: open",
+		"shm-rtt":                           "unexpected argument",
 	} {
 		_, err := bench(t, strings.Fields(args)...)
 		assert.ErrorContains(t, err, want, args)

@@ -5,8 +5,10 @@ type sample struct {
 	Rate float64 // operations a second
 	P50  float64 // nanoseconds
 	P99  float64 // nanoseconds
+	P999 float64 // nanoseconds
 	CPU  float64 // nanoseconds for each operation, in both processes
 
+	Memory     float64 // bytes for each connection, in both processes
 	Neighbours float64 // the processors' worth of time that busy processes got
 }
 
@@ -18,16 +20,18 @@ const (
 	bytesPerSecond
 	perCPUSecond
 	neighboursShare
+	memoryEach
 
 	// The rest are times.
 	timeEach
 	medianLatency
 	tailLatency
+	farTailLatency
 	cpuEach
 )
 
 func (m metric) String() string {
-	return [...]string{"rate", "rate", "rate for the CPU", "CPU left to the busy", "time", "median", "p99", "CPU for each"}[m]
+	return [...]string{"rate", "rate", "rate for the CPU", "CPU left to the busy", "memory for each", "time", "median", "p99", "p99.9", "CPU for each"}[m]
 }
 
 // isTime reports whether the figure is in nanoseconds, so that less is better.
@@ -55,6 +59,10 @@ func (r row) figure(s sample) float64 {
 		return s.P50
 	case tailLatency:
 		return s.P99
+	case farTailLatency:
+		return s.P999
+	case memoryEach:
+		return s.Memory
 	case cpuEach:
 		return s.CPU
 	}

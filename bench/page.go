@@ -12,44 +12,65 @@ import (
 )
 
 const (
-	pageName  = "performance.md"
-	chartName = "performance.svg"
-
-	beginMark = "<!-- bench:begin -->"
-	endMark   = "<!-- bench:end -->"
+	pageName      = "performance.md"
+	chartName     = "performance.svg"
+	sizeChartName = "performance-sizes.svg"
 )
 
-// write updates the page, and the chart if a size sweep ran.
+// A block is a part of the page that is generated, between two marks.
+type block struct{ begin, end string }
+
+var (
+	summaryBlock = block{"<!-- bench:summary -->", "<!-- bench:summary-end -->"}
+	figuresBlock = block{"<!-- bench:begin -->", "<!-- bench:end -->"}
+)
+
+// write updates the page and its charts.
 func (r report) write(dir string) error {
-	page, err := updatedPage(dir, r.markdown())
+	files, figures := map[string]string{chartName: barChart(r.headlines())}, r.markdown()
+	if svg := r.sizeChart(); svg != "" {
+		files[sizeChartName] = svg
+		figures += fmt.Sprintf("\n![%s](%s)\n", sizeChartTitle, sizeChartName)
+	}
+	page, err := updatedPage(dir, r.summary(), figures)
 	if err != nil {
 		return err
 	}
-	if svg := r.chart(); svg != "" {
-		if err := os.WriteFile(filepath.Join(dir, chartName), []byte(svg), 0o666); err != nil {
-			return err
-		}
+	files[pageName] = page
+	for name, text := range files {
+		err = errors.Join(err, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o666))
 	}
-	return os.WriteFile(filepath.Join(dir, pageName), []byte(page), 0o666)
+	return err
 }
 
-// updatedPage returns the page with text between its markers. If there is no page, it starts one.
-func updatedPage(dir, text string) (string, error) {
+// updatedPage returns the page with new text in its blocks. If there is no page, it starts one.
+func updatedPage(dir, summary, figures string) (string, error) {
 	name := filepath.Join(dir, pageName)
-	page, err := os.ReadFile(name)
+	content, err := os.ReadFile(name)
 	if errors.Is(err, fs.ErrNotExist) {
-		page = fmt.Appendf(nil, "# Performance\n\n%s\n%s\n\n![Latency and throughput against message size](%s)\n", beginMark, endMark, chartName)
+		content = fmt.Appendf(nil, "# Performance\n\n%s\n\n## Figures\n\n%s\n", summaryBlock.around(""), figuresBlock.around(""))
 		_, err = os.Stat(dir)
 	}
 	if err != nil {
 		return "", err
 	}
-	before, rest, _ := strings.Cut(string(page), beginMark)
-	_, after, found := strings.Cut(rest, endMark)
-	if !found {
-		return "", fmt.Errorf("%s needs the line %s and, after it, %s", name, beginMark, endMark)
+	page, summaryErr := summaryBlock.replace(string(content), summary)
+	page, figuresErr := figuresBlock.replace(page, figures)
+	if err := cmp.Or(summaryErr, figuresErr); err != nil {
+		return "", fmt.Errorf("%s %w", name, err)
 	}
-	return before + beginMark + "\n\n" + text + "\n" + endMark + after, nil
+	return page, nil
+}
+
+func (b block) around(text string) string { return b.begin + "\n\n" + text + "\n" + b.end }
+
+func (b block) replace(page, text string) (string, error) {
+	before, rest, _ := strings.Cut(page, b.begin)
+	_, after, found := strings.Cut(rest, b.end)
+	if !found {
+		return "", fmt.Errorf("needs the line %s and, after it, %s", b.begin, b.end)
+	}
+	return before + b.around(text) + after, nil
 }
 
 func describeMachine() string {

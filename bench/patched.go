@@ -14,14 +14,10 @@ import (
 func patchedRows() []row {
 	var rows []row
 	add := func(name, title string, m metric, w workload) {
-		plan := closeSchedule
-		if w.threaded() {
-			plan = closeThreadedSchedule
-		}
 		against := func(name string, via, baseline path, target float64) row {
 			return row{
 				name: name, title: title, metric: m, size: w.Size, needsSdpctl: true, target: target,
-				schedule: plan, pin: w.pinning(), ours: w.over(via), baselines: []program{w.over(baseline)},
+				schedule: w.schedule(), pin: w.pinning(), ours: w.over(via), baselines: []program{w.over(baseline)},
 			}
 		}
 		rows = append(rows, against("go-shm-"+name, viaPatchedShm, viaShm, 0.95), against("go-tcp-"+name, viaPatchedTCP, viaTCP, 0.97))

@@ -43,8 +43,8 @@ func explain(name string, err error, printed []byte) error {
 	return fmt.Errorf("%s: %w: %s", name, err, bytes.TrimSpace(printed))
 }
 
-// A worker is a copy of this program that does one part of a job. It takes a turn for
-// each byte on its standard input, answers in JSON, and exits when its input ends.
+// A worker is a copy of this program that does one part of a job. It answers in JSON, and exits
+// when its standard input ends. A client reads a serverInfo there, and then takes a turn for each byte.
 type worker struct {
 	role    role
 	process *os.Process

@@ -33,7 +33,7 @@ type trial struct {
 	Agent   agent         // starts the server, if that is in another guest
 	Time    time.Duration // of all the turns together
 	Turns   int
-	WarmUp  time.Duration // before each turn
+	WarmUp  time.Duration // of each turn
 	Profile string        // a prefix, or empty
 	Round   int
 	Pin     pinning

@@ -12,7 +12,10 @@ type report struct {
 	settings
 	machine string
 	rows    []row
+	plans   map[string]string // the schedule that each row had
 	results results
+
+	interrupted bool
 }
 
 func (r report) emulated(row row) bool { return row.needsRDMA && !r.RDMA.IsValid() }
@@ -79,15 +82,17 @@ func (r row) resultText(v evaluation) string {
 }
 
 func (r report) markdown() string {
-	var main, sizes, harm [][]string
+	var main, sizes, load, harm [][]string
 	for _, row := range r.rows {
 		switch row.section {
 		case mainSection:
 			main = append(main, r.lines(row)...)
 		case sweepSection:
 			sizes = append(sizes, r.sweepLine(row))
+		case loadSection:
+			load = append(load, r.aspectLines(row)...)
 		case harmSection:
-			harm = append(harm, r.harmLines(row)...)
+			harm = append(harm, r.aspectLines(row)...)
 		}
 	}
 
@@ -96,21 +101,21 @@ func (r report) markdown() string {
 		parts = append(parts, "Emulated figures come from Soft-RoCE in a QEMU guest with two processors, or in two guests with one each.\n"+
 			"They rank programs on that device, and say nothing of a card.\n")
 	}
-	if len(main) > 0 {
-		parts = append(parts, table([]string{"Row", "Workload", "Program", "Median", "p99", "CPU", "Ours to it", intervalHeading, "Target", "Result"}, main))
+	add := func(title string, lines [][]string, heading ...string) {
+		if len(lines) > 0 {
+			parts = append(parts, "### "+title+"\n", table(heading, lines))
+		}
 	}
-	if len(sizes) > 0 {
-		parts = append(parts, table([]string{"Workload", "Transport", "Median", "p99", "CPU", "TCP", "Ours to TCP", intervalHeading, "Result"}, sizes))
-	}
-	if len(harm) > 0 {
-		parts = append(parts, table([]string{"Row", "Workload", "Figure", "shm", "TCP", "Ours to TCP", intervalHeading, "Target", "Result"}, harm))
-	}
-	parts = append(parts, r.conclusion())
+	add("Beside each peer", main, "Row", "Workload", "Program", "Median", "p99", "CPU", "Ours to it", intervalHeading, "Target", "Result")
+	add("Under a fixed load", load, "Row", "Workload", "Figure", "shm", "TCP", "Ours to TCP", intervalHeading)
+	add("Looking for harm", harm, "Row", "Workload", "Figure", "shm", "TCP", "Ours to TCP", intervalHeading, "Target", "Result")
+	add("By message size", sizes, "Workload", "Transport", "Median", "p99", "CPU", "TCP", "Ours to TCP", intervalHeading, "Result")
+	parts = append(parts, "### Targets\n", r.conclusion())
 	for _, other := range r.Against {
-		parts = append(parts, r.commitSection(other.Commit))
+		parts = append(parts, "### Against "+other.Commit+"\n", r.commitSection(other.Commit))
 	}
 	if r.Control {
-		parts = append(parts, r.controlSection())
+		parts = append(parts, "### Controls\n", r.controlSection())
 	}
 	return strings.Join(parts, "\n")
 }
@@ -118,7 +123,7 @@ func (r report) markdown() string {
 func (r report) preamble() string {
 	var plans []string
 	for _, row := range r.rows {
-		if plan := row.plan(r.settings).String(); !slices.Contains(plans, plan) {
+		if plan := r.plans[row.name]; !slices.Contains(plans, plan) {
 			plans = append(plans, plan)
 		}
 	}
@@ -163,17 +168,20 @@ func (r report) sweepLine(row row) []string {
 	return []string{row.title, r.label(row, row.ours), row.cell(ours), ours.tail(), ours.cost(), tcp, ratio, interval, row.resultText(v)}
 }
 
-// harmLines has one for each of a row's figures.
-func (r report) harmLines(of row) [][]string {
+// aspectLines has one for each of a row's figures.
+func (r report) aspectLines(of row) [][]string {
 	got, name, title := r.results[of.name], of.name, of.title
 	var lines [][]string
 	for _, row := range of.aspects() {
 		v := row.evaluate(got)
-		lines = append(lines, []string{
+		line := []string{
 			name, title, row.metric.String(), row.cell(got[row.ours.name]), row.cell(got[v.baseline]),
-			row.metric.formatRatio(v.value), formatInterval(v.estimate), row.targetText(), row.resultText(v),
-		})
-		name, title = "", ""
+			row.metric.formatRatio(v.value), formatInterval(v.estimate),
+		}
+		if row.section == harmSection {
+			line = append(line, row.targetText(), row.resultText(v))
+		}
+		lines, name, title = append(lines, line), "", ""
 	}
 	return lines
 }

@@ -47,7 +47,7 @@ func TestCommitAndControlAreReported(t *testing.T) {
 	assert.Contains(t, text, "Controls within their tolerance: 2 of 4.\n"+
 		"Too noisy to show so small a difference: sweep-shm-stream-64; sweep-rdma-stream-64.\n")
 	assert.ErrorContains(t, r.failures(), "sweep-rdma-stream-64, abc1234: it crashed")
-	assert.NotContains(t, r.chart(), "abc1234")
+	assert.NotContains(t, r.sizeChart(), "abc1234")
 }
 
 func TestChartHasEveryFigure(t *testing.T) {
@@ -57,26 +57,27 @@ func TestChartHasEveryFigure(t *testing.T) {
 		} `xml:"g>circle"`
 		Labels []string `xml:"g>text"`
 	}
-	require.NoError(t, xml.Unmarshal([]byte(sweepReport().chart()), &svg))
+	require.NoError(t, xml.Unmarshal([]byte(sweepReport().sizeChart()), &svg))
 	require.Len(t, svg.Points, 9)
 	for _, p := range svg.Points {
 		assert.InDelta(t, plotTop+plotHeight/2, p.Y, plotHeight/2)
 	}
 	assert.Subset(t, svg.Labels, []string{"shm", "tcp", "rdma (emulated)", "100 ns", "10 GB/s", "4 MiB"})
-	assert.Empty(t, report{}.chart())
+	assert.Empty(t, report{}.sizeChart())
 }
 
 func TestPageKeepsItsProse(t *testing.T) {
 	dir := t.TempDir()
 	update := func(page string) (string, error) {
 		require.NoError(t, os.WriteFile(filepath.Join(dir, pageName), []byte(page), 0o666))
-		return updatedPage(dir, "new\n")
+		return updatedPage(dir, "short\n", "long\n")
 	}
-	page, err := update("above\n" + beginMark + "\nold\n" + endMark + "\nbelow\n")
+	s, f := summaryBlock, figuresBlock
+	page, err := update("above\n" + s.begin + "old" + s.end + "\nbetween\n" + f.begin + "\nold\n" + f.end + "\nbelow\n")
 	require.NoError(t, err)
-	assert.Equal(t, "above\n"+beginMark+"\n\nnew\n\n"+endMark+"\nbelow\n", page)
+	assert.Equal(t, "above\n"+s.begin+"\n\nshort\n\n"+s.end+"\nbetween\n"+f.begin+"\n\nlong\n\n"+f.end+"\nbelow\n", page)
 
-	for _, bad := range []string{"prose", beginMark, endMark + beginMark} {
+	for _, bad := range []string{"prose", s.around(""), f.around(""), s.around("") + f.begin, s.around("") + f.end + f.begin} {
 		_, err = update(bad)
 		assert.ErrorContains(t, err, "needs the line")
 	}

@@ -14,8 +14,6 @@ const (
 	// it lets the server go idle, as one that is not loaded does.
 	longComputeTime = 60 * time.Millisecond
 	longIdleTime    = 15 * time.Millisecond
-
-	bystanderPeriod = time.Millisecond
 )
 
 // compute keeps the processor for d, with no system call and without yielding.

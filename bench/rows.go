@@ -36,6 +36,7 @@ type section int
 const (
 	mainSection section = iota
 	sweepSection
+	loadSection
 	harmSection
 )
 
@@ -50,10 +51,17 @@ func (r row) programs(s settings) []program {
 	for i, other := range s.Against {
 		all = slices.Insert(all, 1+i, r.ours.renamed(other.Commit))
 	}
-	if s.Control {
+	if r.controlled(s) {
 		all = slices.Insert(all, 1, r.ours.renamed(controlName))
 	}
 	return all
+}
+
+// fewControls are the rows that have a control in a full run, which has no time for more.
+var fewControls = []string{"shm-rtt", "shm-stream", "shm-http32", "rdma-parked", "rdma-stream"}
+
+func (r row) controlled(s settings) bool {
+	return s.Control && (!s.FewControls || slices.Contains(fewControls, r.name))
 }
 
 // aspects returns a copy of the row for each comparison that it makes: its own first,
@@ -118,6 +126,7 @@ func allRows() []row {
 		patchedRows(),
 		serviceRows(),
 		sweep(viaShm, 1, 4, 16, 64, 256, kib, 4*kib, 16*kib, 64*kib, 256*kib, mib, 4*mib),
+		loadRows(),
 		harmRows(),
 		rdmaRows(),
 		sweep(viaRDMA, 1, 64, 4*kib, 256*kib, 4*mib),
@@ -143,18 +152,22 @@ func hostRows() []row {
 			baselines: []program{w.over(viaTCP)}, others: []program{w.over(viaUnix)},
 		}
 	}
+	inFewRounds := func(r row) row {
+		r.schedule = roughSchedule
+		return r
+	}
 	sdpDial, netDial := plainDials()
 	ownCPU, cardAlone := fakeCardCosts()
 	return []row{
 		aheadOfUCX(againstLimit("shm-rtt", "64 B round trips", perSecond, smallTrips, 0.85)),
 		aheadOfUCX(againstLimit("shm-stream", "64 KiB writes, one way", bytesPerSecond, largeWrites, 0.95)),
 		againstLimit("shm-small", "64 B writes, one way", perSecond, smallWrites, 1),
-		againstTCP("shm-conns", "64 B round trips on 64 connections", perSecond, workload{Kind: roundTrips, Size: 64, Conns: 64}, 5),
+		inFewRounds(againstTCP("shm-conns", "64 B round trips on 64 connections", perSecond, workload{Kind: roundTrips, Size: 64, Conns: 64}, 5)),
 		againstTCP("shm-http1", "net/http keep-alive, 1 KiB body, 1 client", perSecond, workload{Kind: httpGets, Size: kib, Conns: 1}, 3),
 		againstTCP("shm-http32", "net/http keep-alive, 1 KiB body, 32 clients", perSecond, workload{Kind: httpGets, Size: kib, Conns: 32}, 1.7),
 		againstTCP("shm-connect", "connect, one round trip, close", perSecond, connecting, 1),
 		againstTCP("shm-paced", "one round trip a millisecond", perCPUSecond, workload{Kind: pacedTrips, Size: 64, Conns: 1}, 0.8),
-		againstTCP("shm-grpc", "gRPC unary calls, 1 client", perSecond, workload{Kind: grpcCalls, Conns: 1}, 0),
+		inFewRounds(againstTCP("shm-grpc", "gRPC unary calls, 1 client", perSecond, workload{Kind: grpcCalls, Conns: 1}, 0)),
 		{
 			name: "dial-plain", title: "dial a plain TCP server", metric: timeEach, target: 1.1,
 			schedule: plainSchedule, pin: apart, ours: sdpDial, baselines: []program{netDial},

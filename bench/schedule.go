@@ -22,37 +22,38 @@ var (
 	// The host's speed changes within a second, so short turns pay. But when a Go process
 	// wakes, its monitor thread runs every 20 µs for the first 5 ms, and a turn must outlast that.
 	plainSchedule = schedule{"one connection", 44, 80 * time.Millisecond, 40 * time.Millisecond}
-	sweepSchedule = schedule{"size sweeps", 17, 40 * time.Millisecond, 40 * time.Millisecond}
+	sweepSchedule = schedule{"size sweeps", 6, 40 * time.Millisecond, 40 * time.Millisecond}
 
 	// Many goroutines take longer to settle after a pause, and then vary by themselves.
-	threadedSchedule = schedule{"many goroutines", 51, 100 * time.Millisecond, 50 * time.Millisecond}
-	pacedSchedule    = schedule{"paced", 30, 300 * time.Millisecond, 300 * time.Millisecond}
+	threadedSchedule = schedule{"many goroutines", 44, 100 * time.Millisecond, 50 * time.Millisecond}
+	roughSchedule    = schedule{"many goroutines, far from a target", 17, 100 * time.Millisecond, 50 * time.Millisecond}
+	pacedSchedule    = schedule{"paced", 12, 300 * time.Millisecond, 300 * time.Millisecond}
 
-	// A target within a few percent of 1 needs a narrower interval.
-	closeSchedule         = schedule{"sdpctl go", 65, 80 * time.Millisecond, 40 * time.Millisecond}
-	closeThreadedSchedule = schedule{"sdpctl go, gRPC", 65, 100 * time.Millisecond, 50 * time.Millisecond}
+	// A round has a thousand requests or more, so that it has a p99.9.
+	openSchedule = schedule{"open loop", 9, 500 * time.Millisecond, 250 * time.Millisecond}
+	idleSchedule = schedule{"mostly idle", 6, 300 * time.Millisecond, 150 * time.Millisecond}
 
 	// These servers are slow to start, and their rows have no target.
-	serviceSchedule = schedule{"NATS and etcd", 9, 300 * time.Millisecond, 100 * time.Millisecond}
+	serviceSchedule = schedule{"NATS and etcd", 6, 300 * time.Millisecond, 100 * time.Millisecond}
 
 	// Turns are long beside the kernel's time slices, a quota's period, or a long request.
-	busySchedule      = schedule{"busy host", 12, 200 * time.Millisecond, 100 * time.Millisecond}
+	busySchedule      = schedule{"busy host", 9, 200 * time.Millisecond, 100 * time.Millisecond}
 	quotaSchedule     = schedule{"quota", 9, 6 * quotaPeriod, 6 * quotaPeriod}
-	bystanderSchedule = schedule{"bystanders", 17, 225 * time.Millisecond, 225 * time.Millisecond}
+	bystanderSchedule = schedule{"bystanders", 12, 225 * time.Millisecond, 225 * time.Millisecond}
 	backlogSchedule   = schedule{"backlog", 6, time.Second, whole}
 
-	fakeDeviceSchedule = schedule{"fake card", 30, 50 * time.Millisecond, whole}
-	stormSchedule      = schedule{"storm", 17, 50 * time.Millisecond, whole}
+	fakeDeviceSchedule = schedule{"fake card", 17, 50 * time.Millisecond, whole}
+	stormSchedule      = schedule{"storm", 9, 50 * time.Millisecond, whole}
 
-	// Each turn costs rdmaWarmUp, and the C tools can't pause anyway, so these have one in a round.
-	rdmaSchedule        = schedule{"RDMA", 30, 160 * time.Millisecond, 160 * time.Millisecond}
-	rdmaConnectSchedule = schedule{"RDMA connects", 6, 200 * time.Millisecond, 200 * time.Millisecond}
+	// The C tools can't pause, so ours has turns before and after theirs.
+	rdmaSchedule        = schedule{"RDMA", 30, 150 * time.Millisecond, 50 * time.Millisecond}
+	rdmaConnectSchedule = schedule{"RDMA connects", 6, 200 * time.Millisecond, 100 * time.Millisecond}
 	rdmaSweepSchedule   = schedule{"RDMA size sweeps", 3, 100 * time.Millisecond, 100 * time.Millisecond}
 )
 
-// rdmaWarmUp precedes each turn of an RDMA row. Under emulation a Go process that has
-// been asleep runs at about half its speed for the first 100 ms or more.
-const rdmaWarmUp = 200 * time.Millisecond
+// rdmaWarmUp is the shortest in an RDMA row. Under emulation, the monitor thread of a
+// Go process that wakes is busy for about 50 ms, which takes a third off its round trips.
+const rdmaWarmUp = 60 * time.Millisecond
 
 // whole is the turn of a row whose runs can't be divided.
 const whole = 0

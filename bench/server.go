@@ -70,6 +70,9 @@ func (w workload) answer(c io.ReadWriteCloser, failed chan<- error) {
 	switch w.Kind {
 	case dialsInTurn:
 		return
+	case mostlyIdle:
+		_ = w.echo(c, make([]byte, w.Size)) // the client ends it with a reset, and reports any earlier failure
+		return
 	case oneWay:
 		err = count(c, make([]byte, w.Read))
 	default:

@@ -62,10 +62,19 @@ func median(values []float64) float64 {
 	return (sorted[(n-1)/2] + sorted[n/2]) / 2
 }
 
-// p99 returns the 99th percentile, by nearest rank.
-func p99(values []float64) float64 {
+func p99(values []float64) float64 { return nearestRank(values, 990) }
+
+// p999 returns the 99.9th percentile, or 0 if the values are too few to have one.
+func p999(values []float64) float64 {
+	if len(values) < 1000 {
+		return 0
+	}
+	return nearestRank(values, 999)
+}
+
+func nearestRank(values []float64, perMille int) float64 {
 	if len(values) == 0 {
 		return 0
 	}
-	return slices.Sorted(slices.Values(values))[int(math.Ceil(float64(99*len(values))/100))-1]
+	return slices.Sorted(slices.Values(values))[(perMille*len(values)+999)/1000-1]
 }

@@ -32,6 +32,11 @@ func TestPercentiles(t *testing.T) {
 	assert.Zero(t, p99(nil))
 	assert.Equal(t, 200.0, p99(values[:3]))
 	assert.Equal(t, 198.0, p99(values))
+	assert.Zero(t, p999(values))
+	for v := 201.0; v <= 2000; v++ {
+		values = append(values, v)
+	}
+	assert.Equal(t, 1998.0, p999(values))
 }
 
 func TestIntervalRanks(t *testing.T) {

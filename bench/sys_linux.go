@@ -5,6 +5,7 @@ import (
 	"os"
 	"os/exec"
 	"strconv"
+	"strings"
 	"syscall"
 	"time"
 
@@ -21,6 +22,21 @@ func cpuTime(pid int) (time.Duration, error) {
 	var t unix.Timespec
 	err := unix.ClockGettime(int32(^pid<<3|schedulerClock), &t)
 	return time.Duration(t.Nano()), os.NewSyscallError("clock_gettime", err)
+}
+
+// memoryOf returns a process's proportional set size, in which shared pages count once between their users.
+func memoryOf(pid int) (int, error) {
+	name := fmt.Sprintf("/proc/%d/smaps_rollup", pid)
+	text, err := os.ReadFile(name)
+	if err != nil {
+		return 0, err
+	}
+	var size int
+	_, rest, _ := strings.Cut(string(text), "\nPss:")
+	if _, err := fmt.Sscan(rest, &size); err != nil {
+		return 0, fmt.Errorf("reading Pss in %s: %w", name, err)
+	}
+	return size * kib, nil
 }
 
 // newTicker returns a file from which 8 bytes can be read once a period.

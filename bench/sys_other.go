@@ -12,6 +12,7 @@ import (
 
 func dieWithParent(*exec.Cmd)                     {}
 func cpuTime(int) (time.Duration, error)          { return 0, errors.ErrUnsupported }
+func memoryOf(int) (int, error)                   { return 0, errors.ErrUnsupported }
 func newTicker(time.Duration) (*os.File, error)   { return nil, errors.ErrUnsupported }
 func createShared(int) (string, error)            { return "", errors.ErrUnsupported }
 func mapShared(string, int) ([]byte, error)       { return nil, errors.ErrUnsupported }

@@ -12,6 +12,8 @@ type workload struct {
 	Conns int // clients at once
 	Read  int // the receiver's buffer in a one-way run
 
+	Period     time.Duration // at which requests fall due, in an open loop
+	Idle       int           // connections that one client uses in turn
 	Parked     bool          // neither end spins, so every wait parks
 	TimeWrites bool          // each Write of a one-way run has a latency
 	Think      time.Duration // for which each end computes on a message
@@ -31,7 +33,8 @@ const (
 	grpcCalls    kind = "grpc"
 	dialogues    kind = "dialogues"
 	stalledDials kind = "stalled dials"
-	bystanding   kind = "bystanding"
+	openTrips    kind = "open-loop round trips"
+	mostlyIdle   kind = "mostly idle"
 	longRequests kind = "long requests"
 
 	natsRequests  kind = "nats requests"
