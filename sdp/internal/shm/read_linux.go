@@ -13,8 +13,8 @@ import (
 
 const (
 	// chunkSize is how much of a long copy is published at a time, so that both ends can
-	// copy at once. A chunk fits a level 1 cache, and takes far longer to copy than to publish.
-	chunkSize = 16 << 10
+	// copy at once. A chunk takes far longer to copy than to publish.
+	chunkSize = blockSize
 	// maxLoan is the most that Peek or Reserve lends, which leaves the peer most of the ring to
 	// work in. A writer relies on its peer keeping to this (see unreadBlocks), so it can't grow.
 	maxLoan = largeSize / 4
@@ -29,8 +29,8 @@ const (
 	// smallRead is the size below which a copy costs about as little as fetching the tail
 	// from another processor's cache. After a larger read, backing off would gain nothing.
 	smallRead = 2 << 10
-	// oneWayReads is how many reads with no write between them mark a stream as one-way. It is
-	// more than a request or a reply usually takes, so that those are never delayed.
+	// oneWayReads is the fewest reads with no write between them that mark a stream as one-way.
+	// It is more than a request or a reply usually takes, so that those are never delayed.
 	oneWayReads = 32
 	// backOffSteps counts dependent arithmetic steps, so the pause scales with the processor's
 	// speed, as the writer's work does. It lets the writer finish several small writes.
@@ -46,7 +46,7 @@ type reader struct {
 	err  error
 
 	caughtUp bool   // the last read caught up with a one-way stream
-	ownTail  uint64 // our own tail at the last small read
+	ownTail  uint64 // our own tail when oneWay last loaded it
 	run      int    // small reads since ownTail changed
 
 	mu         sync.Mutex  // keeps the sweep from unmapping the overflow as we enter it
@@ -63,6 +63,30 @@ func (c *conn) Read(p []byte) (int, error) {
 	if r.caughtUp && r.head == r.tail {
 		r.backOff()
 	}
+	// Most reads are of a request or a reply, and find nothing or one piece of the small ring.
+	// They need none of the steps below, which would add to each round trip.
+	if r.head == r.tail && r.err == nil && c.peerStatus.Load()|c.peer.state.Load()&^stateAccepted == 0 {
+		tail := unpack(c.peer.tail.Load())
+		if tail == r.head {
+			return 0, nil
+		}
+		unread := tail.minus(r.head)
+		if b := r.smallSpan(r.head.small, min(unread.small, smallSize)); unread == (position{small: uint32(len(b))}) {
+			raceAcquire()
+			n := copy(p, b)
+			r.tail = tail
+			r.head.small += uint32(n)
+			c.publishHead()
+			r.caughtUp = n < smallRead && r.oneWay(&c.own.tail)
+			return n, nil
+		}
+	}
+	return c.readPieces(p)
+}
+
+// readPieces is Read for bytes that lie anywhere, and for the end of the stream.
+func (c *conn) readPieces(p []byte) (int, error) {
+	r := &c.in
 	if err := c.fill(len(p)); err != nil {
 		return 0, err
 	}
@@ -78,16 +102,20 @@ func (c *conn) Read(p []byte) (int, error) {
 		c.consume(k)
 		n += k
 	}
-	r.caughtUp = n > 0 && n < smallRead && r.oneWay(c.own.tail.Load())
+	r.caughtUp = n > 0 && n < smallRead && r.oneWay(&c.own.tail)
 	return n, nil
 }
 
-// oneWay reports whether many reads have gone by since our tail last moved.
-func (r *reader) oneWay(ownTail uint64) bool {
-	if ownTail != r.ownTail {
-		r.ownTail, r.run = ownTail, 0
+// oneWay reports whether many reads have gone by since our tail last moved. It seldom loads
+// the tail of a connection that answers, because the peer polls it and so has its cache line.
+func (r *reader) oneWay(ownTail *atomic.Uint64) bool {
+	if r.run < oneWayReads {
+		r.run++
+		return false
 	}
-	r.run = min(r.run+1, oneWayReads)
+	if tail := ownTail.Load(); tail != r.ownTail {
+		r.ownTail, r.run = tail, 0
+	}
 	return r.run == oneWayReads
 }
 
@@ -173,13 +201,17 @@ func (r *reader) leaveOverflow() {
 	}
 }
 
-// consume publishes that n more bytes have been read, and wakes the peer's writer if that has
-// made enough room.
+// consume counts n more bytes as read.
 func (c *conn) consume(n int) {
 	r := &c.in
 	r.leaveOverflow()
 	r.head.advance(n, r.head.small == r.tail.small)
-	c.own.head.Store(r.head.pack())
+	c.publishHead()
+}
+
+// publishHead tells the peer how far we have read, and wakes its writer if that has made enough room.
+func (c *conn) publishHead() {
+	c.own.head.Store(c.in.head.pack())
 	if c.peer.asleep[transport.Out].Load() != 0 && c.writerWantsWaking() {
 		c.ringDoorbell(transport.Out, c.own.tail.Load())
 	}

@@ -23,8 +23,16 @@ const (
 	// occasional write to a dead peer fails at once. Steady traffic has shorter pauses.
 	longSilence = 20 * time.Millisecond
 	// In a burst only every clockStride-th write reads the clock, which costs about as much as a
-	// small write. A longer stride would let more writes pass before a death is noticed.
+	// small write. It does so once its bytes are on their way. A longer stride would let more
+	// writes pass before a death is noticed.
 	clockStride = 4
+)
+
+// The reader has had each cache line of a ring, and publishing waits until the lines just
+// written have come back from it. So small writes fetch several at a time, and wait only once.
+const (
+	cacheLine  = 64
+	fetchAhead = 8 * cacheLine
 )
 
 // A writer is the sending half of a conn.
@@ -37,6 +45,7 @@ type writer struct {
 	lent      int      // how many bytes Reserve has lent
 	open      []byte   // room at the tail that is known to be free and to have memory
 	openLarge bool     // open is in the large ring
+	fetched   int      // about how many bytes of open are in our cache
 	pages
 
 	head position // the peer's, when last checked
@@ -47,7 +56,7 @@ type writer struct {
 
 	bulk bool // the caller filled much of the last loan, so the next is a large one
 
-	skip        int           // writes until the clock is read
+	skip        int           // how many more writes need no checkPeer
 	checked     time.Duration // when checkPeer last loaded the peer's head, on realtime's clock
 	checkedHead position      // what it found
 
@@ -57,10 +66,12 @@ type writer struct {
 
 // Write implements transport.Stream.
 func (c *conn) Write(p []byte) (int, error) {
-	if err := c.beginWrite(); err != nil {
-		return 0, c.unlessPaused(err)
-	}
 	w, n := &c.out, 0
+	if w.skip <= 0 || !c.mayWrite() {
+		if err := c.beginWrite(); err != nil {
+			return 0, c.unlessPaused(err)
+		}
+	}
 	w.mu.Lock()
 	for n < len(p) {
 		chunk := p[n:min(n+chunkSize, len(p))]
@@ -69,12 +80,26 @@ func (c *conn) Write(p []byte) (int, error) {
 				break
 			}
 		}
+		if len(chunk) > w.fetched && len(chunk) < fetchAhead {
+			w.fetchLines()
+		}
 		k := copy(w.open, chunk)
 		c.publish(k)
-		n += k
+		n, w.fetched = n+k, max(w.fetched-k, 0)
 	}
 	w.mu.Unlock()
+	if w.skip--; w.skip == 0 && realtime.Now()-w.checked < shortSilence {
+		w.skip = clockStride
+	}
 	return n, w.err
+}
+
+// fetchLines stores to the first cache lines of the open room.
+func (w *writer) fetchLines() {
+	w.fetched = min(fetchAhead, len(w.open))
+	for i := 0; i < w.fetched; i += cacheLine {
+		w.open[i] = 0
+	}
 }
 
 // Reserve implements transport.Stream.
@@ -83,6 +108,7 @@ func (c *conn) Reserve() ([]byte, error) {
 		return nil, c.unlessPaused(err)
 	}
 	w := &c.out
+	w.skip--
 	want := uint32(smallSize / 2)
 	if w.bulk {
 		want = maxLoan
@@ -157,7 +183,7 @@ func (c *conn) publish(n int) {
 }
 
 func (c *conn) beginWrite() error {
-	if c.out.skip--; c.out.skip < 0 && c.out.err == nil {
+	if c.out.skip <= 0 && c.out.err == nil {
 		c.checkPeer()
 	}
 	return c.writeErr()
@@ -170,7 +196,7 @@ func (c *conn) checkPeer() {
 	now := realtime.Now()
 	silence := now - w.checked
 	if silence < shortSilence {
-		w.skip = clockStride - 1
+		w.skip = clockStride
 		return
 	}
 	w.skip = 0
@@ -185,6 +211,11 @@ func (c *conn) checkPeer() {
 	if (stuck || silence >= longSilence) && hungUp(c.fd) {
 		c.peerGone(w.tail.pack())
 	}
+}
+
+// mayWrite reports whether writeErr would return nil. It is short enough to be inlined.
+func (c *conn) mayWrite() bool {
+	return c.out.err == nil && c.peerStatus.Load()|c.peer.state.Load()&(stateClosed|stateReset) == 0
 }
 
 // writeErr returns the reason why nothing more can be written, or errPaused, or nil.

@@ -24,6 +24,12 @@ const (
 	pollsPerYield     = 64
 	goroutineInterval = 50 * time.Microsecond
 
+	// Reading the clock takes a good part of such an answer's time. So after a wait that the
+	// tight polls have ended, untimedWaits more start with untimedPolls and no check at all.
+	// One that ends there costs others little more than a call that had no need to wait.
+	untimedWaits = 7
+	untimedPolls = 32
+
 	// Two ends that answer each other at once never leave their processors, and a thread
 	// that wakes there could wait for a whole time slice. So they call sched_yield this
 	// often, which costs them under one percent.
@@ -68,6 +74,7 @@ type Waiter struct {
 	policy, whileContended policy
 
 	opening        int           // how many of the opening waits are left
+	untimed        int           // how many of the untimedWaits are left
 	othersRan      bool          // the last yield ran other goroutines
 	goroutineYield time.Duration // when that was
 	threadYield    time.Duration // when a quick wait last called sched_yield
@@ -95,6 +102,13 @@ func (w *Waiter) Wait(was uint32) {
 		w.source.Park()
 		return
 	}
+	if w.untimed > 0 {
+		if w.untimed--; w.pollTightly(untimedPolls) {
+			p.won()
+			return
+		}
+		w.untimed = 0
+	}
 	start := realtime.Now()
 	if epoch := uint32(start / epochLength); epoch != w.epoch {
 		w.epoch, w.waiters = epoch, countWaiter(epoch)
@@ -116,7 +130,10 @@ func (w *Waiter) Wait(was uint32) {
 			return // time has passed, so the caller should look again
 		}
 		if start-w.goroutineYield < goroutineInterval && w.pollTightly(tightPolls) {
-			if p.won(); p == &w.policy && start-w.threadYield >= threadInterval {
+			if p.won(); p != &w.policy {
+				return
+			}
+			if w.untimed = untimedWaits; start-w.threadYield >= threadInterval {
 				w.threadYield = start
 				yields.try(start)
 			}
