@@ -229,8 +229,12 @@ func (l *listener) finishHandshake(fd int, h hello, mem memory, failure error) (
 		return nil, nil
 	}
 	c, err := newConn(fd, mem, acceptor, h)
-	if err == nil {
-		l.pairs.add(c, h)
+	if err != nil {
+		return nil, err
 	}
-	return c, err
+	if h.version == version2 && h.features&featureReuse != 0 {
+		c.cache = &l.kept
+	}
+	l.pairs.add(c, h)
+	return c, nil
 }

@@ -47,10 +47,12 @@ func (driver Driver) Claim(ctx context.Context, config transport.DialConfig) (tr
 		if kept == nil {
 			return c.startProof(first)
 		}
-		c.proved = &kept.by
+		// This is at least the second dial of late, so there may well be more.
+		c.proved, c.hello.features = &kept.by, featureReuse
 		if err := c.openSocket(ctx); !errors.Is(err, errNoListener) && !errors.Is(err, errSquatter) {
 			return c.orError(err)
 		}
+		c.hello.features = 0
 		proofs.drop(kept) // The listener has gone, and any successor must prove itself.
 	}
 }

@@ -50,6 +50,7 @@ func listenProving(t *testing.T, config transport.ListenConfig) *proving {
 	require.NoError(t, err)
 	t.Cleanup(func() {
 		_ = ln.Close()
+		expireAll(dialled) // A later test may count mappings.
 		proofs.mu.Lock()
 		defer proofs.mu.Unlock()
 		clear(proofs.latest) // A later test may get the same port.

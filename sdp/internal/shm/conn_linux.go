@@ -39,6 +39,8 @@ type conn struct {
 	watched       atomic.Bool  // the sweep visits this connection
 	local, remote netip.AddrPort
 	pair          *openPair              // nil on the dialler
+	cache         *memoryCache           // may keep mem after Close; nil unless the hello had featureReuse
+	listener      *identity              // set on a dialler that has a cache
 	route         *route                 // nil if both addresses are loopback
 	cutoff        atomic.Pointer[cutoff] // set before peerStatus becomes peerAway
 

@@ -259,9 +259,12 @@ func (d *dial) enterBacklog(ctx context.Context) (err error) {
 	return cmp.Or(gaveUp, err)
 }
 
-// sendMemory makes the memfd and sends it with the hello. It takes over the socket, even if it
-// fails.
+// sendMemory sends the hello, with a new memfd unless there is memory to use again. It takes over
+// the socket, even if it fails.
 func (d *dial) sendMemory() (*conn, error) {
+	if mem := d.reuseMemory(); mem != nil {
+		return d.sendHello(mem, nil)
+	}
 	var mem memory
 	memfd, err := newMemfd(d.hello.version)
 	if err == nil {
@@ -276,17 +279,25 @@ func (d *dial) sendMemory() (*conn, error) {
 		closeSafely(d.fd, nil)
 		return nil, err
 	}
+	return d.sendHello(mem, unix.UnixRights(memfd))
+}
+
+// sendHello takes over the socket and the mapping, even if it fails.
+func (d *dial) sendHello(mem memory, rights []byte) (*conn, error) {
 	c, err := newConn(d.fd, mem, dialler, d.hello)
 	if err != nil {
 		return nil, err
 	}
 	message := d.hello.encode()
-	if err := unix.Sendmsg(d.fd, message[:], unix.UnixRights(memfd), nil, unix.MSG_NOSIGNAL); err != nil {
+	if err := unix.Sendmsg(d.fd, message[:], rights, nil, unix.MSG_NOSIGNAL); err != nil {
 		c.Abort()
 		if errors.Is(err, unix.EPIPE) || errors.Is(err, unix.ECONNRESET) {
 			return nil, errNoListener // The listener has just closed, or dropped us.
 		}
 		return nil, fmt.Errorf("passing the shared memory: %w", os.NewSyscallError("sendmsg", err))
+	}
+	if d.hello.features&featureReuse != 0 {
+		c.cache, c.listener = dialled, d.proved
 	}
 	return c, nil
 }

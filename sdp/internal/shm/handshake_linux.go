@@ -12,10 +12,13 @@ import (
 var (
 	errNoHelloYet = errors.New("the hello has not arrived")
 	errBadMemory  = errors.New("the hello did not bring exactly one sealed memfd of the right size")
+	errBadTicket  = errors.New("the hello names memory that the listener does not have")
 	errUrgent     = errors.New("the hello came with out-of-band data")
 	errWithheld   = errors.New("a security module withheld the memfd")
 	errBadAddress = errors.New("the hello claims an address that it has no right to")
 )
+
+const noMemfd = -1
 
 // handshake checks a client's hello and maps its memory. After errNoHelloYet or a shortage the
 // hello is still unread, and handshake can be called again.
@@ -27,34 +30,56 @@ func (l *listener) handshake(from client) (hello, memory, error) {
 		return hello{}, nil, err
 	}
 	h, err := parseHello(buf[:n])
-	if err == nil && !safeToMap(memfd, h.version) {
-		err = errBadMemory
-	}
-	if err != nil {
-		closeInBackground(memfd)
-		return hello{}, nil, err
-	}
-	l.withheldPause = withheldRetry
 	var mem memory
-	if err = errUrgent; !hasUrgent(fd) {
-		mem, err = mapMemory(memfd)
+	switch {
+	case memfd == noMemfd && (err != nil || h.ticket == 0):
+		err = errBadMemory
+	case memfd == noMemfd:
+		mem, err = l.redeemTicket(from, h)
+	case err != nil:
+		closeInBackground(memfd)
+	default:
+		mem, err = l.mapMemfd(from, h, memfd)
 	}
-	_ = unix.Close(memfd) // Close it now, because checkAddresses may need a descriptor.
 	if err != nil {
-		return hello{}, nil, err
-	}
-	if err = l.checkClient(from, h); err == nil && h.needsMonitor() {
-		err = prepareMonitor(fd)
-	}
-	if err != nil {
-		mem.unmap()
 		return hello{}, nil, err
 	}
 	discardPeeked(fd, buf[:])
 	return h, mem, nil
 }
 
-// peekHello copies the hello to buf and returns the memfd that came with it. It only peeks,
+// mapMemfd checks a client and maps its memfd, which it closes.
+func (l *listener) mapMemfd(from client, h hello, memfd int) (memory, error) {
+	if !safeToMap(memfd, h.version) {
+		closeInBackground(memfd)
+		return nil, errBadMemory
+	}
+	l.withheldPause = withheldRetry
+	mem, err := mapMemory(memfd)
+	_ = unix.Close(memfd) // Close it now, because checkAddresses may need a descriptor.
+	if err != nil {
+		return nil, err
+	}
+	if err := l.checkClient(from, h); err != nil {
+		mem.unmap()
+		return nil, err
+	}
+	return mem, nil
+}
+
+// redeemTicket checks a client, and returns the kept memory that its hello names.
+func (l *listener) redeemTicket(from client, h hello) (memory, error) {
+	if err := l.checkClient(from, h); err != nil {
+		return nil, err
+	}
+	mem := l.kept.take(func(k keptMemory) bool { return k.ticket == h.ticket })
+	if mem == nil {
+		return nil, errBadTicket
+	}
+	return mem, nil
+}
+
+// peekHello copies the hello to buf and returns the memfd that came with it, or noMemfd. It only peeks,
 // because a read would destroy the memfd if there were no descriptor free for it.
 func peekHello(fd int, buf []byte) (n, memfd int, err error) {
 	const attempts = 4 // Losing the race for the last descriptor this often is unlikely.
@@ -75,6 +100,9 @@ func peekHello(fd int, buf []byte) (n, memfd int, err error) {
 		if len(fds) == 1 && !truncated {
 			return n, fds[0], nil
 		}
+		if len(fds) == 0 && size == 0 && !truncated {
+			return n, noMemfd, nil
+		}
 		for _, stray := range fds {
 			closeInBackground(stray)
 		}
@@ -93,12 +121,19 @@ func peekHello(fd int, buf []byte) (n, memfd int, err error) {
 }
 
 // checkClient accepts only addresses that the client has reserved, and that any proof was for.
+// It also takes the descriptors that the connection will need to watch them.
 func (l *listener) checkClient(from client, h hello) error {
+	if hasUrgent(from.fd) {
+		return errUrgent
+	}
 	var name [maxName]byte
 	if !peerIsNamed(from.fd, h.appendDialName(name[:0])) || from.proved != nil && !h.sameRoute(*from.proved) {
 		return errBadAddress
 	}
-	return l.checkAddresses(h)
+	if err := l.checkAddresses(h); err != nil || !h.needsMonitor() {
+		return err
+	}
+	return prepareMonitor(from.fd)
 }
 
 // checkAddresses accepts only a pair that a local TCP client could have made.

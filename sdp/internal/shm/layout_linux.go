@@ -72,7 +72,9 @@ type header struct {
 	// The fields from here on belong to version 2.
 	wakeAt     atomic.Uint32 // the sleeping writer wants waking when no more than this is unread
 	readBuffer atomic.Uint32 // from SetReadBuffer, or 0
-	_          [108]byte
+	_          [4]byte
+	ticket     atomic.Uint64 // set by an acceptor that has closed and keeps the memory: see reuse_linux.go
+	_          [96]byte
 
 	table blockTable
 }

@@ -39,6 +39,7 @@ type listener struct {
 	limit       *transport.ConnLimit
 	changed     func() // see transport.ListenConfig
 	pairs       openPairs
+	kept        memoryCache
 	closed      atomic.Bool
 
 	mu             sync.Mutex
@@ -108,6 +109,7 @@ func newListener(config transport.ListenConfig) (*listener, error) {
 	}
 	_ = unix.SetNonblock(epoll, true) // If this fails, so does register.
 	l := &listener{epoll: epoll, timeout: helloTimeout, withheldPause: forever, changed: config.Changed}
+	l.kept.expire = l.expireKept
 	if l.file, l.raw, err = register(epoll); err != nil {
 		return nil, err
 	}
@@ -212,6 +214,7 @@ func (l *listener) Close() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.closeAdverts()
+	l.kept.close()
 	for _, p := range l.pending {
 		closeSafely(p.fd, nil)
 	}

@@ -53,7 +53,7 @@ func (s *sweepList) reviewOrphans(n int) {
 }
 
 // freeIfRead frees the blocks that the peer has read. If none is left, or the orphan has timed
-// out, it unmaps the memory and reports true.
+// out, it gives up the mapping and reports true.
 func (c *conn) freeIfRead() bool {
 	w := &c.out
 	w.mu.Lock()
@@ -67,6 +67,8 @@ func (c *conn) freeIfRead() bool {
 	limits.Memory.Return(w.held)
 	w.held = 0
 	w.overflow.unmap()
-	c.mem.unmap()
+	if !c.keepMemory() {
+		c.mem.unmap()
+	}
 	return true
 }

@@ -14,7 +14,7 @@ type version uint16
 
 const (
 	version1 version = 1
-	version2 version = 2 // adds the block table, the overflow and the proof
+	version2 version = 2 // adds the block table, the overflow, the proof and the reuse of memory
 )
 
 const (
@@ -32,18 +32,23 @@ const (
 	firstUnprivilegedPort = 1024
 )
 
+// featureReuse is the bit of hello.features with which a dialler says that it will keep the memory
+// after Close. It belongs to version 2.
+const featureReuse = 1
+
 var (
 	errBadHello    = errors.New("malformed hello")
 	errBadGreeting = errors.New("malformed greeting from the shared-memory listener")
 )
 
-// A hello is the dialler's only message on a connection. The memfd travels with it. One with no
-// memfd, and whose source port means nothing, is the request for a proof.
+// A hello is the dialler's only message on a connection. The memfd travels with it, unless it has
+// a ticket. One with neither, and whose source port means nothing, is the request for a proof.
 type hello struct {
 	version  version
-	features uint32         // none is defined; unknown bits are ignored
+	features uint32         // unknown bits are ignored
 	src, dst netip.AddrPort // without zones
 	zone     uint32         // the interface's index if dst needs one, else 0
+	ticket   uint64         // in version 2, that of the memory to use again, or 0
 }
 
 func (h hello) encode() (b [helloSize]byte) {
@@ -55,6 +60,7 @@ func (h hello) encode() (b [helloSize]byte) {
 	*(*[16]byte)(b[16:]) = h.src.Addr().As16()
 	*(*[16]byte)(b[32:]) = h.dst.Addr().As16()
 	binary.BigEndian.PutUint32(b[48:], h.zone)
+	binary.BigEndian.PutUint64(b[52:], h.ticket)
 	return b
 }
 
@@ -70,6 +76,9 @@ func parseHello(b []byte) (hello, error) {
 		src:      netip.AddrPortFrom(src, binary.BigEndian.Uint16(b[12:])),
 		dst:      netip.AddrPortFrom(dst, binary.BigEndian.Uint16(b[14:])),
 		zone:     binary.BigEndian.Uint32(b[48:]),
+	}
+	if h.version == version2 {
+		h.ticket = binary.BigEndian.Uint64(b[52:])
 	}
 	if h.version != version1 && h.version != version2 ||
 		!canPair(src, dst) || needsZone(dst) != (h.zone != 0) || h.src.Port() < firstUnprivilegedPort {

@@ -30,6 +30,18 @@ func TestGoldenHello(t *testing.T) {
 
 	got.version, b[5], b[6], b[63] = version2, 2, 0, 0
 	require.Equal(t, b, got.encode(), "version 2 differs only in its number")
+
+	got.ticket = 0x0102030405060708
+	b = got.encode()
+	require.Equal(t, "0102030405060708"+"00000000", hex.EncodeToString(b[52:]))
+	again, err := parseHello(b[:])
+	require.NoError(t, err)
+	require.Equal(t, got, again)
+	b[5] = 1
+	again, err = parseHello(b[:])
+	require.NoError(t, err)
+	require.Equal(t, goldenHello, again, "version 1 has no ticket")
+	require.Equal(t, 1, featureReuse)
 }
 
 var goldenGreeting = greeting{proofRequired | portShared, instance{0: 0xab, 15: 0xcd}}

@@ -143,6 +143,18 @@ func TestNoSpinningWhenToldOrWithOneProcessor(t *testing.T) {
 	assert.Equal(t, [2]int{0, 2}, [2]int{s.polls, s.parks})
 }
 
+func TestQuickWaitsGoUncheckedOnlyAFewAtATime(t *testing.T) {
+	var s counted
+	s.ready.Store(true)
+	w := Waiter{source: &s, stop: new(atomic.Uint32), procs: 1 << 20, policy: newPolicy(time.Hour), untimed: untimedWaits}
+	for range untimedWaits {
+		w.Wait(0)
+	}
+	assert.Zero(t, w.epoch, "none has read the clock")
+	w.Wait(0)
+	assert.NotZero(t, w.epoch)
+}
+
 func TestASpinnerRunsWhoeverWantsItsProcessor(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
 	var s counted
