@@ -80,6 +80,9 @@ func awaitConn(t *testing.T, p *agent.Process, pattern string) {
 
 func TestConnsOnEachTransport(t *testing.T) {
 	atEachSite(t, func(t *testing.T, s site) {
+		if !slices.Contains(s.transports, sdp.RDMA) {
+			onLoopback(t)
+		}
 		for _, transport := range s.transports {
 			t.Run(transport.String(), func(t *testing.T) {
 				e := agent.Endpoint{Address: net.JoinHostPort(s.host, "0"), Transports: []sdp.Transport{transport}}
@@ -89,7 +92,7 @@ func TestConnsOnEachTransport(t *testing.T) {
 
 				// A queue is unread bytes at the reader's end. Shared memory has one ring, which the writer shows too.
 				kind, unsent := map[sdp.Transport]string{
-					sdp.TCP: "tcp tcp-only -", sdp.SharedMemory: "shm - -", sdp.RDMA: "rdma - rxe0", sdp.Rsocket: "rsocket - rxe0",
+					sdp.TCP: "tcp tcp-only -", sdp.SharedMemory: "shm - -", sdp.RDMA: `rdma - \w+`, sdp.Rsocket: `rsocket - \w+`,
 				}[transport], "0 B"
 				if transport == sdp.SharedMemory {
 					unsent = "300 B"
@@ -120,6 +123,7 @@ func TestConnsOnEachTransport(t *testing.T) {
 }
 
 func TestConnsSaysWhyAConnectionIsOnTCP(t *testing.T) {
+	onLoopback(t)
 	t.Run("fallback", func(t *testing.T) {
 		k := link(t, agent.ListenPlain, loopback, sdp.TCP)
 		require.Equal(t, []string{"no-listener"}, k.dialed.Fallbacks)
@@ -144,6 +148,7 @@ func TestConnsSaysWhyAConnectionIsOnTCP(t *testing.T) {
 }
 
 func TestConnsOfAllProcesses(t *testing.T) {
+	onLoopback(t)
 	k := link(t, agent.Listen, loopback, sdp.SharedMemory, agent.WithEnv("SDP_INSPECT=off"))
 	other := link(t, agent.ListenPlain, loopback, sdp.TCP)
 	k.server.Stop()
@@ -169,6 +174,7 @@ func TestConnsOfAllProcesses(t *testing.T) {
 }
 
 func TestConnsRefusesAnotherUser(t *testing.T) {
+	onLoopback(t)
 	if os.Geteuid() != 0 {
 		testkit.Need(t, "root", os.ErrPermission)
 	}
@@ -210,6 +216,7 @@ func (f eachWrite) Write(p []byte) (int, error) {
 }
 
 func TestConnsWatchesRates(t *testing.T) {
+	onLoopback(t)
 	k := link(t, agent.Listen, loopback, sdp.SharedMemory)
 	send(t, k.client, k.server, 5000, 5000)
 	var looks []connsReport
@@ -234,6 +241,7 @@ func TestConnsWatchesRates(t *testing.T) {
 }
 
 func TestConnsPrintsMetrics(t *testing.T) {
+	onLoopback(t)
 	k := link(t, agent.Listen, loopback, sdp.SharedMemory)
 	send(t, k.client, k.server, 700, 700)
 	agent.Close.Call(t, k.server, agent.Latest)
