@@ -133,8 +133,8 @@ func (w *writer) freeBlocks(set blockSet) {
 }
 
 // freeSmall frees an empty small ring's pages, except the one with the headers. Under strict
-// overcommit it also keeps the page with the last byte, which both ends touch without
-// populating it (see restOfPage).
+// overcommit it also keeps the page with the last byte, which the writer, and a released
+// peer's reader, touch without populating it (see restOfPage).
 func (w *writer) freeSmall(mem memory) {
 	last := w.smallOffset + (w.tail.small-1+w.start)%smallSize
 	for page := w.smallOffset / pageSize; page*pageSize < w.smallOffset+smallSize; page++ {

@@ -54,7 +54,7 @@ type reader struct {
 	entered    bool        // a read has used the overflow since the last sweep; under mu
 	overflowed bool        // the peer has used its overflow; under mu
 
-	touched byte // keeps the compiler from dropping readable's loads and backOff's steps
+	touched byte // keeps the compiler from dropping backOff's steps
 }
 
 // Read implements transport.Stream.
@@ -277,11 +277,6 @@ func (c *conn) readEnd(status uint32) error {
 
 func (c *conn) readable() bool {
 	r := &c.in
-	// Polling the place of the next bytes as well as the tail lets their cache
-	// lines travel together, instead of one after the other.
-	if b := r.restOfPage(r.head.small); len(b) > 0 {
-		r.touched = b[0] + b[min(63, len(b)-1)]
-	}
 	if r.head != r.tail || r.err != nil {
 		return true
 	}

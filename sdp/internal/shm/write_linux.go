@@ -29,7 +29,8 @@ const (
 )
 
 // The reader has had each cache line of a ring, and publishing waits until the lines just
-// written have come back from it. So small writes fetch several at a time, and wait only once.
+// written have come back from it. So a small write ends by fetching lines for the next ones,
+// several at a time so that it waits only once.
 const (
 	cacheLine  = 64
 	fetchAhead = 8 * cacheLine
@@ -80,12 +81,12 @@ func (c *conn) Write(p []byte) (int, error) {
 				break
 			}
 		}
-		if len(chunk) > w.fetched && len(chunk) < fetchAhead {
-			w.fetchLines()
-		}
 		k := copy(w.open, chunk)
 		c.publish(k)
-		n, w.fetched = n+k, max(w.fetched-k, 0)
+		n += k
+	}
+	if n < fetchAhead && len(w.open) > 0 {
+		w.fetchLines(n)
 	}
 	w.mu.Unlock()
 	if w.skip--; w.skip == 0 && realtime.Now()-w.checked < shortSilence {
@@ -94,10 +95,15 @@ func (c *conn) Write(p []byte) (int, error) {
 	return n, w.err
 }
 
-// fetchLines stores to the first cache lines of the open room.
-func (w *writer) fetchLines() {
+// fetchLines stores to the first cache lines of the open room, after a write of n bytes. The
+// very first is never left out, since the reader's processor tends to prefetch it.
+func (w *writer) fetchLines(n int) {
+	w.open[0] = 0
+	if w.fetched -= n; w.fetched > 0 {
+		return
+	}
 	w.fetched = min(fetchAhead, len(w.open))
-	for i := 0; i < w.fetched; i += cacheLine {
+	for i := cacheLine; i < w.fetched; i += cacheLine {
 		w.open[i] = 0
 	}
 }
