@@ -133,9 +133,11 @@ func copyProfiles(from, to string) error {
 	return nil
 }
 
+func isGuest() bool { return os.Getenv("SDP_TEST_GUEST") != "" }
+
 func guestAddress() (netip.Addr, error) {
 	addr, err := netip.ParseAddr(os.Getenv("SDP_TEST_ADDR"))
-	if err != nil || os.Getenv("SDP_TEST_GUEST") == "" {
+	if err != nil || !isGuest() {
 		return addr, errors.New("this part of the benchmark runs only in a guest")
 	}
 	return addr, nil

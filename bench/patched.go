@@ -14,10 +14,12 @@ import (
 func patchedRows() []row {
 	var rows []row
 	add := func(name, title string, m metric, w workload) {
+		plan := w.schedule()
+		plan.name, plan.rounds = plan.name+", sdpctl go", patchedRounds
 		against := func(name string, via, baseline path, target float64) row {
 			return row{
 				name: name, title: title, metric: m, size: w.Size, needsSdpctl: true, target: target,
-				schedule: w.schedule(), pin: w.pinning(), ours: w.over(via), baselines: []program{w.over(baseline)},
+				schedule: plan, pin: w.pinning(), ours: w.over(via), baselines: []program{w.over(baseline)},
 			}
 		}
 		rows = append(rows, against("go-shm-"+name, viaPatchedShm, viaShm, 0.95), against("go-tcp-"+name, viaPatchedTCP, viaTCP, 0.97))

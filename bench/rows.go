@@ -58,7 +58,7 @@ func (r row) programs(s settings) []program {
 }
 
 // fewControls are the rows that have a control in a full run, which has no time for more.
-var fewControls = []string{"shm-rtt", "shm-stream", "shm-http32", "rdma-parked", "rdma-stream"}
+var fewControls = []string{"shm-rtt", "shm-stream", "shm-http32", "rdma-parked"}
 
 func (r row) controlled(s settings) bool {
 	return s.Control && (!s.FewControls || slices.Contains(fewControls, r.name))

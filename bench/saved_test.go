@@ -55,7 +55,7 @@ func TestASavedRunWritesTheSamePage(t *testing.T) {
 	for _, name := range []string{pageName, chartName, sizeChartName} {
 		assert.Equal(t, readText(t, direct, name), readText(t, loaded, name), name)
 	}
-	assert.Contains(t, readText(t, loaded, pageName), "Controls within their tolerance: 5 of 5.")
+	assert.Contains(t, readText(t, loaded, pageName), "Controls within their tolerance: 4 of 4.")
 }
 
 func TestPartOfARunWritesNoPage(t *testing.T) {

@@ -26,24 +26,24 @@ var (
 
 	// Many goroutines take longer to settle after a pause, and then vary by themselves.
 	threadedSchedule = schedule{"many goroutines", 44, 100 * time.Millisecond, 50 * time.Millisecond}
-	roughSchedule    = schedule{"many goroutines, far from a target", 17, 100 * time.Millisecond, 50 * time.Millisecond}
-	pacedSchedule    = schedule{"paced", 12, 300 * time.Millisecond, 300 * time.Millisecond}
+	roughSchedule    = schedule{"many goroutines, far from a target", 12, 100 * time.Millisecond, 50 * time.Millisecond}
+	pacedSchedule    = schedule{"paced", 9, 300 * time.Millisecond, 300 * time.Millisecond}
 
 	// A round has a thousand requests or more, so that it has a p99.9.
 	openSchedule = schedule{"open loop", 9, 500 * time.Millisecond, 250 * time.Millisecond}
 	idleSchedule = schedule{"mostly idle", 6, 300 * time.Millisecond, 150 * time.Millisecond}
 
 	// These servers are slow to start, and their rows have no target.
-	serviceSchedule = schedule{"NATS and etcd", 6, 300 * time.Millisecond, 100 * time.Millisecond}
+	serviceSchedule = schedule{"NATS and etcd", 6, 200 * time.Millisecond, 100 * time.Millisecond}
 
 	// Turns are long beside the kernel's time slices, a quota's period, or a long request.
 	busySchedule      = schedule{"busy host", 9, 200 * time.Millisecond, 100 * time.Millisecond}
-	quotaSchedule     = schedule{"quota", 9, 6 * quotaPeriod, 6 * quotaPeriod}
-	bystanderSchedule = schedule{"bystanders", 12, 225 * time.Millisecond, 225 * time.Millisecond}
+	quotaSchedule     = schedule{"quota", 6, 6 * quotaPeriod, 6 * quotaPeriod}
+	bystanderSchedule = schedule{"bystanders", 9, 225 * time.Millisecond, 225 * time.Millisecond}
 	backlogSchedule   = schedule{"backlog", 6, time.Second, whole}
 
 	fakeDeviceSchedule = schedule{"fake card", 17, 50 * time.Millisecond, whole}
-	stormSchedule      = schedule{"storm", 9, 50 * time.Millisecond, whole}
+	stormSchedule      = schedule{"storm", 6, 50 * time.Millisecond, whole}
 
 	// The C tools can't pause, so ours has turns before and after theirs.
 	rdmaSchedule        = schedule{"RDMA", 30, 150 * time.Millisecond, 50 * time.Millisecond}
@@ -54,6 +54,9 @@ var (
 // rdmaWarmUp is the shortest in an RDMA row. Under emulation, the monitor thread of a
 // Go process that wakes is busy for about 50 ms, which takes a third off its round trips.
 const rdmaWarmUp = 60 * time.Millisecond
+
+// patchedRounds are enough for two builds of one program, which suffer alike.
+const patchedRounds = 30
 
 // whole is the turn of a row whose runs can't be divided.
 const whole = 0

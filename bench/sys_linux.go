@@ -24,19 +24,24 @@ func cpuTime(pid int) (time.Duration, error) {
 	return time.Duration(t.Nano()), os.NewSyscallError("clock_gettime", err)
 }
 
-// memoryOf returns a process's proportional set size, in which shared pages count once between their users.
+// memoryOf returns a process's own memory and its part of what it shares. Files are left
+// out, since its part of the executable changes whenever another copy starts.
 func memoryOf(pid int) (int, error) {
 	name := fmt.Sprintf("/proc/%d/smaps_rollup", pid)
 	text, err := os.ReadFile(name)
 	if err != nil {
 		return 0, err
 	}
-	var size int
-	_, rest, _ := strings.Cut(string(text), "\nPss:")
-	if _, err := fmt.Sscan(rest, &size); err != nil {
-		return 0, fmt.Errorf("reading Pss in %s: %w", name, err)
+	var sum int
+	for _, field := range []string{"Pss_Anon", "Pss_Shmem"} {
+		var size int
+		_, rest, _ := strings.Cut(string(text), field+":")
+		if _, err := fmt.Sscan(rest, &size); err != nil {
+			return 0, fmt.Errorf("reading %s in %s: %w", field, name, err)
+		}
+		sum += size * kib
 	}
-	return size * kib, nil
+	return sum, nil
 }
 
 // newTicker returns a file from which 8 bytes can be read once a period.

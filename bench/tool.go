@@ -57,7 +57,8 @@ func (t *tool) run(ctx context.Context, tr trial) (sample, error) {
 		if t.firstSteps == 0 {
 			t.firstSteps, t.firstCPU = steps, cpu
 		} else if 2*steps >= t.steps {
-			if steps >= 2*t.firstSteps && !tr.Agent.IsValid() {
+			// Under emulation, starting up varies by more than the steps cost.
+			if steps >= 2*t.firstSteps && !isGuest() {
 				s.CPU = max(float64(cpu-t.firstCPU), 0) / float64(steps-t.firstSteps)
 			}
 			return s, nil
