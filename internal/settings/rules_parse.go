@@ -34,7 +34,9 @@ func parseRules(text string, isFile bool) (Rules, error) {
 			if rule.place = fmt.Sprint("rule ", len(rules)+1); isFile {
 				rule.place = fmt.Sprint("line ", number)
 			}
-			if err != nil {
+			if err != nil && isFile && gainedPrivileges() { // Whoever named the file may have no right to read it.
+				return nil, fmt.Errorf("%s is not a rule, and a program that has gained privileges does not quote it: run sdpctl doctor", rule.place)
+			} else if err != nil {
 				return nil, fmt.Errorf("%s, %s: %w", rule.place, quote(written), err)
 			}
 			rules = append(rules, rule)
