@@ -119,6 +119,7 @@ type Row struct {
 	FD       int32    // of a plain TCP connection
 	Reason   [16]byte // why it is on TCP
 	Device   [64]byte
+	_        [4]byte // which a 32-bit processor would not add by itself
 	Start    Traffic // the row's, when the connection began
 
 	// Reading and writing may run on different processors, so they have separate pairs of cache lines.

@@ -2,10 +2,11 @@ package conntable
 
 import "unsafe"
 
-// These fail to compile unless the structs have the format's sizes.
+// These fail to compile unless the structs have the format's sizes, and Start has its place on every processor.
 var (
 	_ [HeaderSize]byte = [unsafe.Sizeof(Header{})]byte{}
 	_ [RowSize]byte    = [unsafe.Sizeof(Row{})]byte{}
+	_ [160]byte        = [unsafe.Offsetof(Row{}.Start)]byte{}
 )
 
 // The structs hold no pointers, and any bytes are a valid value of them.
