@@ -23,24 +23,26 @@ const (
 
 // One returns what a process shows.
 func One(pid int) (Process, error) {
-	t, err := within(patience, pid, openTable)
+	rows := newRowBudget()
+	t, err := within(patience, pid, rows.openTable)
 	if err != nil {
 		return Process{}, err
 	}
 	tables := []*table{t}
 	defer func() { closeAll(tables) }()
 	if !pairUp(tables) {
-		others, _, _ := openAll(t.PID) // Without them some queues are unknown, which is no failure.
+		others, _, _ := openAll(rows, t.PID) // Without them some queues are unknown, which is no failure.
 		tables = append(tables, others...)
 		pairUp(tables)
 	}
-	return t.Process, t.addSockets(socketCache{})
+	err = t.addSockets(socketCache{})
+	return t.Process, err
 }
 
 // All returns what each process shows that the caller may look at. There is a problem for each that has
 // a table which can't be read.
 func All() (found []Process, problems []error, err error) {
-	tables, problems, err := openAll(0)
+	tables, problems, err := openAll(newRowBudget(), 0)
 	defer closeAll(tables)
 	pairUp(tables)
 	sockets := socketCache{}
@@ -55,7 +57,7 @@ func All() (found []Process, problems []error, err error) {
 }
 
 // openAll returns the tables in the order of their processes' ids, but for that of one process.
-func openAll(except int) (tables []*table, problems []error, err error) {
+func openAll(rows *rowBudget, except int) (tables []*table, problems []error, err error) {
 	entries, err := os.ReadDir("/proc")
 	if err != nil {
 		return nil, nil, err
@@ -72,7 +74,7 @@ func openAll(except int) (tables []*table, problems []error, err error) {
 		}
 		turns <- struct{}{}
 		looking.Go(func() {
-			t, err := within(patience, pid, openTable)
+			t, err := within(patience, pid, rows.openTable)
 			<-turns
 			mu.Lock()
 			defer mu.Unlock()

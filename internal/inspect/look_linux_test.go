@@ -155,3 +155,16 @@ func TestProcNetAgreesWithSockDiag(t *testing.T) {
 		assert.Equal(t, want, find(func() ([]socket, error) { return askSockDiag(namespace, stat.Ino) }))
 	}
 }
+
+func TestALookReadsABoundedNumberOfEachUsersRows(t *testing.T) {
+	show(t, tableWith(os.Getpid(), "")) // which has two rows
+	budget := newRowBudget()
+	budget.taken[fmt.Sprint(os.Getuid())] = rowsPerUser - 3
+	first, err := budget.openTable(os.Getpid())
+	require.NoError(t, err)
+	first.close()
+
+	_, err = budget.openTable(os.Getpid())
+	require.ErrorContains(t, err, "more than 1048576 rows in all")
+	require.NoError(t, budget.take(fmt.Sprint(os.Getuid()+1), 1<<40), "another user's, of which only MaxRows are read")
+}

@@ -34,7 +34,7 @@ func (t *table) close() {
 }
 
 // openTable finds a process's table and reads it. The kernel decides who may.
-func openTable(pid int) (_ *table, err error) {
+func (b *rowBudget) openTable(pid int) (_ *table, err error) {
 	dir := "/proc/" + strconv.Itoa(pid)
 	descriptors, err := os.Open(dir + "/fd")
 	if err != nil {
@@ -50,10 +50,7 @@ func openTable(pid int) (_ *table, err error) {
 	if t.file, err = findTable(descriptors); err != nil {
 		return nil, err
 	}
-	if t.Process, err = Parse(t.file); err != nil {
-		return nil, err
-	}
-	if err := t.readStatus(dir); err != nil {
+	if err := t.read(dir, b); err != nil {
 		return nil, err
 	}
 	if t.namespace, err = os.Open(dir + "/ns/net"); err != nil {
@@ -147,21 +144,36 @@ var memfdDevice = sync.OnceValues(func() (uint64, error) {
 	return deviceOf(fd)
 })
 
-// readStatus fills in what the kernel says about the process, once it has checked that the table is its own.
-func (t *table) readStatus(dir string) error {
-	status, err := os.ReadFile(dir + "/status")
+// read parses the table, once it has checked that it is the process's own and that the budget has room for it.
+func (t *table) read(dir string, budget *rowBudget) error {
+	header, err := readHeader(t.file)
+	if err != nil {
+		return err
+	}
+	text, err := os.ReadFile(dir + "/status")
 	if err != nil {
 		return err
 	}
 	// The process chooses its name, but the kernel escapes a line break in it.
 	field := func(name string) string {
-		_, rest, _ := strings.Cut("\n"+string(status), "\n"+name+":\t")
+		_, rest, _ := strings.Cut("\n"+string(text), "\n"+name+":\t")
 		value, _, _ := strings.Cut(rest, "\n")
 		return value
 	}
 	ids := cmp.Or(field("NStgid"), field("Tgid"))
-	if own := ids[strings.LastIndexByte(ids, '\t')+1:]; own != strconv.Itoa(t.PID) {
+	if own := ids[strings.LastIndexByte(ids, '\t')+1:]; own != strconv.Itoa(int(header.PID)) {
 		return ErrNoTable
+	}
+	info, err := t.file.Stat()
+	if err != nil {
+		return err
+	}
+	user, _, _ := strings.Cut(field("Uid"), "\t")
+	if err := budget.take(user, info.Size()); err != nil {
+		return err
+	}
+	if t.Process, err = Parse(io.NewSectionReader(t.file, 0, info.Size())); err != nil {
+		return err
 	}
 	t.Command = conntable.Text([]byte(field("Name")))
 	kib, _ := strconv.ParseUint(strings.Trim(field("VmPin"), " kB"), 10, 64) // A sandbox may not say.
