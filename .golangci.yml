@@ -141,6 +141,7 @@ linters:
             - github.com/sdpnet/sdpnet/sdp/internal/rdma/provider$
             - github.com/sdpnet/sdpnet/sdp/internal/transport$
             - github.com/sdpnet/sdpnet/sdp/internal/realtime$
+            - github.com/sdpnet/sdpnet/sdp/internal/spin$
             - github.com/sdpnet/sdpnet/verbs$
         mem:
           files: ["**/sdp/internal/rdma/mem/*.go", "!$test"]
@@ -171,8 +172,15 @@ linters:
             - github.com/sdpnet/sdpnet/sdp/internal/realtime$
             - github.com/sdpnet/sdpnet/internal/devicemodel$
             - github.com/sdpnet/sdpnet/verbs$
-        over-verbs:
-          files: ["**/sdp/internal/rdma/provider/*.go", "**/bufpool/*.go", "!$test"]
+        provider:
+          files: ["**/sdp/internal/rdma/provider/*.go", "!$test"]
+          list-mode: lax
+          deny: *others
+          allow:
+            - github.com/sdpnet/sdpnet/sdp/internal/spin$
+            - github.com/sdpnet/sdpnet/verbs$
+        bufpool:
+          files: ["**/bufpool/*.go", "!$test"]
           list-mode: lax
           deny: *others
           allow:

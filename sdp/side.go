@@ -42,6 +42,9 @@ type side struct {
 func (s *side) init(st transport.Stream, which transport.Side, spinLimit time.Duration) {
 	s.stream, s.which = st, which
 	s.waiter, s.loanEnded = spin.New(s, &s.state, spinLimit), make(chan struct{}, 1)
+	if b, ok := st.(transport.Blocker); ok && which == transport.In {
+		s.waiter.BlockOn(b)
+	}
 	s.deadline.changed = func(passed bool) {
 		if passed {
 			s.interrupt(expired)

@@ -1,10 +1,12 @@
 package verbs
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
 	"sync"
+	"sync/atomic"
 	"syscall"
 )
 
@@ -14,6 +16,7 @@ type Channel struct {
 	fd     int
 	events *eventSource[int]
 	refs   refCount
+	closed atomic.Bool
 
 	mu   sync.Mutex // held throughout Next
 	tags []uint64
@@ -52,11 +55,36 @@ func (c *Channel) Next(tags []uint64) (int, error) {
 	return c.events.next(op)
 }
 
+// Detach is for a caller that waits for events by its own means and takes them with Poll.
+// It takes the channel out of Go's poller, so that Next returns [os.ErrClosed]. It returns
+// a descriptor that is readable while an event is pending. The channel still owns that, and
+// the caller must neither read nor close it.
+func (c *Channel) Detach() (fd int, err error) {
+	if err := c.events.close(); err != nil {
+		return -1, err
+	}
+	return c.fd, nil
+}
+
+// Poll takes one event without waiting, and returns its tag, or 0 if none is pending.
+// Its errors are those of Next.
+func (c *Channel) Poll() (tag uint64, err error) {
+	if c.closed.Load() || !c.refs.ref() {
+		return 0, os.ErrClosed
+	}
+	var tags [1]uint64
+	if _, err = sysCQEvents(c.object.handle, tags[:]); errors.Is(err, syscall.EAGAIN) {
+		err = nil
+	}
+	return tags[0], cmp.Or(opError("read completion events", err), c.unref())
+}
+
 // Close wakes Next. The channel is freed along with its last queue.
 func (c *Channel) Close() error {
-	if err := c.events.close(); err != nil {
-		return err
+	if c.closed.Swap(true) {
+		return os.ErrClosed
 	}
+	_ = c.events.close() // fails only after Detach
 	return c.unref()
 }
 
@@ -93,7 +121,7 @@ func (c *Channel) NewCQ(size, vector int, tag uint64) (*CQ, error) {
 	if vector < 0 || tag == 0 || uint64(uintptr(tag)) != tag {
 		return nil, fmt.Errorf("%s: vector %d, tag %d: %w", op, vector, tag, syscall.EINVAL)
 	}
-	if c.events.closed.Load() || !c.refs.ref() {
+	if c.closed.Load() || !c.refs.ref() {
 		return nil, os.ErrClosed
 	}
 	if err := d.holdSpacer(); err != nil {

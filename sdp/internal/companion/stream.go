@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
@@ -105,6 +106,24 @@ func (s *stream) Wait(side transport.Side) {
 		default:
 			p.Wait(side)
 		}
+	}
+}
+
+// Block implements transport.Blocker.
+func (s *stream) Block(limit time.Duration) bool {
+	s.mu.Lock()
+	p := s.reading.Load()
+	s.parked[transport.In] = p
+	s.mu.Unlock()
+	if p == nil {
+		return false
+	}
+	select {
+	case <-s.wake[transport.In]: // as in Wait
+		return true
+	default:
+		b, ok := p.Path.(transport.Blocker)
+		return ok && b.Block(limit)
 	}
 }
 

@@ -104,6 +104,7 @@ func (s *stream) next() ([]byte, error) {
 	}
 	s.ep.NoteRead()
 	s.protocol.Push() // the program may be waiting for the answer to those bytes
+	s.ep.YieldToDevice()
 	s.ep.Drain()
 	if data := s.protocol.Next(); len(data) > 0 {
 		return data, nil
@@ -293,5 +294,6 @@ func (s *stream) Stalls() (credit, memory uint64) {
 func (s *stream) Transport() settings.Transport         { return s.kind }
 func (s *stream) Ready(side transport.Side) bool        { return s.ep.Ready(side) }
 func (s *stream) Wait(side transport.Side)              { s.ep.Wait(side) }
+func (s *stream) Block(limit time.Duration) bool        { return s.ep.Block(limit) }
 func (s *stream) Wake(side transport.Side)              { s.ep.Wake(side) }
 func (s *stream) Addrs() (local, remote netip.AddrPort) { return s.ep.Addrs() }

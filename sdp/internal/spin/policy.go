@@ -21,6 +21,8 @@ const (
 	breakEven   = 70
 	overdrawn   = -90
 	fullBalance = 4000
+	// A spin on a software device yields to the device's threads, so less of its time is wasted.
+	softwareBreakEven = 90
 
 	// A connection's first waits are for the peer to accept it and start a goroutine.
 	// That needs a processor, perhaps ours, so they poll only between calls of sched_yield.
@@ -80,7 +82,11 @@ func (p *policy) took(d time.Duration) {
 	// software device all spins are long, and vary too much to be judged one by one.
 	onTrial := p.balance <= 0 && !p.grace && !p.slowPolls
 	if p.grace = p.grace && (d <= futileSpin || p.slowPolls); !p.fixed && d > shortestLimit {
-		p.balance -= int(100 * min(d, p.limit) / min(p.parked, p.limit))
+		cost := 100 * min(d, p.limit) / min(p.parked, p.limit)
+		if p.slowPolls {
+			cost = cost * breakEven / softwareBreakEven
+		}
+		p.balance -= int(cost)
 	}
 	p.won()
 	switch p.spun += d; {

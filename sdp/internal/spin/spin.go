@@ -80,6 +80,9 @@ type Waiter struct {
 	threadYield    time.Duration // when a quick wait last called sched_yield
 	epoch          uint32
 	waiters        int // of the whole process, in the epoch before
+
+	blocker  Blocker // nil if the source is not one
+	blocking policy
 }
 
 // New returns a waiter that spins for at most limit, or if that is negative for
@@ -99,7 +102,7 @@ func New(source Source, stop *atomic.Uint32, limit time.Duration) Waiter {
 func (w *Waiter) Wait(was uint32) {
 	p := &w.policy
 	if p.limit == 0 {
-		w.source.Park()
+		w.sleep()
 		return
 	}
 	if w.untimed > 0 {
@@ -110,9 +113,7 @@ func (w *Waiter) Wait(was uint32) {
 		w.untimed = 0
 	}
 	start := realtime.Now()
-	if epoch := uint32(start / epochLength); epoch != w.epoch {
-		w.epoch, w.waiters = epoch, countWaiter(epoch)
-	}
+	w.countWaiters(start)
 	// A wait that would not spin in any case need not pay for a check.
 	if int64(start) >= host.nextCheck.Load() && (p.skip == 0 || w.opening > 0 || host.contended.Load()) {
 		host.check(start)
@@ -142,8 +143,14 @@ func (w *Waiter) Wait(was uint32) {
 		}
 		return
 	}
-	if w.source.Park(); w.stop.Load() == was {
+	if w.sleep(); w.stop.Load() == was {
 		p.slept(realtime.Now() - start)
+	}
+}
+
+func (w *Waiter) countWaiters(now time.Duration) {
+	if epoch := uint32(now / epochLength); epoch != w.epoch {
+		w.epoch, w.waiters = epoch, countWaiter(epoch)
 	}
 }
 

@@ -49,6 +49,18 @@ func pollerHasEvents() bool {
 	return p.Revents&unix.POLLIN != 0
 }
 
+// BlockOn is the system call behind a [Blocker]. It holds the thread and its processor until one of
+// two descriptors is readable, and says which. It expires after limit, or when the runtime's
+// poller has events. The runtime's signal for preemption ends it too, with no reason given.
+func BlockOn(first, second int, limit time.Duration) (firstReady, secondReady, expired bool) {
+	p := [...]unix.PollFd{
+		{Fd: int32(first), Events: unix.POLLIN}, {Fd: int32(second), Events: unix.POLLIN}, {Fd: pollerFD(), Events: unix.POLLIN},
+	}
+	timeout := unix.NsecToTimespec(int64(limit))
+	n, _, errno := unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&p)), uintptr(len(p)), uintptr(unsafe.Pointer(&timeout)), 0, 0, 0)
+	return p[0].Revents != 0, p[1].Revents != 0, n == 0 || p[2].Revents != 0 || errno != 0 && errno != unix.EINTR
+}
+
 // awaitPoller parks until the poller has run, by waiting for an event that is
 // already there. With no descriptor free it leaves the polling to the runtime.
 func awaitPoller() {

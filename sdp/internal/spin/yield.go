@@ -21,6 +21,9 @@ const (
 
 var yields yieldBucket
 
+// YieldThread lets other threads have the processor, unless that has lately cost too much.
+func YieldThread() { yields.try(realtime.Now()) }
+
 // A yieldBucket holds the time, on realtime's clock, from which yields are allowed again.
 type yieldBucket struct{ allowedAt atomic.Int64 }
 

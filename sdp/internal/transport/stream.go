@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"time"
 
 	"github.com/sdpnet/sdpnet/internal/settings"
 )
@@ -90,6 +91,13 @@ type Stream interface {
 type Mover interface {
 	// OnTCP reports whether it is there now. It may run at any time.
 	OnTCP() bool
+}
+
+// A Blocker is a [Stream] whose reader can sleep in the kernel, which costs less than parking.
+type Blocker interface {
+	// Block is Wait for the side In, but keeps the calling thread for at most limit. It reports
+	// false if the caller should go on with Wait.
+	Block(limit time.Duration) bool
 }
 
 // A PeerChecker is a [Stream] that learns of its peer's death only while it waits.

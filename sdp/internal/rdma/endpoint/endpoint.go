@@ -16,6 +16,7 @@ package endpoint
 import (
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/mem"
@@ -116,6 +117,8 @@ type Endpoint struct {
 	wake          [2]chan struct{} // by side
 	done          chan struct{}    // closed once the endpoint is down
 	ended         chan struct{}    // gets a value when the connection manager has nothing more to say
+
+	blocked atomic.Bool // a reader is asleep in Block
 
 	mu          sync.Mutex
 	state       state

@@ -12,10 +12,11 @@ import (
 // An armed completion queue costs an interrupt and a wake-up for each message. So
 // while the program polls, the queue is left unarmed, and the worker polls it on a
 // timer in case the program stops. From the end of the handshake until it is down,
-// an endpoint is always armed, or on that timer, or both.
+// an endpoint is always armed with its channel unmuted, or on that timer, or both.
 type polling struct {
 	armed, onTimer bool
-	waiting        [2]bool // by side: a caller is parked in Wait
+	eventPending   bool    // Block has seen an event on the channel, and left it there
+	waiting        [2]bool // by side: a caller is in Wait or Block
 	polled, read   bool    // the program has done so since the worker's last tick
 	readBefore     bool    // it read in the interval before that
 	discard        bool    // the handler has refused a completion, so it gets no more
@@ -130,19 +131,30 @@ func (e *Endpoint) wakeWaiters() {
 // ArmIfUnsent arms the queue if accepted bytes are waiting for a completion, so that
 // they go out whatever the program does next.
 func (e *Endpoint) ArmIfUnsent() {
-	if !e.polling.armed && e.handler.Is(Unsent) {
+	if e.handler.Is(Unsent) {
 		e.arm()
 	}
 }
 
 // arm asks for a completion event, which the worker will take.
 func (e *Endpoint) arm() {
-	if e.polling.armed || e.state >= down {
+	if e.state >= down {
 		return
+	}
+	if e.worker.unmute(); e.requestEvent() {
+		e.Poll()
+	}
+}
+
+// requestEvent reports whether it has armed the queue. The caller must then poll, since no event
+// comes for the completions that are queued already.
+func (e *Endpoint) requestEvent() bool {
+	if e.polling.armed {
+		return false
 	}
 	e.Check(e.cq.Arm())
 	e.polling.armed = true
-	e.Poll() // no event comes for the completions that are queued already
+	return e.state < down
 }
 
 // Ready polls, and reports whether a side can go on or has failed. It takes the lock.
@@ -188,15 +200,23 @@ func (e *Endpoint) Wake(s transport.Side) {
 	case e.wake[s] <- struct{}{}:
 	default:
 	}
+	if s == transport.In && e.blocked.Load() {
+		e.worker.channel.Interrupt()
+	}
 }
 
 // onCompletionEvent is the worker's call when the armed queue has had a completion.
 func (e *Endpoint) onCompletionEvent() {
 	e.Lock()
 	defer e.Unlock()
-	e.polling.armed = false
-	e.Poll()
-	if e.rearm(e.polling.polled) && !e.polling.onTimer {
+	e.polling.armed, e.polling.eventPending = false, false
+	if e.Poll(); e.rearm(e.polling.polled) {
+		e.joinTimer()
+	}
+}
+
+func (e *Endpoint) joinTimer() {
+	if !e.polling.onTimer {
 		e.polling.onTimer = true
 		e.worker.pollOnTimer(e)
 	}
@@ -222,8 +242,14 @@ func (e *Endpoint) rearm(polled bool) (needsTimer bool) {
 		return false
 	}
 	p := &e.polling
-	if !polled || e.state == closing || p.waiting[transport.In] || p.waiting[transport.Out] || e.handler.Is(Unsent) {
+	readerTakesEvent := p.armed && e.blocked.Load()
+	if !polled || e.needsWorker() || p.waiting[transport.In] && !readerTakesEvent {
 		e.arm()
 	}
-	return e.state < down && (!p.armed || p.read || p.readBefore)
+	return e.state < down && (!p.armed || p.read || p.readBefore || e.worker.muted.Load())
+}
+
+// needsWorker reports whether anything but a reader waits for a completion.
+func (e *Endpoint) needsWorker() bool {
+	return e.state == closing || e.polling.waiting[transport.Out] || e.handler.Is(Unsent)
 }

@@ -5,9 +5,11 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 )
 
 // A worker polls the endpoints that are left unarmed at an interval between these
@@ -32,18 +34,19 @@ const procsForTicks = 3
 type worker struct {
 	channel provider.Channel
 	vector  int
+	muted   atomic.Bool // the channel is, because its only endpoint has called Block; changes with mu held
 
 	mu        sync.Mutex
 	endpoints map[uint64]*Endpoint // by tag
 	onTimer   []*Endpoint
 	spare     []*Endpoint   // the last tick's slice, so that ticks don't allocate
 	interval  time.Duration // until the next tick; 0 if none is due
-	timer     *time.Timer
+	timer     *realtime.Timer
 }
 
 func startWorker(d *device, channel provider.Channel, vector int) *worker {
 	w := &worker{channel: channel, vector: vector, endpoints: map[uint64]*Endpoint{}}
-	w.timer = time.AfterFunc(time.Hour, w.tick)
+	w.timer = realtime.AfterFunc(time.Hour, w.tick)
 	w.timer.Stop()
 	go func() { d.failAll(w.run()) }()
 	return w
@@ -103,12 +106,47 @@ func (w *worker) add(e *Endpoint) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.endpoints[e.tag] = e
+	w.setMuted(false)
 }
 
 func (w *worker) remove(e *Endpoint) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	delete(w.endpoints, e.tag)
+	w.setMuted(false)
+}
+
+// lend mutes the channel so that e can sleep on it, unless another endpoint uses it too. With
+// take, it also takes a pending event, and reports whether that was e's.
+func (w *worker) lend(e *Endpoint, take bool) (ok, taken bool) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if len(w.endpoints) > 1 {
+		return false, false
+	}
+	var tag uint64
+	var err error
+	if take {
+		tag, err = w.channel.Poll()
+	}
+	w.setMuted(err == nil) // After an error, run will meet it too.
+	return err == nil, tag == e.tag
+}
+
+// unmute has the worker take the channel's events again.
+func (w *worker) unmute() {
+	if w.muted.Load() {
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		w.setMuted(false)
+	}
+}
+
+func (w *worker) setMuted(muted bool) {
+	if w.muted.Load() != muted {
+		w.channel.Mute(muted)
+		w.muted.Store(muted)
+	}
 }
 
 func (w *worker) find(tag uint64) *Endpoint {

@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
@@ -25,9 +26,9 @@ func TestTicksBackOffOnlyWithFewerThanThreeProcessors(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(0))
 	for procs, want := range map[int]time.Duration{2: maxTickInterval, 3: minTickInterval} {
 		runtime.GOMAXPROCS(procs)
-		w := &worker{timer: time.NewTimer(time.Hour)} // which leaves the ticking to the test
+		w := &worker{timer: realtime.AfterFunc(time.Hour, func() {})} // which leaves the ticking to the test
 		for range 8 {
-			w.pollOnTimer(&Endpoint{state: open, cq: emptyCQ{}, handler: idleHandler{}})
+			w.pollOnTimer(&Endpoint{worker: w, state: open, cq: emptyCQ{}, handler: idleHandler{}})
 		}
 		for range 8 {
 			for _, e := range w.onTimer {

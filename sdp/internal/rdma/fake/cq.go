@@ -10,59 +10,6 @@ import (
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
-type channel struct {
-	dev *device
-	cqs int // guarded by net.mu
-
-	mu     sync.Mutex
-	events eventQueue[*cq]
-}
-
-func (d *device) NewChannel() (provider.Channel, error) {
-	d.host.net.mu.Lock()
-	defer d.host.net.mu.Unlock()
-	if err := d.addObject("NewChannel"); err != nil {
-		return nil, err
-	}
-	c := &channel{dev: d}
-	c.events.init(d.host, &c.mu)
-	d.host.channels.add(c)
-	return c, nil
-}
-
-func (c *channel) Next(tags []uint64) (int, error) {
-	if len(tags) == 0 {
-		return 0, c.dev.host.violate(syscall.EINVAL, "Next with no room for a tag")
-	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if err := c.events.wait(); err != nil {
-		return 0, err
-	}
-	n := min(len(tags), c.events.n)
-	for i := range n {
-		tags[i] = c.events.pop().tag
-	}
-	return n, nil
-}
-
-func (c *channel) Close() error {
-	h := c.dev.host
-	h.net.mu.Lock()
-	defer h.net.mu.Unlock()
-	if c.cqs > 0 {
-		return h.violate(syscall.EBUSY, "channel closed before its %d CQs", c.cqs)
-	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if err := c.events.close(); err != nil {
-		return err
-	}
-	c.dev.objects--
-	delete(h.channels, c)
-	return nil
-}
-
 // A guard catches the misuse of a QP or CQ, whose owner must serialise calls.
 type guard struct {
 	host         *Host

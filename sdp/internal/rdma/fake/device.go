@@ -120,9 +120,10 @@ func (d *device) remove() {
 	}
 }
 
-func (d *device) Name() string { return d.name }
-func (d *device) IWARP() bool  { return d.host.isIWARP(d.name) }
-func (d *device) Vectors() int { return d.host.opts.Vectors }
+func (d *device) Name() string   { return d.name }
+func (d *device) SoftRoCE() bool { return false }
+func (d *device) IWARP() bool    { return d.host.isIWARP(d.name) }
+func (d *device) Vectors() int   { return d.host.opts.Vectors }
 
 // addObject counts one more PD, channel or watcher on the device.
 func (d *device) addObject(op string) error {

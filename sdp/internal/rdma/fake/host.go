@@ -175,6 +175,9 @@ type Calls struct {
 	PostSend, PostRecv, Poll, Arm int // calls
 	Sent, Signalled, Inline       int // send requests
 	Notify                        int
+	Block, Mute                   int // calls on completion channels
+	Events                        int // completion events taken, and calls of Poll that found none
+	HandOffs                      int // returns from Channel.Next
 }
 
 func (c *Calls) add(d Calls) {
@@ -185,6 +188,10 @@ func (c *Calls) add(d Calls) {
 	c.Sent += d.Sent
 	c.Signalled += d.Signalled
 	c.Inline += d.Inline
+	c.Block += d.Block
+	c.Mute += d.Mute
+	c.Events += d.Events
+	c.HandOffs += d.HandOffs
 }
 
 // Calls returns the totals since the host was added.
@@ -198,6 +205,11 @@ func (h *Host) Calls() Calls {
 		q.connMu.Unlock()
 	}
 	for c := range h.cqs {
+		c.mu.Lock()
+		total.add(c.calls)
+		c.mu.Unlock()
+	}
+	for c := range h.channels {
 		c.mu.Lock()
 		total.add(c.calls)
 		c.mu.Unlock()

@@ -59,7 +59,7 @@ func (m *eventQueue[T]) init(h *Host, l sync.Locker) { m.cond.L, m.stopped = l, 
 
 func (m *eventQueue[T]) post(v T) {
 	m.push(v)
-	m.cond.Signal()
+	m.cond.Broadcast()
 }
 
 // wait returns nil once there is something to pop.

@@ -141,6 +141,8 @@ type ID interface {
 type Device interface {
 	Name() string
 	IWARP() bool
+	// SoftRoCE reports whether kernel threads do the device's work, on the processors that we run on.
+	SoftRoCE() bool
 	// Vectors is the number of completion vectors, at least 1.
 	Vectors() int
 	NewPD() (PD, error)
@@ -182,9 +184,32 @@ type Channel interface {
 	// After Close it returns os.ErrClosed; any other error means that the device
 	// is gone.
 	Next(tags []uint64) (int, error)
+
+	// Mute keeps events from waking Next, or ends that. They stay pending meanwhile.
+	// Calls are serialised, and each changes the setting.
+	Mute(muted bool)
+	// Block holds the calling thread until an event is pending, Interrupt is called, the limit has
+	// passed or other goroutines need the thread. It takes no event, and may return early.
+	// One caller at a time may be in it, and not across Close.
+	Block(limit time.Duration) WakeUp
+	// Interrupt ends the current Block, or else the next.
+	Interrupt()
+	// Poll takes one event without waiting, and returns its tag, or 0 if none is pending.
+	Poll() (uint64, error)
+
 	// Close must be called after every completion queue is closed.
 	Close() error
 }
+
+// A WakeUp says why [Channel.Block] has returned.
+type WakeUp uint8
+
+// The reasons. If several hold, the first of them is given.
+const (
+	Expired WakeUp = iota // the thread must not be held any longer
+	EventPending
+	Interrupted
+)
 
 // A CQ is a completion queue.
 type CQ interface {

@@ -23,7 +23,6 @@ type (
 	systemID      struct{ *verbs.ID }
 	systemDevice  struct{ *verbs.Device }
 	systemPD      struct{ *verbs.PD }
-	systemChannel struct{ *verbs.Channel }
 )
 
 // orNil keeps a failed constructor's nil pointer out of the interface I.
@@ -109,17 +108,21 @@ func (d systemDevice) NewPD() (PD, error) {
 	return orNil[PD](systemPD{pd}, err)
 }
 
+func (d systemDevice) SoftRoCE() bool {
+	const vendor = 0xffffff // the driver's own choice
+	return d.Vendor() == vendor
+}
+
 func (d systemDevice) NewChannel() (Channel, error) {
 	c, err := d.Device.NewChannel()
-	return orNil[Channel](systemChannel{c}, err)
+	if err != nil {
+		return nil, err
+	}
+	return newSystemChannel(c)
 }
 
 func (d systemDevice) Watch() (Watcher, error) { return orNil[Watcher](d.Device.Watch()) }
 
 func (pd systemPD) Register(mem []byte, access verbs.Access) (MR, error) {
 	return orNil[MR](pd.PD.Register(mem, access))
-}
-
-func (c systemChannel) NewCQ(size, vector int, tag uint64) (CQ, error) {
-	return orNil[CQ](c.Channel.NewCQ(size, vector, tag))
 }

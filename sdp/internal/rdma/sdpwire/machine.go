@@ -14,7 +14,7 @@ type Geometry struct {
 	// Slots is the depth of the send queue.
 	Slots int
 	// SignalEvery is the longest run of sends that asks for no completion. Only a
-	// completion frees slots, so it must be well under Slots.
+	// completion frees slots, so it must be under Slots - CoalesceSlots.
 	SignalEvery int
 	// Writes start to share messages when only CoalesceSlots slots are free or
 	// only CoalesceCredits credits are left, so that the last ones carry full
@@ -32,7 +32,7 @@ var Standard = Geometry{
 	Window:          [Classes]int{256 << 10, 256 << 10, 512 << 10, 2 << 20, 4 << 20},
 	Capacity:        4 << 20,
 	Slots:           16,
-	SignalEvery:     6,
+	SignalEvery:     10,
 	CoalesceSlots:   4,
 	CoalesceCredits: 5,
 }

@@ -1,0 +1,99 @@
+package endpoint
+
+import (
+	"time"
+
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
+	"github.com/sdpnet/sdpnet/sdp/internal/spin"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
+)
+
+// Block is Wait for a reader that sleeps on the completion channel itself, and so needs no worker to
+// wake it. It reports false if the caller should go on with Wait. It takes the lock.
+//
+// The channel stays muted after it returns, since muting it for each message would cost more than
+// it saves. That leaves the endpoint as a spinning reader does: on the worker's timer, and handed back
+// by the next call of arm. Other endpoints' events can't wait for that, so this is only for an endpoint
+// that has its worker to itself.
+func (e *Endpoint) Block(limit time.Duration) bool {
+	e.Lock()
+	defer e.Unlock()
+	p := &e.polling
+	p.polled, p.read = true, true
+	for end := realtime.Now() + limit; !e.readable(); limit = end - realtime.Now() {
+		if limit <= 0 || !e.takeChannel() {
+			return false
+		}
+		if e.requestEvent() {
+			e.pollOnce()
+		}
+		if e.readable() {
+			break
+		}
+		wakeUp := e.sleep(limit)
+		p.eventPending = wakeUp == provider.EventPending
+		// The caller is about to read, which advances. If it doesn't after all, the next tick does.
+		if e.Drain(); e.needsWorker() || !e.readable() {
+			e.Advance()
+		}
+		if e.needsWorker() {
+			e.arm()
+		}
+		if !p.eventPending {
+			return wakeUp == provider.Interrupted || e.readable()
+		}
+	}
+	return true
+}
+
+// YieldToDevice is for a reader that has nothing to read, before it polls. If its last wait was
+// a Block, this one will be too, and Soft-RoCE's threads should not have to wait for the system
+// calls that lead up to that. It may release the lock for a while.
+func (e *Endpoint) YieldToDevice() {
+	if e.polling.eventPending && e.device.SoftRoCE() && !e.needsWorker() {
+		e.Unlock()
+		spin.YieldThread()
+		e.Lock()
+	}
+}
+
+func (e *Endpoint) readable() bool { return e.state >= down || e.handler.Is(Readable) }
+
+// takeChannel mutes the channel for the worker, and reports whether it could. It also takes the event
+// that ended the last sleep. That was left until now so as not to hold up the program's answer.
+func (e *Endpoint) takeChannel() bool {
+	p := &e.polling
+	if e.needsWorker() {
+		return false
+	}
+	ok, taken := e.worker.lend(e, p.eventPending)
+	if p.eventPending = false; taken {
+		p.armed = false
+	}
+	if ok {
+		e.joinTimer()
+	}
+	return ok
+}
+
+// sleep releases the lock while it blocks.
+func (e *Endpoint) sleep(limit time.Duration) provider.WakeUp {
+	e.polling.waiting[transport.In] = true
+	e.blocked.Store(true)
+	e.Hold() // which keeps the channel open
+	e.Unlock()
+
+	wakeUp := provider.Interrupted
+	select {
+	case <-e.wake[transport.In]: // from a Wake that may not have seen blocked
+	default:
+		wakeUp = e.worker.channel.Block(limit)
+	}
+	e.blocked.Store(false)
+
+	e.Lock()
+	e.polling.waiting[transport.In] = false
+	e.Drop()
+	return wakeUp
+}
