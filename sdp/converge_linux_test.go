@@ -82,7 +82,7 @@ func TestAListenerCountsTheClientsThatComeWhileItLacksATransport(t *testing.T) {
 	awaitServing(t, ln, RDMA)
 	fx.allowing(TCP).connect(t, ln, TCP)
 	fx.connect(t, ln, RDMA)
-	assert.Equal(t, map[string]uint64{"rdma": 1}, fx.server.stats().Missed)
+	assert.Equal(t, map[Transport]uint64{RDMA: 1}, fx.server.stats().Missed)
 }
 
 func TestListenOpensTCPLast(t *testing.T) {

@@ -130,7 +130,7 @@ func TestTheTableHasRoomForEveryTotal(t *testing.T) {
 func TestListingFollowsAListenersDevice(t *testing.T) {
 	fx := fakeSetup{device: ordinary}.movable(t)
 	fx.listen(t)
-	lacksRDMA := func() bool { return fx.server.shown(t).Listeners[0].Missing["rdma"] != "" }
+	lacksRDMA := func() bool { return fx.server.shown(t).Listeners[0].Lacks["rdma"] != "" }
 	require.False(t, lacksRDMA())
 	fx.server.fake.RemoveDevice("fake0")
 	testkit.Eventually(t, "the listener to lack rdma", lacksRDMA)

@@ -39,7 +39,7 @@ type Stats struct {
 	Fallbacks map[string]uint64
 	// Missed counts, by transport, the TCP connections that came to a listener while it
 	// lacked that transport although it was allowed.
-	Missed map[string]uint64
+	Missed map[Transport]uint64
 	// DialWaits counts the dials that waited in vain for an answer on a faster transport,
 	// and DialWaitTime is how long they waited in all.
 	DialWaits    uint64
@@ -120,7 +120,7 @@ func (s *stack) stats() Stats {
 	stats := Stats{
 		Transports:   map[Transport]TransportStats{},
 		Fallbacks:    byName[transport.Reason](k.fallbacks[:]),
-		Missed:       byName[settings.Transport](k.missed[:]),
+		Missed:       map[Transport]uint64{},
 		DialWaits:    k.dialWaits.Load(),
 		DialWaitTime: time.Duration(k.dialWaitTime.Load()),
 		FailedProofs: byName[companion.Failure](k.failedProofs[:]),
@@ -137,6 +137,11 @@ func (s *stack) stats() Stats {
 	}
 	for t := range s.transports().All() {
 		stats.Transports[Transport(t)] = TransportStats{k.dialed[t].Load(), k.accepted[t].Load(), open[t], past[t]}
+	}
+	for t := range k.missed {
+		if n := k.missed[t].Load(); n > 0 {
+			stats.Missed[Transport(t)] = n
+		}
 	}
 	usage := transport.Usage{Workers: map[string][]int{}}
 	for _, d := range s.drivers {

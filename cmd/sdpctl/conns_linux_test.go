@@ -104,7 +104,7 @@ func TestConnsOnEachTransport(t *testing.T) {
 				require.Len(t, server.Listeners, 1)
 				assert.Equal(t, k.dialed.Remote, server.Listeners[0].Address)
 				assert.Equal(t, []string{transport.String()}, server.Listeners[0].Transports)
-				assert.Len(t, server.Listeners[0].Missing, len(allTransports)-1)
+				assert.Len(t, server.Listeners[0].Lacks, len(allTransports)-1)
 				assert.Equal(t, "accepted", server.Conns[0].Role)
 				pins := transport == sdp.RDMA || transport == sdp.Rsocket
 				assert.Equal(t, pins, server.Conns[0].PinnedBytes > 0)

@@ -34,7 +34,7 @@ var metrics = []metric{
 			for _, transport := range l.Transports {
 				counts[transport]++
 			}
-			for transport := range l.Missing {
+			for transport := range l.Lacks {
 				counts[transport] += 0
 			}
 		}

@@ -45,16 +45,16 @@ func printListeners(out *output, listeners []inspect.Listener) {
 	rows := [][]string{{"LISTENER", "SERVES", "LACKS"}}
 	for _, l := range listeners {
 		address, serves := l.Address.String(), cmp.Or(strings.Join(l.Transports, ","), "-")
-		if len(l.Missing) == 0 {
+		if len(l.Lacks) == 0 {
 			rows = append(rows, []string{address, serves, "-"})
 		}
 		// The two RDMA transports are usually missing for one reason, which is said once.
 		byReason := map[string][]string{}
-		for _, transport := range slices.Sorted(maps.Keys(l.Missing)) {
-			byReason[l.Missing[transport]] = append(byReason[l.Missing[transport]], transport)
+		for _, transport := range slices.Sorted(maps.Keys(l.Lacks)) {
+			byReason[l.Lacks[transport]] = append(byReason[l.Lacks[transport]], transport)
 		}
 		for _, transports := range slices.SortedFunc(maps.Values(byReason), slices.Compare) {
-			rows = append(rows, []string{address, serves, strings.Join(transports, ",") + ": " + l.Missing[transports[0]]})
+			rows = append(rows, []string{address, serves, strings.Join(transports, ",") + ": " + l.Lacks[transports[0]]})
 			address, serves = "", ""
 		}
 	}

@@ -142,7 +142,9 @@ func (h host) snapshot(facts hostFacts, local net.Addr) snapshot {
 		})
 	}
 	add("fallbacks", stats.Fallbacks)
-	add("missed", stats.Missed)
+	for t, n := range stats.Missed {
+		s.Counters["missed."+t.String()] = n
+	}
 	add("failed_proofs", stats.FailedProofs)
 	add("moves", stats.Moves)
 	if device, number := facts.portWith(local); device != "" {

@@ -27,7 +27,7 @@ type Process struct {
 type Listener struct {
 	Address    netip.AddrPort    `json:"address"`
 	Transports []string          `json:"transports"`
-	Missing    map[string]string `json:"missing"` // why, by transport
+	Lacks      map[string]string `json:"lacks"` // why, by transport
 }
 
 // A Conn is one end of a connection. A count that can't be known is nil.

@@ -171,12 +171,12 @@ func (t *Totals) addTraffic(transport string, traffic conntable.Traffic) {
 func addListener(listeners map[uint64]*Listener, row *conntable.Row) {
 	l := listeners[row.Serial]
 	if l == nil {
-		l = &Listener{Address: addressOf(row.Local, row), Transports: []string{}, Missing: map[string]string{}}
+		l = &Listener{Address: addressOf(row.Local, row), Transports: []string{}, Lacks: map[string]string{}}
 		listeners[row.Serial] = l
 	}
 	transport := settings.Transport(row.Transport).String()
 	if why := conntable.Text(row.Note()); why != "" {
-		l.Missing[transport] = why
+		l.Lacks[transport] = why
 	} else if i, found := slices.BinarySearch(l.Transports, transport); !found {
 		l.Transports = slices.Insert(l.Transports, i, transport)
 	}

@@ -43,7 +43,7 @@ func TestTextStaysText(t *testing.T) {
 	require.NoError(t, err)
 	const want = "a?[2J???b"
 	c, l := p.Conns[0], p.Listeners[0]
-	for _, got := range []string{c.Reason, c.Device, c.Local.Addr().Zone(), l.Address.Addr().Zone(), l.Missing["rdma"]} {
+	for _, got := range []string{c.Reason, c.Device, c.Local.Addr().Zone(), l.Address.Addr().Zone(), l.Lacks["rdma"]} {
 		assert.Equal(t, want, got)
 	}
 	assert.Contains(t, p.Totals.Fallbacks, want)
