@@ -197,10 +197,14 @@ func (w *Waiter) spin(p *policy, start time.Duration, was uint32) bool {
 	var spent, fastest time.Duration
 	for polls := 1; ; polls++ {
 		yieldGoroutine()
-		before := realtime.Now()
+		var before time.Duration // which leaves the poll untimed once one has been quick
+		timed := polls == 1 || p.slowPolls
+		if timed {
+			before = realtime.Now()
+		}
 		ready := w.source.Ready()
 		now := realtime.Now()
-		p.slowPolls = now-before >= slowPoll && (polls == 1 || p.slowPolls)
+		p.slowPolls = timed && now-before >= slowPoll
 		took := now - start - spent
 		if w.goroutineYield, spent = now, spent+took; polls == 1 {
 			// The limit scales with the machine, and so does the time of a yield that runs nobody.
