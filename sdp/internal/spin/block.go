@@ -2,6 +2,7 @@ package spin
 
 import (
 	"runtime"
+	"runtime/metrics"
 	"sync"
 	"time"
 
@@ -70,7 +71,7 @@ func (w *Waiter) block() bool {
 		}
 		start := realtime.Now()
 		switch w.countWaiters(start); {
-		case w.waiters > w.procs:
+		case w.waiters > w.procs, w.othersAreQueued(start, slice):
 			return false
 		case w.blocker.Block(slice):
 			return true
@@ -80,3 +81,25 @@ func (w *Waiter) block() bool {
 	}
 	return false
 }
+
+// othersAreQueued reports whether goroutines are waiting for a processor. A yield runs only those in
+// our own processor's queue, and the global queue gets one turn in 61. That is soon enough between
+// polls, but not between sleeps. An answer of no stands for a slice, since asking takes the scheduler's lock.
+func (w *Waiter) othersAreQueued(now, slice time.Duration) bool {
+	if now < w.queuesEmptyUntil {
+		return false
+	}
+	runnable.Lock()
+	defer runnable.Unlock()
+	if metrics.Read(runnable.sample[:]); runnable.sample[0].Value.Uint64() > 0 {
+		return true
+	}
+	w.queuesEmptyUntil = now + slice
+	return false
+}
+
+// runnable is shared so that reading it does not allocate.
+var runnable = struct {
+	sync.Mutex
+	sample [1]metrics.Sample
+}{sample: [1]metrics.Sample{{Name: "/sched/goroutines/runnable:goroutines"}}}

@@ -81,8 +81,9 @@ type Waiter struct {
 	epoch          uint32
 	waiters        int // of the whole process, in the epoch before
 
-	blocker  Blocker // nil if the source is not one
-	blocking policy
+	blocker          Blocker // nil if the source is not one
+	blocking         policy
+	queuesEmptyUntil time.Duration // see othersAreQueued
 }
 
 // New returns a waiter that spins for at most limit, or if that is negative for

@@ -13,8 +13,8 @@ import (
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
-// maxDefaultWorkers bounds a device's workers on a large machine. Each costs a
-// descriptor and a goroutine, and busy connections are polled by their own callers.
+// maxDefaultWorkers bounds a device's workers on a large machine. Each costs three
+// descriptors and a goroutine, and busy connections are polled by their own callers.
 const maxDefaultWorkers = 8
 
 // A device is what the endpoints on one RDMA device share.
