@@ -35,6 +35,9 @@ const (
 	// often, which costs them under one percent.
 	threadInterval = 200 * time.Microsecond
 
+	// A sched_yield that takes switchTime has run another thread.
+	switchTime = 2 * time.Microsecond
+
 	// Even a wait that won't spin yields this many times, since the time that other
 	// goroutines work for costs nothing.
 	freeYields = 2
@@ -75,6 +78,7 @@ type Waiter struct {
 
 	opening        int           // how many of the opening waits are left
 	untimed        int           // how many of the untimedWaits are left
+	peerBehind     bool          // the last sched_yield let the peer run, so it shares our processor
 	othersRan      bool          // the last yield ran other goroutines
 	goroutineYield time.Duration // when that was
 	threadYield    time.Duration // when a quick wait last called sched_yield
@@ -228,8 +232,9 @@ func (w *Waiter) spin(p *policy, start time.Duration, was uint32) bool {
 		case spent > loadedLimit && p.parked >= slowPark && fastest >= slowPoll && polls > freeYields,
 			spent > shortestLimit && p.slowPolls:
 			yieldThread() // the software device's time is spent on our behalf, so it is not limited
-		case spent > shortestLimit:
-			yields.try(now) // the peer may be queued behind us
+		case spent > shortestLimit || w.peerBehind:
+			// The peer may be queued behind us. If a yield that ran another thread ends the wait, it was.
+			w.peerBehind = yields.try(now) && realtime.Now()-now >= switchTime && w.source.Ready()
 		}
 		if letPollerRun(now, w.waiters); !loaded && w.pollTightly(pollsPerYield) {
 			p.took(spent)
