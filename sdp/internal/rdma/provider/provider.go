@@ -204,7 +204,7 @@ type Channel interface {
 // A WakeUp says why [Channel.Block] has returned.
 type WakeUp uint8
 
-// The reasons. If several hold, the first of them is given.
+// The reasons. If several hold, any of them may be given.
 const (
 	Expired WakeUp = iota // the thread must not be held any longer
 	EventPending
