@@ -53,7 +53,7 @@ func NewRegion(b *Budget, register RegisterFunc, size int) (*Region, error) {
 	if err != nil {
 		err = errors.Join(err, unmapPages(pages))
 		b.refund(int64(n))
-		return nil, fmt.Errorf("bufpool: register %d bytes: %w", n, err)
+		return nil, fmt.Errorf("bufpool: %w", err)
 	}
 	return &Region{budget: b, pages: pages, size: size, reg: reg}, nil
 }

@@ -80,8 +80,21 @@ func (d *Driver) managerConfig() (cm.Config, error) {
 	env, err := settings.Read()
 	c.Workers, c.TOS, c.HasTOS = cmp.Or(c.Workers, env.Workers), env.TOS, env.HasTOS
 	c.RelaxedOrdering = env.RelaxedOrdering
-	c.MaxPinned = cmp.Or(c.MaxPinned, env.MaxPinned, defaultBudget(limits.LockedMemory(), os.Getpagesize()))
+	chosen, limit := cmp.Or(c.MaxPinned, env.MaxPinned), limits.LockedMemory()
+	c.MaxPinned = cmp.Or(chosen, defaultBudget(limit, os.Getpagesize()))
+	c.BudgetAdvice = budgetAdvice(chosen, limit, os.Getpagesize())
 	return c, err
+}
+
+// budgetAdvice names what keeps the budget from being larger. chosen is the user's budget, or 0.
+func budgetAdvice(chosen int64, limit uint64, pageSize int) string {
+	switch {
+	case chosen == 0 && defaultBudget(limit, pageSize) < maxDefaultPinned:
+		return "raise the locked-memory limit (ulimit -l)"
+	case uint64(chosen) >= limit:
+		return "raise both the locked-memory limit (ulimit -l) and SDP_MAX_PINNED"
+	}
+	return "raise SDP_MAX_PINNED"
 }
 
 // defaultBudget leaves a quarter of the locked-memory limit for the queues that devices pin, and

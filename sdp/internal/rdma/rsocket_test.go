@@ -42,6 +42,7 @@ func TestRsocketLeavesHalfTheBudgetToSDP(t *testing.T) {
 	_, err := fx.dial(ln)
 	require.ErrorIs(t, err, mem.ErrNoMemory)
 	require.ErrorContains(t, err, "half the budget")
+	require.Regexp(t, `an rsocket connection needs \d{3} KiB, and together they may have 1024 KiB.*SDP_MAX_PINNED`, err.Error())
 	reason, _ := cm.ParseReject(dialAsC(t, fx, ln, ordinary, nil).answer.PrivateData)
 	require.Equal(t, cm.NoMemory, reason)
 

@@ -57,7 +57,7 @@ func (c *sdpConn) Open(ctx context.Context, ep *endpoint.Endpoint) (params verbs
 	if c.mem.Confined() {
 		c.in.overflow.Small = true
 	}
-	if err := c.mem.Reclaim(ctx, c.takeBase); err != nil {
+	if err := c.mem.ReclaimBuffers(ctx, baseSize, c.takeBase); err != nil {
 		return params, err
 	}
 	if c.qp, err = ep.NewQP(ctx, nil, verbs.QPConfig{SendDepth: sendSlots, RecvDepth: maxRecvs}); err != nil {

@@ -16,7 +16,7 @@ import (
 // The causes of failure that a dialler tells apart.
 var (
 	ErrUnavailable = transport.NewError(transport.Unavailable, "RDMA is unavailable")
-	ErrSilent      = transport.NewError(transport.NoAnswer, "no answer over RDMA; the peer may have no device")
+	ErrSilent      = transport.NewError(transport.NoAnswer, "no answer over RDMA; the peer may have no device, or UDP port 4791 may be blocked")
 	ErrWrongDevice = transport.NewError(transport.WrongDevice, "RDMA device not allowed")
 	ErrLoopback    = error(&transport.Error{
 		Reason: transport.NotApplicable, Routine: true,

@@ -56,6 +56,8 @@ type Config struct {
 	Workers   int   // for each device; 0 derives it
 	TOS       uint8 // if HasTOS
 	HasTOS    bool
+	// BudgetAdvice tells the user how to get a larger MaxPinned.
+	BudgetAdvice string
 	// RelaxedOrdering is for the buffers that connections share.
 	RelaxedOrdering bool
 	// Fault hears of connections that fail, and with no address of other faults. It must not block.
@@ -100,6 +102,7 @@ func New(host provider.Host, config Config) *Manager {
 	}
 	account := cmp.Or[mem.Account](config.Account, limits.Memory)
 	memory := mem.NewManager(config.MaxPinned, cmp.Or(config.MemoryTick, 2*time.Second), account)
+	memory.Advice = config.BudgetAdvice
 	if config.RelaxedOrdering {
 		memory.Access = verbs.AccessLocalRelaxed
 	}

@@ -53,6 +53,8 @@ type Holder interface {
 type Manager struct {
 	// Access is that of the pools' registrations. It may be set before the first is made.
 	Access verbs.Access
+	// Advice tells the user how to get a larger budget. It may be set before the first call.
+	Advice string
 
 	account  Account
 	interval time.Duration // between ticks

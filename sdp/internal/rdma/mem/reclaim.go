@@ -39,6 +39,12 @@ func (m *Manager) AwaitReleases(ctx context.Context, enough func() bool) bool {
 // Reclaim runs take until it finds the memory that it needs, recalling what other
 // connections can spare. It may block, so the caller must hold no connection's lock.
 func (m *Manager) Reclaim(ctx context.Context, take func() error) error {
+	return m.ReclaimBuffers(ctx, 0, take)
+}
+
+// ReclaimBuffers is Reclaim for a connection that needs so many bytes of the budget, which
+// its error then mentions.
+func (m *Manager) ReclaimBuffers(ctx context.Context, need int64, take func() error) error {
 	err := take()
 	recalled := false
 	for start, pause := time.Now(), time.Millisecond; outOfMemory(err); pause = min(2*pause, 32*time.Millisecond) {
@@ -50,8 +56,7 @@ func (m *Manager) Reclaim(ctx context.Context, take func() error) error {
 		}
 		if !coming || time.Since(start) > recallTimeout {
 			m.stuck.Store(m.growth.Used())
-			return fmt.Errorf("%w (%w): %d of %d KiB are in use; raise the locked-memory limit (ulimit -l) or SDP_MAX_PINNED: %w",
-				ErrNoMemory, syscall.ENOMEM, m.shares[Base].Used()>>10, m.shares[Base].Limit()>>10, err)
+			return m.explain(err, need)
 		}
 		if !recalled && m.recallable() {
 			recalled = true
@@ -65,6 +70,27 @@ func (m *Manager) Reclaim(ctx context.Context, take func() error) error {
 	}
 	return err
 }
+
+// explain names the limit that was hit. If that is the kernel's, err has the figures, and the
+// budget's would only mislead.
+func (m *Manager) explain(err error, need int64) error {
+	if !errors.Is(err, bufpool.ErrBudget) {
+		return fmt.Errorf("%w: %w", ErrNoMemory, err)
+	}
+	all := m.shares[Base]
+	text := fmt.Sprintf("the budget is %d KiB, with %d KiB in use", all.Limit()>>10, all.Used()>>10)
+	if need > 0 {
+		text += fmt.Sprintf(", and a connection needs %d KiB", (need+1023)>>10)
+	}
+	return fmt.Errorf("%w: %w", ErrNoMemory, budgetError(text+"; "+m.Advice))
+}
+
+// A budgetError is both bufpool.ErrBudget and ENOMEM, without repeating what they say.
+type budgetError string
+
+func (e budgetError) Error() string { return string(e) }
+
+func (budgetError) Unwrap() []error { return []error{syscall.ENOMEM, bufpool.ErrBudget} }
 
 // recallable reports whether a recall is worth waiting for. Receives that are posted
 // towards a stopped peer don't come back, and only one dial should have to learn that.

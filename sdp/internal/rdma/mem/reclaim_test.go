@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/bufpool"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake/faketest"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
@@ -84,13 +85,32 @@ func TestReclaimAlsoRecallsAtTheLockedMemoryLimit(t *testing.T) {
 	})
 }
 
+func TestTheErrorNamesTheLimitThatWasHit(t *testing.T) {
+	fx := newFixture(t, &faketest.Account{})
+	fx.Advice = "raise the budget"
+	h := fx.newHolder(Base)
+	fx.host.SetMaxPinned(2 * unit)
+	h.getAll()
+	err := fx.ReclaimBuffers(t.Context(), unit, h.get)
+	require.ErrorIs(t, err, ErrNoMemory)
+	require.ErrorIs(t, err, syscall.ENOMEM)
+	require.ErrorContains(t, err, "locked-memory limit")
+	assert.NotContains(t, err.Error(), "budget")
+
+	fx.host.SetMaxPinned(2 * budget)
+	h.getAll()
+	require.EqualError(t, fx.ReclaimBuffers(t.Context(), unit, h.get),
+		"out of registered memory: the budget is 1152 KiB, with 1152 KiB in use, and a connection needs 64 KiB; raise the budget")
+}
+
 func TestOnlyOneCallerWaitsForMemoryThatIsStuck(t *testing.T) {
 	withFullBudget(t, func(t *testing.T, fx *fixture, grown, base *holder) {
 		took, err := fx.timeReclaim(t.Context(), base)
 		assert.InDelta(t, recallTimeout, took, float64(50*time.Millisecond))
 		require.ErrorIs(t, err, ErrNoMemory)
 		require.ErrorIs(t, err, syscall.ENOMEM)
-		require.ErrorContains(t, err, "1152 of 1152 KiB")
+		require.ErrorContains(t, err, "the budget is 1152 KiB, with 1152 KiB in use")
+		require.ErrorIs(t, err, bufpool.ErrBudget)
 		assert.Equal(t, transport.NoMemory, transport.ReasonOf(err))
 
 		took, err = fx.timeReclaim(t.Context(), base)

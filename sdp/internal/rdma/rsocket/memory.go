@@ -65,7 +65,7 @@ func (m *memory) open(ctx context.Context, client *mem.Client, device provider.D
 		return err
 	}
 	share := client.Budget(mem.Fixed)
-	err = client.Reclaim(ctx, func() error {
+	err = client.ReclaimBuffers(ctx, size, func() error {
 		// Recalling other connections' memory can't help with this, so it isn't tried.
 		need := m.exposed.lacks(exposedSize) + m.private.lacks(privateSize)
 		if !client.AwaitReleases(ctx, func() bool { return share.Used()+need <= share.Limit() }) {
@@ -77,9 +77,9 @@ func (m *memory) open(ctx context.Context, client *mem.Client, device provider.D
 		return m.private.take(share, m.pd, privateSize, verbs.AccessLocal)
 	})
 	if errors.Is(err, errShareSpent) {
-		return fmt.Errorf("%w (%w): rsocket connections may have half the budget, and use %d of those %d KiB; "+
-			"raise the locked-memory limit (ulimit -l) or SDP_MAX_PINNED",
-			mem.ErrNoMemory, syscall.ENOMEM, share.Used()>>10, share.Limit()>>10)
+		return fmt.Errorf("%w (%w): an rsocket connection needs %d KiB, and together they may have %d KiB, "+
+			"which is half the budget, with %d KiB in use; %s",
+			mem.ErrNoMemory, syscall.ENOMEM, size>>10, share.Limit()>>10, share.Used()>>10, client.Advice)
 	}
 	return err
 }
