@@ -3,7 +3,6 @@ package main
 import (
 	"errors"
 	"fmt"
-	"math"
 	"net"
 	"net/netip"
 	"os"
@@ -14,25 +13,10 @@ import (
 	"syscall"
 
 	"github.com/sdpnet/sdpnet/internal/settings"
-	"github.com/sdpnet/sdpnet/sdp"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
-const (
-	nodes = "/dev/infiniband"
-
-	noLimit = math.MaxUint64
-	// A busy connection needs a few hundred KiB to grow its buffers at all, so less
-	// than minMemlock is a failure. At full size it takes about 2 MiB, so under
-	// recommendedMemlock a dozen or so compete for memory.
-	minMemlock         = 512 << 10
-	recommendedMemlock = 32 << 20
-)
-
-var raiseMemlock = []string{
-	"sudo prlimit --memlock=unlimited --pid $$  # this shell",
-	"# systemd: LimitMEMLOCK=infinity; docker: --ulimit memlock=-1",
-}
+const nodes = "/dev/infiniband"
 
 // cause returns an error of package verbs without its advice, which a check
 // gives as commands.
@@ -54,6 +38,13 @@ func checkSettings() check {
 		}
 		detail += " only where a rule does"
 	}
+	excluding, others := env.Rules.Excluding(settings.RDMA)
+	if len(excluding) > 0 {
+		detail = "SDP_RULES keeps connections off rdma if they match " + listRules(excluding)
+		if !env.Transports.Has(settings.RDMA) {
+			detail += "; SDP_TRANSPORTS does if they match no rule"
+		}
+	}
 	if !env.Transports.Has(settings.TCP) {
 		detail += "; without tcp, a connection ends when RDMA fails"
 	}
@@ -63,19 +54,23 @@ func checkSettings() check {
 	case settings.VerifyOff:
 		detail += "; SDP_VERIFY=off trusts any listener that answers"
 	}
-	detail += describeRules(env.Rules)
+	if len(others) > 0 && len(excluding) > 0 {
+		detail += "; SDP_RULES also has " + listRules(others)
+	} else if len(others) > 0 {
+		detail += "; SDP_RULES has " + listRules(others)
+	}
 	if hidden, by := env.Rules.Hidden(); hidden != nil {
 		return warn(fmt.Sprintf("%s; %v never matches, because %v comes first", detail, hidden, by), "# in SDP_RULES, put the narrower rule first")
+	}
+	if len(excluding) > 0 {
+		return warn(detail, "# if some of them should have rdma, put a rule that allows it first")
 	}
 	return pass(detail)
 }
 
-// describeRules returns the part of the settings' detail that lists the first few rules.
-func describeRules(rules settings.Rules) string {
+// listRules quotes the first few rules.
+func listRules(rules settings.Rules) string {
 	const most = 5
-	if len(rules) == 0 {
-		return ""
-	}
 	var texts []string
 	for _, rule := range rules[:min(len(rules), most)] {
 		texts = append(texts, rule.String())
@@ -83,7 +78,7 @@ func describeRules(rules settings.Rules) string {
 	if len(rules) > most {
 		texts = append(texts, fmt.Sprint("and ", len(rules)-most, " more"))
 	}
-	return "; SDP_RULES has " + strings.Join(texts, ", ")
+	return strings.Join(texts, ", ")
 }
 
 func checkBuild() check {
@@ -259,40 +254,4 @@ func checkPortAddress(p devicePort) check {
 func interfaceIsHere(name string) bool {
 	_, err := net.InterfaceByName(name)
 	return err == nil
-}
-
-func pinnedBudget() uint64 { return uint64(sdp.ReadStats().PinnedBudget) }
-
-// raiseBudget returns the cure for a small budget, which large pages can also cause.
-func raiseBudget() []string {
-	if env, _ := settings.Read(); env.MaxPinned != 0 {
-		return []string{"unset SDP_MAX_PINNED"}
-	}
-	return raiseMemlock
-}
-
-// checkMemlock checks the locked-memory limit, and the budget for registered memory
-// that package sdp derives from it.
-func checkMemlock(limit, budget uint64) check {
-	if budget > limit && os.Getenv("SDP_MAX_PINNED") == "" {
-		return pass("CAP_IPC_LOCK lifts the locked-memory limit, and the budget for buffers is " + formatSize(budget))
-	}
-	detail := "no locked-memory limit"
-	if limit != noLimit {
-		detail = "the locked-memory limit is " + formatSize(limit)
-	}
-	if budget > 0 {
-		detail += ", and the budget for buffers is " + formatSize(budget)
-	}
-	switch {
-	case budget > limit:
-		return warn(detail+", which only a process with CAP_IPC_LOCK can have", raiseMemlock...)
-	case limit < minMemlock:
-		return fail(detail+": too little", raiseMemlock...)
-	case budget > 0 && budget < minMemlock/2:
-		return fail(detail+": too little", raiseBudget()...)
-	case limit < recommendedMemlock:
-		return warn(detail+": little for many busy connections", raiseMemlock...)
-	}
-	return pass(detail)
 }

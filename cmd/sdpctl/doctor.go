@@ -16,7 +16,8 @@ port. It also warns of what would make RDMA slow or fragile. A failure comes
 with the commands that mend it; doctor changes nothing.
 Run it as your program runs: the same user, limits, container and SDP_ variables.
 
-Exit status: 0 if RDMA works, even with warnings; 1 if not.
+Exit status: 0 if RDMA works, even with warnings; 1 if not, or if there is too
+little locked memory for more than a few connections.
 `
 
 type status string
@@ -38,6 +39,8 @@ type check struct {
 type doctorReport struct {
 	OK     bool    `json:"ok"`
 	Checks []check `json:"checks"`
+
+	capacity uint64
 }
 
 // A doctor narrows the host's devices and ports down to those that work.
@@ -47,6 +50,8 @@ type doctor struct {
 
 	devices []verbs.DeviceInfo
 	ports   []devicePort
+
+	capacity uint64 // how many idle connections the best device has room for
 }
 
 func defineDoctor(*flag.FlagSet) action {
@@ -85,11 +90,11 @@ func diagnose() doctorReport {
 	step("iwarp", d.checkIWARP, "address")
 	step("ibacm", d.checkIBACM, "address")
 	step("bond", d.checkBonds, "address")
-	step("memlock", func() check { return checkMemlock(lockedMemoryLimit(), pinnedBudget()) }, "build")
-	step("capacity", func() check { return d.checkCapacity(lockedMemoryLimit(), pinnedBudget()) }, "settings", "address", "memlock")
+	step("memlock", func() check { return checkMemlock(readMemlock(), pinnedBudget()) }, "build")
+	step("capacity", func() check { return d.checkCapacity(readMemlock(), pinnedBudget()) }, "settings", "address")
 	step("commands", d.checkCommands, "address", "memlock")
 	step("connection", d.checkConnections, "settings", "address", "memlock")
-	r.OK = r.Checks[len(r.Checks)-1].passed()
+	r.OK, r.capacity = r.Checks[len(r.Checks)-1].passed(), d.capacity
 	return r
 }
 
@@ -156,9 +161,12 @@ func printChecks(out *output, checks []check) (failed []string) {
 }
 
 func (r doctorReport) printText(out *output) {
-	if failed := printChecks(out, r.Checks); r.OK {
+	switch failed := printChecks(out, r.Checks); {
+	case r.OK:
 		out.printf("\nRDMA works.\n")
-	} else {
+	case r.capacity > 0 && slices.Equal(failed, []string{"memlock"}):
+		out.printf("\nRDMA has memory for only about %s, and the rest get TCP. Mend: memlock.\n", countIdle(r.capacity))
+	default:
 		out.printf("\nRDMA does not work. Mend: %s.\n", strings.Join(failed, ", "))
 	}
 }

@@ -112,7 +112,7 @@ func TestDoctorInAGuest(t *testing.T) {
 	t.Run("unprivileged", func(t *testing.T) {
 		c := assertHealthy(t, "unprivileged").named(t, "memlock")
 		assert.Equal(t, statusWarn, c.Status)
-		assert.Contains(t, c.Detail, "limit is 8 MiB, and the budget for buffers is 6 MiB")
+		assert.Contains(t, c.Detail, "limit is 8 MiB (hard limit: 8 MiB), and the budget for buffers is 6 MiB")
 	})
 	t.Run("no libraries", func(t *testing.T) {
 		hide(t, "/usr/lib/*/librdmacm.so.1")
@@ -135,10 +135,14 @@ func TestDoctorInAGuest(t *testing.T) {
 	})
 	t.Run("little locked memory", func(t *testing.T) {
 		assertCause(t, runDoctor(t, "unprivileged", "--memlock", "64K"), "memlock", "limit is 64 KiB", "LimitMEMLOCK=infinity")
+		got := complete(t, program(t, []string{"unprivileged", "--memlock", "16K"}, "doctor"))
+		assert.Equal(t, exitFailed, got.status)
+		assert.Contains(t, got.stdout, "\nRDMA has memory for only about 1 idle connection, and the rest get TCP. Mend: memlock.\n")
 	})
 	t.Run("a budget beyond the limit", func(t *testing.T) {
 		t.Setenv("SDP_MAX_PINNED", "64M")
-		assertCause(t, runDoctor(t, "unprivileged", "--memlock", "4K"), "connection", "locked-memory limit", "prlimit")
+		assertCause(t, runDoctor(t, "unprivileged", "--memlock", "16K"), "memlock", "whatever SDP_MAX_PINNED allows", "prlimit")
+		assertCheck(t, assertHealthy(t, "prlimit", "--memlock=16384").named(t, "memlock"), statusOK, "CAP_IPC_LOCK lifts", "")
 	})
 	t.Run("a container's network", func(t *testing.T) {
 		assertCause(t, runDoctor(t, "unshare", "--net"), "address", "no interface in this network namespace", "--network host")
@@ -185,6 +189,8 @@ func TestDoctorNamesABadVariable(t *testing.T) {
 	assert.Equal(t, strings.Fields("settings build libraries version device permissions provider port address inline iwarp ibacm bond memlock capacity commands connection"), names)
 }
 
+func fixedMemlock(limit uint64) memlock { return memlock{soft: limit, hard: limit} }
+
 func TestChecksOfWhatAGuestLacks(t *testing.T) {
 	infiniBand := func(state string) devicePort {
 		return devicePort{"mlx5_0", verbs.PortInfo{Number: 1, LinkLayer: "InfiniBand", State: state}}
@@ -198,15 +204,18 @@ func TestChecksOfWhatAGuestLacks(t *testing.T) {
 		{checkPort(infiniBand("down")), statusFail, "cable"},
 		{checkPortAddress(infiniBand("active")), statusFail, "ib_ipoib"},
 		{checkDevice(verbs.DeviceInfo{Name: "rxe0", Software: true, OnCard: "mlx5_0"}), statusWarn, "rdma link delete rxe0"},
-		{checkMemlock(0, 0), statusFail, "prlimit"},
-		{checkMemlock(512<<10, 128<<10), statusFail, "prlimit"}, // the budget with 64 KiB pages
-		{checkMemlock(64<<10, 1<<30), statusOK, ""},             // the budget shows that the limit does not bind
+		{checkMemlock(fixedMemlock(0), 0), statusFail, "prlimit"},
+		{checkMemlock(fixedMemlock(512<<10), 128<<10), statusFail, "prlimit"}, // the budget with 64 KiB pages
+		{checkMemlock(memlock{soft: 64 << 10, lifted: true}, 1<<30), statusOK, ""},
+		{checkMemlock(fixedMemlock(16<<10), 64<<20), statusFail, "only root can raise a hard limit"},
+		{checkMemlock(fixedMemlock(64<<20), 1<<30), statusWarn, "limits.conf"},
+		{checkMemlock(memlock{soft: 16 << 10, hard: noLimit}, 12<<10), statusFail, "ulimit -S"},
 	} {
 		assert.Equal(t, test.want, test.got.Status, test.got.Detail)
 		assert.Contains(t, strings.Join(test.got.Fix, "\n"), test.fix)
 	}
 	t.Setenv("SDP_MAX_PINNED", "16K")
-	assertCheck(t, checkMemlock(noLimit, 16<<10), statusFail, "too little", "unset SDP_MAX_PINNED")
+	assertCheck(t, checkMemlock(unlimitedMemlock, 16<<10), statusFail, "too little", "unset SDP_MAX_PINNED")
 }
 
 func TestDoctorOutput(t *testing.T) {

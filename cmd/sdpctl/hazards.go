@@ -125,27 +125,32 @@ func (d *doctor) checkBonds() check {
 }
 
 // checkCapacity estimates how many idle connections the locked-memory limit and the budget hold.
-func (d *doctor) checkCapacity(limit, budget uint64) check {
-	if budget > limit {
-		limit = noLimit // checkMemlock has said what that takes
-	}
+func (d *doctor) checkCapacity(m memlock, budget uint64) check {
 	return checkEach(d.usable(), func(device verbs.DeviceInfo) check {
 		each := idleBuffer + queueBytes(device, d.host.pageSize)
-		n, cure := limit/each, raiseMemlock
+		n, cure := m.limit()/each, m.raiseLimit()
 		if budget/idleBuffer < n {
-			n, cure = budget/idleBuffer, raiseBudget()
+			n, cure = budget/idleBuffer, m.raiseBudget()
 		}
-		detail := fmt.Sprintf("%s has memory for about %d idle connections, at %s each with %s pages",
-			device.Name, n, formatSize(each), formatSize(d.host.pageSize))
+		detail := fmt.Sprintf("%s has memory for about %s, at %s each with %s pages",
+			device.Name, countIdle(n), formatSize(each), formatSize(d.host.pageSize))
 		if most := min(device.Limits.QPs, device.Limits.CQs); most > 0 && uint64(most) < n {
 			n, cure = uint64(most), []string{"# give the device or its virtual function more queue pairs, in the firmware's or the driver's settings"}
 			detail += fmt.Sprintf(", but queues for only %d", n)
 		}
+		d.capacity = max(d.capacity, n)
 		if n < fewConnections {
 			return warn(detail+": further dials get TCP", cure...)
 		}
 		return pass(detail)
 	})
+}
+
+func countIdle(n uint64) string {
+	if n == 1 {
+		return "1 idle connection"
+	}
+	return fmt.Sprint(n, " idle connections")
 }
 
 // queueBytes estimates what a connection's queues pin. Each buffer takes whole pages.

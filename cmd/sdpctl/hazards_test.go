@@ -142,18 +142,21 @@ func TestCapacityCheck(t *testing.T) {
 	with := func(device verbs.DeviceInfo, pageSize, limit, budget uint64) check {
 		d := doctorOf(nil, device)
 		d.host.pageSize = pageSize
-		return d.checkCapacity(limit, budget)
+		return d.checkCapacity(fixedMemlock(limit), budget)
 	}
 	assertCheck(t, with(mlx5, 4<<10, 8<<20, 6<<20), statusOK, "about 341 idle connections, at 24 KiB each with 4 KiB pages", "")
 	assertCheck(t, with(mlx5, 64<<10, 8<<20, 2<<20), statusWarn, "about 60 idle connections, at 136 KiB each with 64 KiB pages", "prlimit")
 	assertCheck(t, with(stranger, 64<<10, 8<<20, 6<<20), statusWarn, "about 60 ", "prlimit")
 	assertCheck(t, with(mana, 64<<10, 8<<20, 6<<20), statusWarn, "about 24 ", "prlimit")
 	assertCheck(t, with(rxe, 64<<10, 8<<20, 6<<20), statusOK, "about 768 ", "")
-	assertCheck(t, with(mlx5, 64<<10, 8<<20, 1<<30), statusOK, "about 131072 ", "")
+	assertCheck(t, with(rxe, 4<<10, 16<<10, 12<<10), statusWarn, "about 1 idle connection,", "prlimit")
+	assertCheck(t, doctorOf(nil, mlx5).checkCapacity(memlock{soft: 8 << 20, hard: 8 << 20, lifted: true}, 1<<30), statusOK, "about 131072 ", "")
 
 	small := mlx5
 	small.Limits = verbs.Limits{QPs: 100, CQs: 200}
 	assertCheck(t, with(small, 4<<10, noLimit, 1<<30), statusWarn, "queues for only 100", "more queue pairs")
+	t.Setenv("SDP_MAX_PINNED", "64M")
+	assertCheck(t, with(rxe, 4<<10, 16<<10, 64<<20), statusWarn, "about 2 idle connections", "prlimit")
 	t.Setenv("SDP_MAX_PINNED", "1M")
 	assertCheck(t, with(mlx5, 4<<10, noLimit, 1<<20), statusWarn, "about 128 ", "unset SDP_MAX_PINNED")
 }

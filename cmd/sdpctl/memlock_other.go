@@ -2,4 +2,4 @@
 
 package main
 
-func lockedMemoryLimit() uint64 { return noLimit }
+func readMemlock() memlock { return unlimitedMemlock }

@@ -28,7 +28,7 @@ func (d *doctor) checkConnections() check {
 		}
 		detail := fmt.Sprintf("%v at %v: %s", p, addr, explain(err))
 		if errors.Is(err, syscall.ENOMEM) {
-			return fail(detail, raiseMemlock...)
+			return fail(detail, readMemlock().raiseLimit()...)
 		}
 		return fail(detail, fmt.Sprintf("rping -s -C 1 -a %v & sleep 1; rping -c -C 1 -v -a %[1]v  # does RDMA work without sdpnet?", addr),
 			"sudo dmesg | tail  # the driver may say more")

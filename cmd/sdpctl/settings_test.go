@@ -132,14 +132,27 @@ func TestDoctorSaysWhatTheSettingsGiveUp(t *testing.T) {
 
 func TestDoctorListsTheRules(t *testing.T) {
 	t.Setenv("SDP_TRANSPORTS", "tcp")
-	t.Setenv("SDP_RULES", "dial 10.1.0.0/16 rdma; any *:22 tcp")
-	assert.Equal(t, pass("the SDP_ variables allow rdma only where a rule does; SDP_RULES has rule 1 (dial 10.1.0.0/16 rdma), rule 2 (any *:22 tcp)"), checkSettings())
+	t.Setenv("SDP_RULES", "dial 10.1.0.0/16 rdma")
+	assert.Equal(t, pass("the SDP_ variables allow rdma only where a rule does; SDP_RULES has rule 1 (dial 10.1.0.0/16 rdma)"), checkSettings())
 
 	t.Setenv("SDP_RULES", "any * all"+strings.Repeat("; dial *:22 tcp", 6))
 	assertCheck(t, checkSettings(), statusWarn, "and 2 more; rule 2 (dial *:22 tcp) never matches, because rule 1 (any * all) comes first", "narrower rule first")
 
 	t.Setenv("SDP_RULES", "any * shm")
 	assert.Equal(t, statusFail, checkSettings().Status)
+}
+
+func TestDoctorNamesTheRulesThatExcludeRDMA(t *testing.T) {
+	t.Setenv("SDP_RULES", "listen *:8080 all; listen *:1024-65535 shm,tcp")
+	c := checkSettings()
+	assert.Equal(t, statusWarn, c.Status)
+	assert.Equal(t, "SDP_RULES keeps connections off rdma if they match rule 2 (listen *:1024-65535 shm,tcp); SDP_RULES also has rule 1 (listen *:8080 all)", c.Detail)
+
+	t.Setenv("SDP_TRANSPORTS", "tcp")
+	assert.Contains(t, checkSettings().Detail, "SDP_TRANSPORTS does if they match no rule")
+
+	t.Setenv("SDP_RULES", "any * all; dial *:22 tcp")
+	assert.NotContains(t, checkSettings().Detail, "off rdma", "the second rule never matches")
 }
 
 func TestCommandsWhenTheProofIsRequired(t *testing.T) {

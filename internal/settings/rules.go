@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
+	"slices"
 )
 
 // A Role is the end of a connection that a rule is for.
@@ -23,7 +24,7 @@ type Rule struct {
 	roles  Role
 	prefix netip.Prefix // the zero value stands for every address
 	ports  portRange
-	place  string // such as "rule 2", or "line 7" in a file
+	place  string // such as "rule 2", or `line 7 of "/etc/sdp.rules"`
 	text   string // in lower case, with single spaces
 }
 
@@ -82,6 +83,19 @@ func (rules Rules) Hidden() (hidden, by *Rule) {
 		}
 	}
 	return nil, nil
+}
+
+// Excluding separates the rules that keep connections off a transport from the others. A rule
+// that can never match keeps none off.
+func (rules Rules) Excluding(t Transport) (excluding, others Rules) {
+	for i, r := range rules {
+		if r.Transports == 0 || r.Transports.Has(t) || slices.ContainsFunc(rules[:i], func(earlier Rule) bool { return earlier.covers(&rules[i]) }) {
+			others = append(others, r)
+		} else {
+			excluding = append(excluding, r)
+		}
+	}
+	return excluding, others
 }
 
 func (r *Rule) covers(other *Rule) bool {

@@ -23,7 +23,8 @@ func readRules(raw string) (rules Rules, err error) {
 	}
 	path, isFile := strings.CutPrefix(value, "@")
 	if isFile {
-		value, err = readRulesFile(strings.TrimFunc(path, isPadding))
+		path = strings.TrimFunc(path, isPadding)
+		value, err = readRulesFile(path)
 	}
 	if err == nil {
 		rules, err = parseRules(value, isFile)
@@ -35,6 +36,11 @@ func readRules(raw string) (rules Rules, err error) {
 	}
 	if err != nil {
 		return nil, fmt.Errorf("%s=%s is not valid: %w", rulesVariable, quote(raw), err)
+	}
+	if isFile {
+		for i := range rules {
+			rules[i].place += " of " + quote(path)
+		}
 	}
 	return rules, nil
 }

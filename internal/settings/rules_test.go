@@ -140,9 +140,10 @@ func TestRulesFiles(t *testing.T) {
 		plain, strings.ReplaceAll(plain, "\n", "\r\n"), strings.ReplaceAll(plain, "\n", "\r"), "\ufeff" + plain,
 		strings.TrimSuffix(plain, " # ssh\n"), "\ufeffdial 10.1.0.0/16 rdma\r\n\r\n\r\n\r\nany *:22 tcp",
 	} {
-		rules := mustRules(t, ` "@`+writeRules(t, content)+"\"\r\n")
+		path := writeRules(t, content)
+		rules := mustRules(t, ` "@`+path+"\"\r\n")
 		require.Equal(t, sampleMeaning, meaning(rules), "%q", content)
-		assert.Equal(t, "line 5 (any *:22 tcp)", rules[1].String(), "%q", content)
+		assert.Equal(t, "line 5 of "+quote(path)+" (any *:22 tcp)", rules[1].String(), "%q", content)
 	}
 	assert.Empty(t, mustRules(t, "@"+writeRules(t, "")))
 	assert.Len(t, mustRules(t, "@"+writeRules(t, strings.Repeat("any * tcp\n", maxRules))), maxRules)
