@@ -42,6 +42,8 @@ func listenReusing(t *testing.T, d time.Duration) *proving {
 	require.True(t, p.connects(t, transport.DialConfig{}))
 	require.Zero(t, p.kept.size(), "a lone dial leaves nothing behind")
 	age(-time.Hour)
+	// The prover closes its socket in its own time, and a test may count descriptors.
+	testkit.Eventually(t, "the proof to end", func() bool { return len(p.prover.slots) == 0 })
 	return p
 }
 
