@@ -3,6 +3,7 @@ package shm
 import (
 	"crypto/rand"
 	"encoding/binary"
+	"errors"
 	"slices"
 	"sync"
 	"time"
@@ -190,10 +191,15 @@ func (l *listener) expireKept() {
 	})
 }
 
-// noClients reports whether no client is pending or in a backlog. The caller holds mu.
+// noClients reports whether no client is pending or in a backlog. The caller holds mu. It polls the
+// epoll descriptor, because an epoll_wait that may not block takes no lock, and can find nothing
+// while Go's poller is scanning the same events.
 func (l *listener) noClients() (none bool) {
 	_ = l.raw.Control(func(epoll uintptr) { // Control does nothing after Close.
-		n, err := unix.EpollWait(int(epoll), l.events[:], 0)
+		n, err := 0, error(unix.EINTR)
+		for errors.Is(err, unix.EINTR) {
+			n, err = unix.Poll([]unix.PollFd{{Fd: int32(epoll), Events: unix.POLLIN}}, 0)
+		}
 		none = err == nil && n == 0 && len(l.pending) == 0
 	})
 	return none
