@@ -206,6 +206,7 @@ func TestManyConnectionsInLittleLockedMemory(t *testing.T) {
 		limit       = 8 << 20
 		connections = 400
 		idlePinned  = 8 << 10
+		perSlab     = 8
 	)
 	p := spawn(t)
 	agentLimitLockedMemory.Call(t, p, limit)
@@ -230,12 +231,21 @@ func TestManyConnectionsInLittleLockedMemory(t *testing.T) {
 	}
 	// Empty slabs are kept for the next burst. Package mem's tests count for how many ticks.
 	for _, end := range bothEnds(t, p) {
+		var spare int
 		testkit.EventuallyNoError(t, func() error {
 			pinned := end.usage().Pinned
-			return unless(pinned <= connections*idlePinned, "the %s has %d bytes pinned for each idle connection", end.name, pinned/connections)
+			spare = pinned/idlePinned - len(flows)
+			return unless(spare < perSlab, "the %s has %d bytes pinned for each idle connection", end.name, pinned/len(flows))
 		})
+		// Slabs that were made while the budget was tight are smaller, so the last may not be full.
+		for range spare {
+			f := agent.NewFlow(dial(t, e))
+			require.NoError(t, f.Exchange(64))
+			flows = append(flows, f)
+		}
+		require.LessOrEqual(t, end.usage().Pinned, len(flows)*idlePinned, "the %s, with %d added to fill its slabs", end.name, spare)
 	}
-	require.NoError(t, inParallel(4, connections, func(i int) error { return flows[i].Exchange(64) }))
+	require.NoError(t, inParallel(4, len(flows), func(i int) error { return flows[i].Exchange(64) }))
 }
 
 // A listener with no descriptor for the companion can't prove itself. The client waits in
