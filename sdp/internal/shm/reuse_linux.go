@@ -46,13 +46,10 @@ func (m memory) takeTicket(ticket uint64) bool {
 
 // A memoryCache holds kept mappings. Its lock is taken after a connection's and a listener's.
 type memoryCache struct {
-	expire func() // is called when one is due, and must call sift
-
 	mu     sync.Mutex
 	kept   []keptMemory
 	closed bool
-	timer  *realtime.Timer
-	due    time.Duration // when the timer goes off; 0 if it won't
+	alarm  // for the first mapping to expire; its function must call sift
 }
 
 // add takes the mapping over, unless it reports false.
@@ -67,21 +64,8 @@ func (mc *memoryCache) add(k keptMemory) bool {
 	}
 	k.expires = realtime.Now() + keepTime
 	mc.kept = append(mc.kept, k)
-	mc.schedule(k.expires)
+	mc.setBy(k.expires)
 	return true
-}
-
-// schedule makes sure that the timer goes off by the given time. The caller holds mu.
-func (mc *memoryCache) schedule(due time.Duration) {
-	switch d := due - realtime.Now(); {
-	case mc.due != 0 && mc.due <= due:
-		return
-	case mc.timer == nil:
-		mc.timer = realtime.AfterFunc(d, mc.expire)
-	default:
-		mc.timer.Reset(d)
-	}
-	mc.due = due
 }
 
 // take hands over the oldest mapping that matches, or returns nil.
@@ -111,7 +95,7 @@ func (mc *memoryCache) sift(more func(keptMemory) time.Duration) {
 			k.mem.unmap()
 		} else {
 			left = append(left, k)
-			mc.schedule(k.expires)
+			mc.setBy(k.expires)
 		}
 	}
 	mc.kept = left

@@ -52,9 +52,8 @@ type sweepList struct {
 	mu      sync.Mutex
 	watched map[*conn]struct{}
 	orphans []*conn // in the order in which they will be checked
-	timer   *realtime.Timer
-	due     time.Duration // when the timer goes off; 0 if it won't
-	took    time.Duration // how long the last sweep ran
+	alarm
+	took time.Duration // how long the last sweep ran
 }
 
 // memoryShort reports whether unread bytes have taken so much of the account that
@@ -100,16 +99,10 @@ func (s *sweepList) scheduleSoon() {
 
 // schedule makes sure of a sweep within d. The caller holds mu.
 func (s *sweepList) schedule(d time.Duration) {
-	due := realtime.Now() + d
-	switch {
-	case s.due != 0 && s.due <= due:
-		return
-	case s.timer == nil:
-		s.timer = realtime.AfterFunc(d, s.run)
-	default:
-		s.timer.Reset(d)
+	if s.expire == nil {
+		s.expire = s.run
 	}
-	s.due = due
+	s.setBy(realtime.Now() + d)
 }
 
 func (s *sweepList) run() {
