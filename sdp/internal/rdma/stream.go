@@ -9,6 +9,7 @@ import (
 	"github.com/sdpnet/sdpnet/internal/conntable"
 	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/endpoint"
+	"github.com/sdpnet/sdpnet/sdp/internal/spin"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 	"github.com/sdpnet/sdpnet/verbs"
 )
@@ -85,6 +86,9 @@ type stream struct {
 	holding  bool // that loan has a hold on the endpoint
 	stalls   uint64
 	gauges   *conntable.Gauges
+
+	softRoCE bool
+	yieldDue bool // see yieldToDevice
 }
 
 // Open implements cm.Conn.
@@ -93,6 +97,7 @@ func (s *stream) Open(ctx context.Context, ep *endpoint.Endpoint) (verbs.ConnPar
 	if err := ep.Attach(ctx, s.protocol); err != nil {
 		return verbs.ConnParams{}, err
 	}
+	s.softRoCE = ep.Device().SoftRoCE()
 	return s.protocol.Open(ctx, ep)
 }
 
@@ -104,7 +109,7 @@ func (s *stream) next() ([]byte, error) {
 	}
 	s.ep.NoteRead()
 	s.protocol.Push() // the program may be waiting for the answer to those bytes
-	s.ep.YieldToDevice()
+	s.yieldDue = s.softRoCE
 	s.ep.Drain()
 	if data := s.protocol.Next(); len(data) > 0 {
 		return data, nil
@@ -189,11 +194,24 @@ func (s *stream) Write(p []byte) (int, error) {
 	if n < len(p) && s.stall() {
 		n += s.write(p[n:], true)
 	}
+	if s.yieldDue && n == len(p) {
+		s.yieldToDevice()
+	}
 	s.ep.ArmIfUnsent()
 	if n < len(p) {
 		return n, s.protocol.WriteErr()
 	}
 	return n, nil
+}
+
+// yieldToDevice follows the first write after a read has found nothing, which is how a request or
+// an answer looks. Soft-RoCE sends it from a kernel thread that is usually queued behind ours, and
+// would otherwise wait until the program's next Read has given up polling. It releases the lock meanwhile.
+func (s *stream) yieldToDevice() {
+	s.yieldDue = false
+	s.ep.Unlock()
+	spin.YieldThread()
+	s.ep.Lock()
 }
 
 func (s *stream) write(p []byte, retry bool) int {

@@ -21,8 +21,12 @@ const (
 
 var yields yieldBucket
 
-// YieldThread lets other threads have the processor, unless that has lately cost too much.
-func YieldThread() { yields.try(realtime.Now()) }
+// YieldThread lets other threads have the processor, unless the host is busy or that has lately cost too much.
+func YieldThread() {
+	if !host.contended.Load() {
+		yields.try(realtime.Now())
+	}
+}
 
 // A yieldBucket holds the time, on realtime's clock, from which yields are allowed again.
 type yieldBucket struct{ allowedAt atomic.Int64 }

@@ -5,7 +5,6 @@ import (
 
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
-	"github.com/sdpnet/sdpnet/sdp/internal/spin"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
@@ -21,44 +20,30 @@ func (e *Endpoint) Block(limit time.Duration) bool {
 	defer e.Unlock()
 	p := &e.polling
 	p.polled, p.read = true, true
-	for end := realtime.Now() + limit; !e.readable(); limit = end - realtime.Now() {
+	for end := realtime.Now() + limit; !e.ready(transport.In); limit = end - realtime.Now() {
 		if limit <= 0 || !e.takeChannel() {
 			return false
 		}
 		if e.requestEvent() {
 			e.pollOnce()
 		}
-		if e.readable() {
+		if e.ready(transport.In) {
 			break
 		}
 		wakeUp := e.sleep(limit)
 		p.eventPending = wakeUp == provider.EventPending
-		// The caller is about to read, which advances. If it doesn't after all, the next tick does.
-		if e.Drain(); e.needsWorker() || !e.readable() {
-			e.Advance()
+		if e.Drain(); e.ready(transport.In) && !e.needsWorker() {
+			break // The caller is about to read, which advances. If it doesn't after all, the next tick does.
 		}
-		if e.needsWorker() {
+		if e.Advance(); e.needsWorker() {
 			e.arm()
 		}
 		if !p.eventPending {
-			return wakeUp == provider.Interrupted || e.readable()
+			return wakeUp == provider.Interrupted || e.ready(transport.In)
 		}
 	}
 	return true
 }
-
-// YieldToDevice is for a reader that has nothing to read, before it polls. If its last wait was
-// a Block, this one will be too, and Soft-RoCE's threads should not have to wait for the system
-// calls that lead up to that. It may release the lock for a while.
-func (e *Endpoint) YieldToDevice() {
-	if e.polling.eventPending && e.device.SoftRoCE() && !e.needsWorker() {
-		e.Unlock()
-		spin.YieldThread()
-		e.Lock()
-	}
-}
-
-func (e *Endpoint) readable() bool { return e.state >= down || e.handler.Is(Readable) }
 
 // takeChannel mutes the channel for the worker, and reports whether it could. It also takes the event
 // that ended the last sleep. That was left until now so as not to hold up the program's answer.

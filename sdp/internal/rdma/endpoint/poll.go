@@ -167,16 +167,18 @@ func (e *Endpoint) Ready(s transport.Side) bool {
 	if e.state < down {
 		e.pollOnce()
 	}
-	ready := e.state >= down || e.handler.Is(Condition(s))
+	ready := e.ready(s)
 	e.Unlock()
 	return ready
 }
+
+func (e *Endpoint) ready(s transport.Side) bool { return e.state >= down || e.handler.Is(Condition(s)) }
 
 // Wait parks until a side can go on or has failed, or until Wake. It may return
 // early. It takes the lock.
 func (e *Endpoint) Wait(s transport.Side) {
 	e.Lock()
-	if e.state >= down || e.handler.Is(Condition(s)) {
+	if e.ready(s) {
 		e.Unlock()
 		return
 	}
