@@ -87,8 +87,9 @@ type stream struct {
 	stalls   uint64
 	gauges   *conntable.Gauges
 
-	softRoCE bool
-	yieldDue bool // see yieldToDevice
+	quietBytes int // how many of maxQuietBytes are left
+	softRoCE   bool
+	yieldDue   bool // see yieldToDevice
 }
 
 // Open implements cm.Conn.
@@ -109,7 +110,7 @@ func (s *stream) next() ([]byte, error) {
 	}
 	s.ep.NoteRead()
 	s.protocol.Push() // the program may be waiting for the answer to those bytes
-	s.yieldDue = s.softRoCE
+	s.yieldDue, s.quietBytes = s.softRoCE, 0
 	s.ep.Drain()
 	if data := s.protocol.Next(); len(data) > 0 {
 		return data, nil
@@ -127,9 +128,20 @@ func (s *stream) next() ([]byte, error) {
 	return nil, s.ep.Err()
 }
 
+// maxQuietBytes is how much small reads may take out of one message between two calls of Advance. They
+// free no receive, and move the window by less than is worth an update. Finding that out costs more than their copies.
+const maxQuietBytes = 1 << 10
+
 func (s *stream) Read(p []byte) (n int, err error) {
 	s.ep.Lock()
 	defer s.ep.Unlock()
+	if len(p) <= s.quietBytes {
+		if data := s.protocol.Next(); len(p) < len(data) {
+			s.quietBytes -= copy(p, data)
+			s.protocol.Consume(len(p))
+			return len(p), nil
+		}
+	}
 	data, err := s.next()
 	if len(data) == 0 {
 		return 0, err
@@ -148,6 +160,7 @@ func (s *stream) Read(p []byte) (n int, err error) {
 		}
 	}
 	s.ep.Advance()
+	s.quietBytes = maxQuietBytes
 	return n, nil
 }
 
