@@ -141,19 +141,19 @@ func (c *sdpConn) Next() []byte {
 	return nil
 }
 
-// skip drops n of the bytes that Next returned.
-func (c *sdpConn) skip(n int) {
+// skip drops n of the bytes that Next returned. It reports whether it has left a part of a message.
+func (c *sdpConn) skip(n int) (partly bool) {
 	s := &c.in.front
 	switch {
 	case len(s.data) > 0:
 	case c.in.overflow.Len() > 0:
 		c.in.overflow.Skip(n)
-		return
+		return false
 	default:
 		s = c.in.segments.first()
 	}
 	if s.data = s.data[n:]; len(s.data) > 0 {
-		return
+		return true
 	}
 	if s.buf != nil {
 		c.recycle(s.buf)
@@ -164,12 +164,13 @@ func (c *sdpConn) skip(n int) {
 	} else {
 		c.in.segments.pop()
 	}
+	return false
 }
 
 // Consume opens the window by n bytes, and lets the receives grow if the traffic calls for it.
 func (c *sdpConn) Consume(n int) {
 	c.in.lent = false
-	c.skip(n)
+	partly, class := c.skip(n), c.m.RecvClass()
 	c.m.Consumed(n)
 	if c.ep.Err() != nil {
 		c.mem.LowerCharge(int64(c.m.Unread())) // nothing more can arrive
@@ -178,7 +179,8 @@ func (c *sdpConn) Consume(n int) {
 	if !c.window.free && c.in.total >= freeAfter {
 		c.window.free = !c.mem.Confined()
 	}
-	if c.m.NeedsLargeRecvs() {
+	// Once for each message is enough, unless the class has just grown.
+	if c.m.NeedsLargeRecvs() && (!partly || !c.holding || c.m.RecvClass() != class) {
 		c.holdLargeRecvs()
 	}
 }
