@@ -45,6 +45,9 @@ func (s *side) init(st transport.Stream, which transport.Side, spinLimit time.Du
 	if b, ok := st.(transport.Blocker); ok && which == transport.In {
 		s.waiter.BlockOn(b)
 	}
+	if d, ok := st.(transport.DeviceStream); ok && d.OnSoftwareDevice() {
+		s.waiter.YieldToDevice()
+	}
 	s.deadline.changed = func(passed bool) {
 		if passed {
 			s.interrupt(expired)

@@ -33,8 +33,11 @@ func (d *Device) Name() string { return d.info.name }
 // IWARP reports whether the device is iWARP, as opposed to InfiniBand or RoCE.
 func (d *Device) IWARP() bool { return d.info.iwarp }
 
-// Vendor is a PCI vendor id or an IEEE OUI, as in [DeviceInfo].
-func (d *Device) Vendor() uint32 { return d.attr.vendor }
+// Software reports whether the device is Soft-RoCE or software iWARP, whose work the kernel
+// does on the host's own processors.
+func (d *Device) Software() bool {
+	return d.attr.vendor == vendorSoftRoCE || d.attr.vendor == vendorSoftIWARP
+}
 
 // Vectors is the number of completion vectors, at least 1.
 func (d *Device) Vectors() int { return d.info.vectors }

@@ -127,6 +127,14 @@ func (s *stream) Block(limit time.Duration) bool {
 	}
 }
 
+// OnSoftwareDevice implements transport.DeviceStream.
+func (s *stream) OnSoftwareDevice() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	d, ok := s.path.Path.(transport.DeviceStream)
+	return ok && d.OnSoftwareDevice()
+}
+
 func (s *stream) Wake(side transport.Side) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

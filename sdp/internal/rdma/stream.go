@@ -88,7 +88,7 @@ type stream struct {
 	gauges   *conntable.Gauges
 
 	quietBytes int // how many of maxQuietBytes are left
-	softRoCE   bool
+	software   bool
 	yieldDue   bool // see yieldToDevice
 }
 
@@ -98,7 +98,7 @@ func (s *stream) Open(ctx context.Context, ep *endpoint.Endpoint) (verbs.ConnPar
 	if err := ep.Attach(ctx, s.protocol); err != nil {
 		return verbs.ConnParams{}, err
 	}
-	s.softRoCE = ep.Device().SoftRoCE()
+	s.software = ep.Device().Software()
 	return s.protocol.Open(ctx, ep)
 }
 
@@ -110,7 +110,7 @@ func (s *stream) next() ([]byte, error) {
 	}
 	s.ep.NoteRead()
 	s.protocol.Push() // the program may be waiting for the answer to those bytes
-	s.yieldDue, s.quietBytes = s.softRoCE, 0
+	s.yieldDue, s.quietBytes = s.software, 0
 	s.ep.Drain()
 	if data := s.protocol.Next(); len(data) > 0 {
 		return data, nil
@@ -323,6 +323,7 @@ func (s *stream) Stalls() (credit, memory uint64) {
 }
 
 func (s *stream) Transport() settings.Transport         { return s.kind }
+func (s *stream) OnSoftwareDevice() bool                { return s.software }
 func (s *stream) Ready(side transport.Side) bool        { return s.ep.Ready(side) }
 func (s *stream) Wait(side transport.Side)              { s.ep.Wait(side) }
 func (s *stream) Block(limit time.Duration) bool        { return s.ep.Block(limit) }

@@ -47,9 +47,9 @@ const (
 
 // A policy learns whether spinning pays for one side of one connection.
 type policy struct {
-	fixed     bool // the limit is the operator's, and any spin within it pays
-	limit     time.Duration
-	slowPolls bool // no poll of the last spin was quick, which shows a software device
+	fixed    bool // the limit is the operator's, and any spin within it pays
+	limit    time.Duration
+	software bool // the source is on a software device
 
 	samples [5]time.Duration // of waits that parked from the start
 	taken   uint
@@ -80,10 +80,10 @@ func (p *policy) won() {
 func (p *policy) took(d time.Duration) {
 	// With no earlier spin to speak for it, one long spin can start a pause. But with a
 	// software device all spins are long, and vary too much to be judged one by one.
-	onTrial := p.balance <= 0 && !p.grace && !p.slowPolls
-	if p.grace = p.grace && (d <= futileSpin || p.slowPolls); !p.fixed && d > shortestLimit {
+	onTrial := p.balance <= 0 && !p.grace && !p.software
+	if p.grace = p.grace && (d <= futileSpin || p.software); !p.fixed && d > shortestLimit {
 		cost := 100 * min(d, p.limit) / min(p.parked, p.limit)
-		if p.slowPolls {
+		if p.software {
 			cost = cost * breakEven / softwareBreakEven
 		}
 		p.balance -= int(cost)

@@ -51,12 +51,6 @@ const (
 	// contendedLimit applies while other programs are waiting for our processors. It is
 	// about what parking and being woken costs, so such a spin takes nothing from them.
 	contendedLimit = 5 * time.Microsecond
-
-	// A software RDMA device does its work in kernel threads, which queue behind a spinner.
-	// It shows in two measurements: a parked wait takes longer than waking a processor can
-	// (slowPark), and no poll is as quick as a few cache misses (slowPoll).
-	slowPark = 2 * shortestLimit
-	slowPoll = 500 * time.Nanosecond
 )
 
 // A Source is what a waiter waits for: one side of one connection.
@@ -101,6 +95,10 @@ func New(source Source, stop *atomic.Uint32, limit time.Duration) Waiter {
 	w.whileContended, w.opening = newPolicy(min(w.policy.limit, contendedLimit)), w.policy.skip
 	return w
 }
+
+// YieldToDevice is for a source on a software RDMA device. The kernel threads that do its work
+// queue behind a spinner, so each poll is then followed by sched_yield.
+func (w *Waiter) YieldToDevice() { w.policy.software = true }
 
 // Wait returns when the source is ready, or when stop no longer equals was and the source
 // has been woken. It may return early.
@@ -181,7 +179,7 @@ func (w *Waiter) yieldBriefly(start time.Duration, was uint32, maySpin bool) boo
 // pollTightly reports whether the source became ready within n polls. It makes none
 // if other goroutines or threads may need the processor.
 func (w *Waiter) pollTightly(n int) bool {
-	if w.othersRan || w.policy.parked >= slowPark {
+	if w.othersRan || w.policy.software {
 		return false
 	}
 	for range n {
@@ -199,23 +197,15 @@ func (w *Waiter) spin(p *policy, start time.Duration, was uint32) bool {
 	if loaded {
 		limit, leastPolls = min(limit, loadedLimit), loadedPolls
 	}
-	var spent, fastest time.Duration
+	var spent time.Duration
 	for polls := 1; ; polls++ {
 		yieldGoroutine()
-		var before time.Duration // which leaves the poll untimed once one has been quick
-		timed := polls == 1 || p.slowPolls
-		if timed {
-			before = realtime.Now()
-		}
 		ready := w.source.Ready()
 		now := realtime.Now()
-		p.slowPolls = timed && now-before >= slowPoll
-		took := now - start - spent
-		if w.goroutineYield, spent = now, spent+took; polls == 1 {
+		if w.goroutineYield, spent = now, now-start; polls == 1 {
 			// The limit scales with the machine, and so does the time of a yield that runs nobody.
-			w.othersRan, fastest = took > w.policy.limit/128, took
+			w.othersRan = spent > w.policy.limit/128
 		}
-		fastest = min(fastest, took)
 		switch {
 		case ready && loaded:
 			p.won()
@@ -229,8 +219,7 @@ func (w *Waiter) spin(p *policy, start time.Duration, was uint32) bool {
 			p.ranOut()
 			return false
 		case p != &w.policy: // the host is busy, so a yield would lose a whole time slice
-		case spent > loadedLimit && p.parked >= slowPark && fastest >= slowPoll && polls > freeYields,
-			spent > shortestLimit && p.slowPolls:
+		case p.software:
 			yieldThread() // the software device's time is spent on our behalf, so it is not limited
 		case spent > shortestLimit || w.peerBehind:
 			// The peer may be queued behind us. If a yield that ran another thread ends the wait, it was.

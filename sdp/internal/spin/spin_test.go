@@ -72,14 +72,14 @@ func TestASlowPeerCostsFewLongSpins(t *testing.T) {
 }
 
 func TestLongSpinsOnASoftwareDeviceAreJudgedTogether(t *testing.T) {
-	for slowPolls, paused := range map[bool]bool{false: true, true: false} {
+	for software, paused := range map[bool]bool{false: true, true: false} {
 		p := newPolicy(-1)
 		for range p.samples {
 			p.slept(time.Millisecond)
 		}
-		p.skip, p.slowPolls = 0, slowPolls
+		p.skip, p.software = 0, software
 		p.took(850 * time.Microsecond)
-		assert.Equal(t, paused, p.skip > 0, "slow polls: %v", slowPolls)
+		assert.Equal(t, paused, p.skip > 0, "software: %v", software)
 	}
 }
 

@@ -100,6 +100,12 @@ type Blocker interface {
 	Block(limit time.Duration) bool
 }
 
+// A DeviceStream is a [Stream] whose bytes a device carries.
+type DeviceStream interface {
+	// OnSoftwareDevice reports whether kernel threads do that work, on the processors that a spin would take.
+	OnSoftwareDevice() bool
+}
+
 // A PeerChecker is a [Stream] that learns of its peer's death only while it waits.
 type PeerChecker interface {
 	// CheckPeer finds out now, for a caller that will not wait. It is an In call, and may make a system call.

@@ -141,8 +141,8 @@ type ID interface {
 type Device interface {
 	Name() string
 	IWARP() bool
-	// SoftRoCE reports whether kernel threads do the device's work, on the processors that we run on.
-	SoftRoCE() bool
+	// Software reports whether the kernel does the device's work, on the processors that we run on.
+	Software() bool
 	// Vectors is the number of completion vectors, at least 1.
 	Vectors() int
 	NewPD() (PD, error)

@@ -108,11 +108,6 @@ func (d systemDevice) NewPD() (PD, error) {
 	return orNil[PD](systemPD{pd}, err)
 }
 
-func (d systemDevice) SoftRoCE() bool {
-	const vendor = 0xffffff // the driver's own choice
-	return d.Vendor() == vendor
-}
-
 func (d systemDevice) NewChannel() (Channel, error) {
 	c, err := d.Device.NewChannel()
 	if err != nil {
