@@ -124,7 +124,7 @@ func (p *policy) slept(d time.Duration) {
 	slices.Sort(sorted[:])
 	p.parked = max(sorted[len(sorted)/2], shortestLimit/limitFactor)
 	p.limit = min(limitFactor*p.parked, longestLimit)
-	if p.parked > longestLimit {
+	if p.parked > longestLimit || p.parked > futileSpin && !p.software {
 		p.limit = shortestLimit // the peer is slow, not the waking
 	}
 }

@@ -223,6 +223,8 @@ func (w *Waiter) spin(p *policy, start time.Duration, was uint32) bool {
 			yieldThread() // the software device's time is spent on our behalf, so it is not limited
 		case spent > shortestLimit || w.peerBehind:
 			// The peer may be queued behind us. If a yield that ran another thread ends the wait, it was.
+			// Yielding sooner would also run the threads that Go wakes to look for work. They then part the
+			// goroutines of one request, which costs net/http a third of its rate.
 			w.peerBehind = yields.try(now) && realtime.Now()-now >= switchTime && w.source.Ready()
 		}
 		if letPollerRun(now, w.waiters); !loaded && w.pollTightly(pollsPerYield) {
