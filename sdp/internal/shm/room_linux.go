@@ -71,7 +71,8 @@ func (c *conn) smallRoom(want, free uint32) []byte {
 	return nil
 }
 
-// largeRoom returns room up to the end of the page in which want bytes would end.
+// largeRoom returns room up to the end of the page in which want bytes would end. While the reader
+// is behind, it adds the block's further pages that have memory, which spares a stream most loads of the head.
 func (c *conn) largeRoom(want uint32) []byte {
 	w := &c.out
 	used, window := w.tail.large-w.head.large, c.window()
@@ -99,6 +100,8 @@ func (c *conn) largeRoom(want uint32) []byte {
 		// the base blocks in turn.
 		w.base = w.tail.large
 		c.own.base.Store(w.base)
+	} else {
+		end = max(end, w.populatedBytes(i))
 	}
 	if at == 0 {
 		c.startBlock(i)

@@ -36,6 +36,13 @@ const (
 	fetchAhead = 8 * cacheLine
 )
 
+// minChunk is the least that is worth publishing by itself, in the middle of a write.
+const minChunk = 4 << 10
+
+// wakeAfter is how much of a long write is copied before a sleeping reader is woken. The reader often
+// wakes on the writer's processor, and would then take it, and sleep again, for each chunk.
+const wakeAfter = largeSize / 2
+
 // A writer is the sending half of a conn.
 type writer struct {
 	// mu keeps the sweep from freeing memory as it is being written. It guards the
@@ -55,7 +62,8 @@ type writer struct {
 	overflowLeft int
 	writeBuffer  atomic.Uint32 // from SetWriteBuffer, or 0
 
-	bulk bool // the caller filled much of the last loan, so the next is a large one
+	bulk    bool   // the caller filled much of the last loan, so the next is a large one
+	ownHead uint64 // our reader's head when answering last loaded it
 
 	skip        int           // how many more writes need no checkPeer
 	checked     time.Duration // when checkPeer last loaded the peer's head, on realtime's clock
@@ -73,17 +81,29 @@ func (c *conn) Write(p []byte) (int, error) {
 			return 0, c.unlessPaused(err)
 		}
 	}
+	answering := len(p) >= 2*minChunk && c.answering()
 	w.mu.Lock()
+	announced := w.tail
 	for n < len(p) {
 		chunk := p[n:min(n+chunkSize, len(p))]
+		want := len(chunk)
+		if answering {
+			chunk = chunk[:min(answerChunk(len(p)-n), want)]
+		}
 		if len(chunk) > len(w.open) {
-			if c.findRoom(uint32(len(chunk))); len(w.open) == 0 {
+			if c.findRoom(uint32(want)); len(w.open) == 0 {
 				break
 			}
 		}
 		k := copy(w.open, chunk)
 		c.publish(k)
-		n += k
+		if n += k; n >= wakeAfter {
+			c.wakeReader(announced)
+			announced = w.tail
+		}
+	}
+	if announced != w.tail {
+		c.wakeReader(announced)
 	}
 	if n < fetchAhead && len(w.open) > 0 {
 		w.fetchLines(n)
@@ -94,6 +114,18 @@ func (c *conn) Write(p []byte) (int, error) {
 	}
 	return n, w.err
 }
+
+// answering reports whether we have read since it was last called. The write is then a request or an
+// answer, for which the peer is waiting. In a one-way stream the reader is busy anyway.
+func (c *conn) answering() bool {
+	was := c.out.ownHead
+	c.out.ownHead = c.own.head.Load()
+	return c.out.ownHead != was
+}
+
+// answerChunk returns how much of the rest of an answer to publish next. Nothing overlaps the
+// reader's copy of the last chunk, so the chunks halve.
+func answerChunk(rest int) int { return max(rest/2&^(minChunk-1), minChunk) }
 
 // fetchLines stores to the first cache lines of the open room, after a write of n bytes. The
 // very first is never left out, since the reader's processor tends to prefetch it.
@@ -144,7 +176,9 @@ func (c *conn) Commit(n int) error {
 		return err
 	}
 	w.bulk = n >= min(lent, smallSize/2)
+	before := w.tail
 	c.publish(n)
+	c.wakeReader(before)
 	return nil
 }
 
@@ -175,14 +209,17 @@ func (c *conn) loadHead() bool {
 	return true
 }
 
-// publish makes the first n bytes of the open room visible to the peer, and wakes its reader.
+// publish makes the first n bytes of the open room visible to the peer. The caller must then call wakeReader.
 func (c *conn) publish(n int) {
 	w := &c.out
-	before := w.tail
 	w.tail.advance(n, w.openLarge)
 	w.open = w.open[n:]
 	raceRelease()
 	c.own.tail.Store(w.tail.pack())
+}
+
+// wakeReader wakes the peer's reader, if it is asleep, for the bytes that follow before.
+func (c *conn) wakeReader(before position) {
 	if c.peer.asleep[transport.In].Load() != 0 {
 		c.ringDoorbell(transport.In, before.pack())
 	}
