@@ -78,10 +78,7 @@ func (p *policy) won() {
 
 // took records a spin that ended the wait after d.
 func (p *policy) took(d time.Duration) {
-	// With no earlier spin to speak for it, one long spin can start a pause. But with a
-	// software device all spins are long, and vary too much to be judged one by one.
-	onTrial := p.balance <= 0 && !p.grace && !p.software
-	if p.grace = p.grace && (d <= futileSpin || p.software); !p.fixed && d > shortestLimit {
+	if !p.fixed && d > shortestLimit {
 		cost := 100 * min(d, p.limit) / min(p.parked, p.limit)
 		if p.software {
 			cost = cost * breakEven / softwareBreakEven
@@ -90,7 +87,7 @@ func (p *policy) took(d time.Duration) {
 	}
 	p.won()
 	switch p.spun += d; {
-	case d > futileSpin && (p.balance < overdrawn || p.balance < 0 && onTrial):
+	case d > futileSpin && p.balance < overdrawn:
 		p.startPause(futileGrowth)
 	case p.balance < overdrawn:
 		p.startPause(2)
@@ -124,7 +121,9 @@ func (p *policy) slept(d time.Duration) {
 	slices.Sort(sorted[:])
 	p.parked = max(sorted[len(sorted)/2], shortestLimit/limitFactor)
 	p.limit = min(limitFactor*p.parked, longestLimit)
+	// Only a software device takes longer than futileSpin to wake us. Otherwise it is the peer that is slow,
+	// and a long spin would save nothing, and could lose a time slice on a busy host.
 	if p.parked > longestLimit || p.parked > futileSpin && !p.software {
-		p.limit = shortestLimit // the peer is slow, not the waking
+		p.limit = shortestLimit
 	}
 }

@@ -42,15 +42,19 @@ func TestSpinningLastsOnlyWhileItPays(t *testing.T) {
 	for _, c := range []struct {
 		name         string
 		spun, parked time.Duration
+		software     bool
 		pays         bool
 	}{
-		{"a quick peer", 2 * us, 25 * us, true},
-		{"a message every millisecond", 970 * us, 1000 * us, false},
-		{"an emulator, where waking is slow", 200 * us, 1000 * us, true},
-		{"a peer that thinks", 300 * us, 330 * us, false},
-		{"an idle connection", time.Second, time.Second, false},
-		{"a quick peer again", 2 * us, 25 * us, true},
+		{"a quick peer", 2 * us, 25 * us, false, true},
+		{"a message every millisecond", 970 * us, 1000 * us, false, false},
+		{"an emulated device, where waking is slow", 200 * us, 1000 * us, true, true},
+		{"a message every millisecond there", 1000 * us, 1000 * us, true, false},
+		{"a busy virtual machine, where waking is slow", 150 * us, 450 * us, false, true},
+		{"a peer that thinks", 300 * us, 330 * us, false, false},
+		{"an idle connection", time.Second, time.Second, false, false},
+		{"a quick peer again", 2 * us, 25 * us, false, true},
 	} {
+		p.software = c.software
 		play(&p, 3000, c.spun, c.parked)
 		attempts, busy := play(&p, 10_000, c.spun, c.parked)
 		if c.pays {
@@ -61,26 +65,32 @@ func TestSpinningLastsOnlyWhileItPays(t *testing.T) {
 	}
 }
 
-func TestASlowPeerCostsFewLongSpins(t *testing.T) {
-	const waits = 1000
+func parkedFor(d time.Duration, software bool) policy {
 	p := newPolicy(-1)
+	p.software = software
 	for range p.samples {
-		p.slept(time.Millisecond)
+		p.slept(d)
 	}
-	attempts, _ := play(&p, waits, 850*time.Microsecond, time.Millisecond)
-	assert.InDelta(t, 7, attempts*waits, 0.5, "one spin, and then two after each of three pauses")
+	return p
+}
+
+func TestASlowPeerCostsOnlyAFewShortSpins(t *testing.T) {
+	p := parkedFor(time.Millisecond, false)
+	attempts, busy := play(&p, 1000, 850*time.Microsecond, time.Millisecond)
+	assert.Equal(t, shortestLimit, p.limit, "which ends a spin before its first sched_yield")
+	assert.Less(t, attempts, 0.02)
+	assert.Less(t, busy, 0.002)
 }
 
 func TestLongSpinsOnASoftwareDeviceAreJudgedTogether(t *testing.T) {
-	for software, paused := range map[bool]bool{false: true, true: false} {
-		p := newPolicy(-1)
-		for range p.samples {
-			p.slept(time.Millisecond)
-		}
-		p.skip, p.software = 0, software
-		p.took(850 * time.Microsecond)
-		assert.Equal(t, paused, p.skip > 0, "software: %v", software)
+	p := parkedFor(time.Millisecond, true)
+	p.skip = 0
+	p.took(1100 * time.Microsecond)
+	assert.Zero(t, p.skip)
+	for range 10 {
+		p.took(1100 * time.Microsecond)
 	}
+	assert.Positive(t, p.skip)
 }
 
 func TestAShortHiccupCostsFewWaits(t *testing.T) {
@@ -163,4 +173,16 @@ func TestASpinnerRunsWhoeverWantsItsProcessor(t *testing.T) {
 	w.Wait(0)
 	assert.Zero(t, s.parks)
 	assert.Less(t, s.polls, tightPolls+10, "it went on until it was preempted")
+}
+
+func TestNoPollOfASoftwareDeviceFollowsAnotherAtOnce(t *testing.T) {
+	for software, polls := range map[bool]int{false: tightPolls, true: 0} {
+		var s counted
+		w := New(&s, new(atomic.Uint32), -1)
+		if software {
+			w.YieldToDevice()
+		}
+		w.pollTightly(tightPolls)
+		assert.Equal(t, polls, s.polls, "software: %v", software)
+	}
 }
