@@ -84,6 +84,30 @@ func testOneDoorbellForEachSleep(t *testing.T, v version) {
 	require.Equal(t, 2, unreadDoorbells(t, b))
 }
 
+func TestEveryWriteWakesASleepingReader(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v version) {
+		t.Helper()
+		// The last is more than one call accepts.
+		for _, size := range []int{1, 2 * minChunk, chunkSize + 1, wakeAfter - 1, wakeAfter, wakeAfter + 1, 2 * largeSize} {
+			for _, answer := range []bool{false, true} {
+				a, b := pairOf(t, v)
+				if answer {
+					send(t, b, []byte("?"))
+					expect(t, a, []byte("?"))
+				}
+				b.arm(transport.In)
+				data := make([]byte, size)
+				_, _ = rand.NewChaCha8([32]byte{}).Read(data)
+				n, err := a.Write(data)
+				require.NoError(t, err)
+				require.GreaterOrEqual(t, n, min(size, largeSize))
+				require.Equal(t, 1, unreadDoorbells(t, b), "%d bytes", size)
+				expect(t, b, data[:n])
+			}
+		}
+	})
+}
+
 func TestEndBehindUnreadDoorbellsIsSeen(t *testing.T) {
 	a, b := pair(t)
 	b.arm(transport.In)
