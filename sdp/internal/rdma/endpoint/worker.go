@@ -53,16 +53,13 @@ func startWorker(d *device, channel provider.Channel, vector int) *worker {
 }
 
 func (w *worker) run() error {
-	tags := make([]uint64, 64)
 	for {
-		n, err := w.channel.Next(tags)
+		tag, err := w.channel.Next()
 		if err != nil {
 			return err
 		}
-		for _, tag := range tags[:n] {
-			if e := w.find(tag); e != nil {
-				e.onCompletionEvent()
-			}
+		if e := w.find(tag); e != nil {
+			e.onCompletionEvent()
 		}
 	}
 }

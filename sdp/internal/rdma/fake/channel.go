@@ -36,10 +36,7 @@ func (d *device) NewChannel() (provider.Channel, error) {
 	return c, nil
 }
 
-func (c *channel) Next(tags []uint64) (int, error) {
-	if len(tags) == 0 {
-		return 0, c.dev.host.violate(syscall.EINVAL, "Next with no room for a tag")
-	}
+func (c *channel) Next() (uint64, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for {
@@ -51,12 +48,8 @@ func (c *channel) Next(tags []uint64) (int, error) {
 		c.events.cond.Wait()
 	}
 	c.calls.HandOffs++
-	n := min(len(tags), c.events.n)
-	for i := range n {
-		tags[i] = c.events.pop().tag
-	}
-	c.calls.Events += n
-	return n, nil
+	c.calls.Events++
+	return c.events.pop().tag, nil
 }
 
 func (c *channel) Mute(muted bool) {

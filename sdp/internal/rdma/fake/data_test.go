@@ -89,8 +89,8 @@ func TestDataPath(t *testing.T) {
 		require.Zero(r, events.n)
 		r.a.send("x")
 		r.a.send("x")
-		tags := make([]uint64, 4)
-		require.Equal(r, []uint64{7}, tags[:must(r.b.channel.Next(tags))])
+		require.EqualValues(r, 7, must(r.b.channel.Next()))
+		require.Zero(r, events.n)
 	})
 	for o, want := range map[Options][]verbs.Status{{}: {verbs.StatusFlushed, verbs.StatusFlushed}, {WithholdFlush: true}: nil, {PurgeOnClose: true}: nil} {
 		run(t, "unsignalled sends are flushed", o, func(r *fixture) {
@@ -155,7 +155,7 @@ func TestFaults(t *testing.T) {
 		r.b.expectCompletions()
 		r.a.drop()
 		woke := make(chan error, 2)
-		go func() { woke <- second(r.b.channel.Next(make([]uint64, 1))) }()
+		go func() { woke <- second(r.b.channel.Next()) }()
 		go func() { woke <- second(r.b.cm.Next()) }()
 		synctest.Wait()
 		require.Empty(r, woke)
@@ -181,7 +181,7 @@ func TestFaults(t *testing.T) {
 		require.Equal(r, r.b.id, r.b.expect(verbs.EventDeviceRemoval, 0).ID)
 		r.b.expectAsync(verbs.AsyncDeviceFatal, 0)
 		require.ErrorIs(r, second(r.b.watcher.Next()), syscall.EIO)
-		require.ErrorIs(r, second(r.b.channel.Next(make([]uint64, 1))), syscall.EIO)
+		require.ErrorIs(r, second(r.b.channel.Next()), syscall.EIO)
 		require.ErrorIs(r, r.b.post(probe), syscall.EIO)
 		require.ErrorIs(r, second(r.b.host.Open()), verbs.ErrNoDevice)
 		r.a.expect(verbs.EventDisconnected, 0)
@@ -210,14 +210,14 @@ func TestEchoLosesNoWakeUp(t *testing.T) {
 		var wg sync.WaitGroup
 		for _, e := range []*end{r.a, r.b} {
 			wg.Go(func() {
-				into, tags := make([]verbs.Completion, 1), make([]uint64, 1)
+				into := make([]verbs.Completion, 1)
 				for i := range rounds {
 					must(0, e.post(verbs.SendRequest{Data: []byte{byte(i)}, Inline: true, Signal: true}))
 					must(0, e.qp.PostRecv([]verbs.RecvRequest{{Data: e.mem, LKey: e.mr.LKey()}}))
 					for got := 0; got < 2; {
 						must(0, e.cq.Arm())
 						if must(e.cq.Poll(into)) == 0 {
-							must(e.channel.Next(tags))
+							must(e.channel.Next())
 							continue
 						}
 						assert.Equal(t, verbs.StatusSuccess, into[0].Status)

@@ -77,17 +77,14 @@ func (c *systemChannel) NewCQ(size, vector int, tag uint64) (CQ, error) {
 
 // Next takes one event at a time. Each costs a system call in any case, and so would finding
 // that there is no other.
-func (c *systemChannel) Next(tags []uint64) (int, error) {
+func (c *systemChannel) Next() (uint64, error) {
 	switch err := c.raw.Read(c.try); {
 	case errors.Is(err, os.ErrDeadlineExceeded):
 		return 0, <-c.deaf
 	case err != nil:
 		return 0, os.ErrClosed
-	case c.err != nil:
-		return 0, c.err
 	}
-	tags[0] = c.tag
-	return 1, nil
+	return c.tag, c.err
 }
 
 func (c *systemChannel) Mute(muted bool) {

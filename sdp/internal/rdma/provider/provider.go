@@ -180,10 +180,10 @@ type MR interface {
 type Channel interface {
 	// NewCQ makes a queue that Next will report by its tag, which is not 0.
 	NewCQ(size, vector int, tag uint64) (CQ, error)
-	// Next blocks until there are events, and stores the tags of at least one.
+	// Next blocks until there is an event, and returns its tag.
 	// After Close it returns os.ErrClosed; any other error means that the device
 	// is gone.
-	Next(tags []uint64) (int, error)
+	Next() (uint64, error)
 
 	// Mute keeps events from waking Next, or ends that. They stay pending meanwhile.
 	// Calls are serialised, and each changes the setting.
