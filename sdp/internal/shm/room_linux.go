@@ -72,7 +72,8 @@ func (c *conn) smallRoom(want, free uint32) []byte {
 }
 
 // largeRoom returns room up to the end of the page in which want bytes would end. While the reader
-// is behind, it adds the block's further pages that have memory, which spares a stream most loads of the head.
+// is behind, it adds a base block's further pages that have memory, which spares a stream most loads of the
+// head. In the overflow that would keep later small writes there, and the reader's mapping with them.
 func (c *conn) largeRoom(want uint32) []byte {
 	w := &c.out
 	used, window := w.tail.large-w.head.large, c.window()
@@ -100,7 +101,7 @@ func (c *conn) largeRoom(want uint32) []byte {
 		// the base blocks in turn.
 		w.base = w.tail.large
 		c.own.base.Store(w.base)
-	} else {
+	} else if i < baseBlocks {
 		end = max(end, w.populatedBytes(i))
 	}
 	if at == 0 {
