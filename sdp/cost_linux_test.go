@@ -19,6 +19,7 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/cm"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake/faketest"
+	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 	"github.com/sdpnet/sdpnet/verbs"
 )
 
@@ -325,4 +326,17 @@ func TestADialToAPlainServerAllocatesNoMoreThanPackageNet(t *testing.T) {
 		return testing.AllocsPerRun(50, func() { _ = must[net.Conn](t)(dial("tcp", address)).(*net.TCPConn).Close() })
 	}
 	assert.LessOrEqual(t, allocations(Dial), allocations(net.Dial))
+}
+
+func TestAWaitKnowsOfASoftwareDevice(t *testing.T) {
+	for _, software := range []bool{false, true} {
+		device := ordinary
+		device.Software = software
+		fx := fakeSetup{device: device}.twoHosts(t)
+		c, ok := connectBy(t, fx.dialer(), fx.listen(t), RDMA).(*Conn)
+		require.True(t, ok)
+		s, ok := c.c.stream.(transport.DeviceStream)
+		require.True(t, ok)
+		require.Equal(t, software, s.OnSoftwareDevice())
+	}
 }

@@ -33,6 +33,7 @@ func TestSoftRoCEIsAsItsProfileSays(t *testing.T) {
 	d, newID := softRoCE(t)
 	p, e := devicemodel.Named("rxe"), newEnd(t, newID(), 1)
 	assert.Equal(t, []any{p.Vendor, p.CQSize, p.Inline}, []any{d.attr.vendor, d.attr.limits.CQSize, e.qp.Inline()})
+	assert.True(t, d.Software())
 	for _, request := range []int{0, 100, p.MaxInline, p.MaxInline + 1} {
 		want, errno, ok := p.CreateQP(request)
 		qp, grant, err := sysCreateQP(0, e.pd.handle, e.cq.handle, 0, QPConfig{SendDepth: 1, RecvDepth: 1}, request)

@@ -9,7 +9,6 @@ import (
 	"github.com/sdpnet/sdpnet/internal/conntable"
 	"github.com/sdpnet/sdpnet/internal/settings"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/endpoint"
-	"github.com/sdpnet/sdpnet/sdp/internal/spin"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 	"github.com/sdpnet/sdpnet/verbs"
 )
@@ -87,9 +86,9 @@ type stream struct {
 	stalls   uint64
 	gauges   *conntable.Gauges
 
-	quietBytes int // how many of maxQuietBytes are left
-	software   bool
-	yieldDue   bool // see yieldToDevice
+	quietBytes int  // how many of maxQuietBytes are left
+	software   bool // the device is a software one
+	yieldDue   bool // and a read has found nothing, so the next write is a request or an answer
 }
 
 // Open implements cm.Conn.
@@ -208,23 +207,14 @@ func (s *stream) Write(p []byte) (int, error) {
 		n += s.write(p[n:], true)
 	}
 	if s.yieldDue && n == len(p) {
-		s.yieldToDevice()
+		s.yieldDue = false
+		s.ep.YieldToDevice()
 	}
 	s.ep.ArmIfUnsent()
 	if n < len(p) {
 		return n, s.protocol.WriteErr()
 	}
 	return n, nil
-}
-
-// yieldToDevice follows the first write after a read has found nothing, which is how a request or
-// an answer looks. Soft-RoCE sends it from a kernel thread that is usually queued behind ours, and
-// would otherwise wait until the program's next Read has given up polling. It releases the lock meanwhile.
-func (s *stream) yieldToDevice() {
-	s.yieldDue = false
-	s.ep.Unlock()
-	spin.YieldThread()
-	s.ep.Lock()
 }
 
 func (s *stream) write(p []byte, retry bool) int {

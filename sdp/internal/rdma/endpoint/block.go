@@ -5,6 +5,7 @@ import (
 
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
+	"github.com/sdpnet/sdpnet/sdp/internal/spin"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
@@ -43,6 +44,15 @@ func (e *Endpoint) Block(limit time.Duration) bool {
 		}
 	}
 	return true
+}
+
+// YieldToDevice follows the posting of a request or an answer on a software device. The kernel thread
+// that sends it is usually queued behind ours, and would otherwise wait until the program's next Read
+// has given up polling. It releases the lock meanwhile.
+func (e *Endpoint) YieldToDevice() {
+	e.Unlock()
+	spin.YieldThread()
+	e.Lock()
 }
 
 // takeChannel mutes the channel for the worker, and reports whether it could. It also takes the event

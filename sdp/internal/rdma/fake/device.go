@@ -121,7 +121,7 @@ func (d *device) remove() {
 }
 
 func (d *device) Name() string   { return d.name }
-func (d *device) Software() bool { return false }
+func (d *device) Software() bool { return d.host.opts.Software }
 func (d *device) IWARP() bool    { return d.host.isIWARP(d.name) }
 func (d *device) Vectors() int   { return d.host.opts.Vectors }
 

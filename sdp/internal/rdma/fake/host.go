@@ -16,6 +16,8 @@ import (
 type Options struct {
 	// IWARP makes the device iWARP instead of RoCE. The two kinds ignore each other's packets.
 	IWARP bool
+	// Software has the device say that it is a software one, and changes nothing else.
+	Software bool
 	// Inline is the most bytes that a request may carry inline.
 	Inline int
 	// QPDepth and CQSize are the device's limits on its queues; 0 means none.
