@@ -51,6 +51,11 @@ const (
 	// contendedLimit applies while other programs are waiting for our processors. It is
 	// about what parking and being woken costs, so such a spin takes nothing from them.
 	contendedLimit = 5 * time.Microsecond
+
+	// A parked wait that takes slowPark, longer than waking a processor can, is a wait for work. On a
+	// software device that is the kernel's, and among many busy goroutines the peer's. Their threads are
+	// often queued behind ours and work on our behalf, so there a spin yields to them without limit.
+	slowPark = 2 * shortestLimit
 )
 
 // A Source is what a waiter waits for: one side of one connection.
@@ -179,7 +184,7 @@ func (w *Waiter) yieldBriefly(start time.Duration, was uint32, maySpin bool) boo
 // pollTightly reports whether the source became ready within n polls. It makes none
 // if other goroutines or threads may need the processor.
 func (w *Waiter) pollTightly(n int) bool {
-	if w.othersRan || w.policy.software {
+	if w.othersRan || w.policy.software || w.policy.parked >= slowPark {
 		return false
 	}
 	for range n {
@@ -219,9 +224,9 @@ func (w *Waiter) spin(p *policy, start time.Duration, was uint32) bool {
 			p.ranOut()
 			return false
 		case p != &w.policy: // the host is busy, so a yield would lose a whole time slice
-		case p.software:
-			yieldThread() // the software device's time is spent on our behalf, so it is not limited
-		case spent > shortestLimit || w.peerBehind:
+		case p.parked >= slowPark && (p.software || (loaded || w.othersRan) && spent > loadedLimit && polls > freeYields):
+			yieldThread()
+		case spent > shortestLimit || w.peerBehind || p.software:
 			// The peer may be queued behind us. If a yield that ran another thread ends the wait, it was.
 			// Yielding sooner would also run the threads that Go wakes to look for work. They then part the
 			// goroutines of one request, which costs net/http a third of its rate.

@@ -77,7 +77,7 @@ func parkedFor(d time.Duration, software bool) policy {
 func TestASlowPeerCostsOnlyAFewShortSpins(t *testing.T) {
 	p := parkedFor(time.Millisecond, false)
 	attempts, busy := play(&p, 1000, 850*time.Microsecond, time.Millisecond)
-	assert.Equal(t, shortestLimit, p.limit, "which ends a spin before its first sched_yield")
+	assert.Equal(t, shortestLimit, p.limit)
 	assert.Less(t, attempts, 0.02)
 	assert.Less(t, busy, 0.002)
 }

@@ -21,7 +21,7 @@ const (
 
 var yields yieldBucket
 
-// YieldThread lets other threads have the processor, unless the host is busy or that has lately cost too much.
+// YieldThread lets other threads have the processor, unless spinners have found the host busy or that has lately cost too much.
 func YieldThread() {
 	if !host.contended.Load() {
 		yields.try(realtime.Now())
