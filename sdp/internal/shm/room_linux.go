@@ -73,7 +73,7 @@ func (c *conn) smallRoom(want, free uint32) []byte {
 
 // largeRoom returns room up to the end of the page in which want bytes would end. While the reader
 // is behind, it adds a base block's further pages that have memory, which spares a stream most loads of the
-// head. In the overflow that would keep later small writes there, and the reader's mapping with them.
+// head. Overflow blocks get no such room: later small writes would stay in them, and keep them mapped at the reader.
 func (c *conn) largeRoom(want uint32) []byte {
 	w := &c.out
 	used, window := w.tail.large-w.head.large, c.window()

@@ -81,29 +81,14 @@ func (c *conn) Write(p []byte) (int, error) {
 			return 0, c.unlessPaused(err)
 		}
 	}
-	answering := len(p) >= 2*minChunk && c.answering()
 	w.mu.Lock()
-	announced := w.tail
-	for n < len(p) {
-		chunk := p[n:min(n+chunkSize, len(p))]
-		want := len(chunk)
-		if answering {
-			chunk = chunk[:min(answerChunk(len(p)-n), want)]
-		}
-		if len(chunk) > len(w.open) {
-			if c.findRoom(uint32(want)); len(w.open) == 0 {
-				break
-			}
-		}
-		k := copy(w.open, chunk)
-		c.publish(k)
-		if n += k; n >= wakeAfter {
-			c.wakeReader(announced)
-			announced = w.tail
-		}
-	}
-	if announced != w.tail {
-		c.wakeReader(announced)
+	if len(p) < 2*minChunk && len(p) <= len(w.open) {
+		before := w.tail
+		n = copy(w.open, p)
+		c.publish(n)
+		c.wakeReader(before)
+	} else {
+		n = c.writeChunks(p)
 	}
 	if n < fetchAhead && len(w.open) > 0 {
 		w.fetchLines(n)
@@ -113,6 +98,34 @@ func (c *conn) Write(p []byte) (int, error) {
 		w.skip = clockStride
 	}
 	return n, w.err
+}
+
+// writeChunks is Write for bytes that need more room, or more than one chunk. The caller holds the writer's lock.
+func (c *conn) writeChunks(p []byte) (n int) {
+	w := &c.out
+	answering, announced := len(p) >= 2*minChunk && c.answering(), w.tail
+	for n < len(p) {
+		want := min(len(p)-n, chunkSize)
+		size := want
+		if answering {
+			size = min(answerChunk(len(p)-n), want)
+		}
+		if size > len(w.open) {
+			if c.findRoom(uint32(want)); len(w.open) == 0 {
+				break
+			}
+		}
+		k := copy(w.open, p[n:n+size])
+		c.publish(k)
+		if n += k; n >= wakeAfter {
+			c.wakeReader(announced)
+			announced = w.tail
+		}
+	}
+	if announced != w.tail {
+		c.wakeReader(announced)
+	}
+	return n
 }
 
 // answering reports whether we have read since it was last called. The write is then a request or an
