@@ -26,15 +26,14 @@ const (
 // A reader that keeps catching up with a one-way stream of small writes calls backOff. These
 // values affect only speed.
 const (
-	// smallRead is the size below which a copy costs about as little as fetching the tail
-	// from another processor's cache. After a larger read, backing off would gain nothing.
-	smallRead = 2 << 10
+	// smallRead leaves out the reads of whole chunks, which a long answer is made of.
+	smallRead = chunkSize
 	// oneWayReads is the fewest reads with no write between them that mark a stream as one-way.
 	// It is more than a request or a reply usually takes, so that those are never delayed.
 	oneWayReads = 32
 	// backOffSteps counts dependent arithmetic steps, so the pause scales with the processor's
 	// speed, as the writer's work does. It lets the writer finish several small writes.
-	backOffSteps = 512
+	backOffSteps = 2048
 )
 
 // A reader is the receiving half of a conn.
@@ -119,7 +118,7 @@ func (r *reader) oneWay(ownTail *atomic.Uint64) bool {
 	return r.run == oneWayReads
 }
 
-// backOff lets a fraction of a microsecond pass. Each load of the peer's tail takes its cache
+// backOff lets a microsecond or two pass. Each load of the peer's tail takes its cache
 // line from the writer, so a reader that closely follows a stream of small writes slows every
 // one of them.
 func (r *reader) backOff() {
