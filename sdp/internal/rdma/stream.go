@@ -86,9 +86,9 @@ type stream struct {
 	stalls   uint64
 	gauges   *conntable.Gauges
 
-	quietBytes int  // how many of maxQuietBytes are left
-	software   bool // the device is a software one
-	yieldDue   bool // and a read has found nothing, so the next write is a request or an answer
+	quietBytes int // that small reads may still take before the next Advance
+	softRoCE   bool
+	yieldDue   bool // on Soft-RoCE, a read has run out of bytes, so the next write is a request or an answer
 }
 
 // Open implements cm.Conn.
@@ -97,7 +97,8 @@ func (s *stream) Open(ctx context.Context, ep *endpoint.Endpoint) (verbs.ConnPar
 	if err := ep.Attach(ctx, s.protocol); err != nil {
 		return verbs.ConnParams{}, err
 	}
-	s.software = ep.Device().Software()
+	// Software iWARP sends within the call that posts, so only Soft-RoCE has threads to yield to.
+	s.softRoCE = ep.Device().Software() && !ep.Device().IWARP()
 	return s.protocol.Open(ctx, ep)
 }
 
@@ -109,7 +110,7 @@ func (s *stream) next() ([]byte, error) {
 	}
 	s.ep.NoteRead()
 	s.protocol.Push() // the program may be waiting for the answer to those bytes
-	s.yieldDue, s.quietBytes = s.software, 0
+	s.yieldDue, s.quietBytes = s.softRoCE, 0
 	s.ep.Drain()
 	if data := s.protocol.Next(); len(data) > 0 {
 		return data, nil
@@ -128,7 +129,8 @@ func (s *stream) next() ([]byte, error) {
 }
 
 // maxQuietBytes is how much small reads may take out of one message between two calls of Advance. They
-// free no receive, and move the window by less than is worth an update. Finding that out costs more than their copies.
+// free no receive, and finding whether a window update is due costs more than their copies. An update may
+// therefore wait for this much more reading. TCP's waits for a whole segment.
 const maxQuietBytes = 1 << 10
 
 func (s *stream) Read(p []byte) (n int, err error) {
@@ -313,7 +315,7 @@ func (s *stream) Stalls() (credit, memory uint64) {
 }
 
 func (s *stream) Transport() settings.Transport         { return s.kind }
-func (s *stream) OnSoftwareDevice() bool                { return s.software }
+func (s *stream) OnSoftwareDevice() bool                { return s.softRoCE }
 func (s *stream) Ready(side transport.Side) bool        { return s.ep.Ready(side) }
 func (s *stream) Wait(side transport.Side)              { s.ep.Wait(side) }
 func (s *stream) Block(limit time.Duration) bool        { return s.ep.Block(limit) }

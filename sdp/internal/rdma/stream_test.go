@@ -3,6 +3,7 @@ package rdma_test
 import (
 	"io"
 	"net"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -17,11 +18,11 @@ import (
 )
 
 // eachStream runs a test on a connection of each protocol, on a device that sends at
-// once and on one that sends later and has no inline data.
+// once and on one that sends later, has no inline data and is yielded to.
 func eachStream(t *testing.T, test func(t *testing.T, fx *fixture, c, s *conn)) {
 	t.Parallel()
 	for protocol, want := range map[string]settings.Transport{"rdma": RDMA, "rsocket": Rsocket} {
-		for name, device := range map[string]fake.Options{"ordinary": ordinary, "deferred": {Deferred: true}} {
+		for name, device := range map[string]fake.Options{"ordinary": ordinary, "deferred": {Deferred: true, Software: true}} {
 			t.Run(protocol+" "+name, func(t *testing.T) {
 				fx := fakeSetup{device: device}.fixture(t, want)
 				c, s := fx.pair(t)
@@ -85,6 +86,29 @@ func TestAcceptedBytesArriveWithNoMoreHelpFromEitherProgram(t *testing.T) {
 		got := make([]byte, sent)
 		require.Positive(t, must[int](t)(io.ReadFull(s, got)))
 		require.NoError(t, testkit.Check(0, got))
+	})
+}
+
+func TestSmallWritesAndReadsGoRoundTheWindow(t *testing.T) {
+	eachStream(t, func(t *testing.T, _ *fixture, c, s *conn) {
+		s.stream.Tune(transport.Tuning{ReadBuffer: 1})
+		want := testkit.Pattern(3, 300<<10)
+		written := make(chan error, 1)
+		go func() {
+			var err error
+			for piece := range slices.Chunk(want, 23) {
+				if _, err = c.Write(piece); err != nil {
+					break
+				}
+			}
+			written <- err
+		}()
+		got := make([]byte, len(want))
+		for piece := range slices.Chunk(got, 17) {
+			must[int](t)(io.ReadFull(s, piece))
+		}
+		require.NoError(t, <-written)
+		assert.True(t, slices.Equal(want, got))
 	})
 }
 

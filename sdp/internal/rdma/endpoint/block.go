@@ -46,7 +46,7 @@ func (e *Endpoint) Block(limit time.Duration) bool {
 	return true
 }
 
-// YieldToDevice follows the posting of a request or an answer on a software device. The kernel thread
+// YieldToDevice follows the posting of a request or an answer on Soft-RoCE. The kernel thread
 // that sends it is usually queued behind ours, and would otherwise wait until the program's next Read
 // has given up polling. It releases the lock meanwhile.
 func (e *Endpoint) YieldToDevice() {
