@@ -15,16 +15,18 @@ const (
 	othersFactor = 2
 
 	// The kernel counts idle time in steps of 10 ms, so a sample spans several.
-	shortestSample = 50 * time.Millisecond
+	shortestSample = 40 * time.Millisecond
 	// On a host with many processors a sample is expensive. Samples are at least this
 	// many times their measured cost apart, which keeps them to half a percent.
 	sampleFactor  = 200
 	longestSample = time.Second // in case we were preempted while we took it
 
 	// A process that has not tried to spin for this long was asleep or is parking anyway,
-	// and what others did meanwhile means nothing. It takes no sample until it has been
-	// trying for as long, so that sparse traffic pays for none.
+	// and what others did meanwhile means nothing.
 	asleepAfter = 20 * time.Millisecond
+	// It takes no sample until it has been trying again for this long, so that sparse traffic pays
+	// for none. Until the second sample it spins as if the host were quiet, so this is short.
+	awakeAfter = checkInterval
 )
 
 // A usageSample has the time used so far by the processors, and by this process.

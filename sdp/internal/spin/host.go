@@ -30,6 +30,7 @@ type hostWatch struct {
 	mu         sync.Mutex // held by the waiter that checks
 	budget     budget
 	sample     usageSample
+	sampleTook time.Duration
 	nextSample time.Duration
 }
 
@@ -52,13 +53,15 @@ func (h *hostWatch) check(now time.Duration) {
 		if late > longestSample {
 			h.contended.Store(false) // the last result is too old to trust
 		}
-		h.sample, h.nextSample = usageSample{}, max(h.nextSample, now+asleepAfter)
+		h.sample, h.nextSample = usageSample{}, max(h.nextSample, now+awakeAfter)
 	case now >= h.nextSample:
 		sample := usageSample{hostUsage(), ownUsage()}
 		if h.sample.User > 0 {
 			h.contended.Store(sample.contendedSince(h.sample))
 		}
-		h.sample, h.nextSample = sample, now+min(max(shortestSample, sampleFactor*(realtime.Now()-now)), longestSample)
+		took := realtime.Now() - now
+		cost := min(took, h.sampleTook) // one slow sample may be chance
+		h.sample, h.sampleTook, h.nextSample = sample, took, now+min(max(shortestSample, sampleFactor*cost), longestSample)
 	}
 	h.lastAllowed.Store(int64(now))
 	extendSysmonTimer(now)
