@@ -25,7 +25,7 @@ var (
 	sweepSchedule = schedule{"size sweeps", 6, 40 * time.Millisecond, 40 * time.Millisecond}
 
 	// Many goroutines take longer to settle after a pause, and then vary by themselves.
-	threadedSchedule = schedule{"many goroutines", 44, 100 * time.Millisecond, 50 * time.Millisecond}
+	threadedSchedule = schedule{"many goroutines", 138, 100 * time.Millisecond, 50 * time.Millisecond}
 	roughSchedule    = schedule{"many goroutines, far from a target", 12, 100 * time.Millisecond, 50 * time.Millisecond}
 	pacedSchedule    = schedule{"paced", 9, 300 * time.Millisecond, 300 * time.Millisecond}
 
@@ -37,7 +37,7 @@ var (
 	serviceSchedule = schedule{"NATS and etcd", 6, 200 * time.Millisecond, 100 * time.Millisecond}
 
 	// Turns are long beside the kernel's time slices, a quota's period, or a long request.
-	busySchedule      = schedule{"busy host", 9, 200 * time.Millisecond, 100 * time.Millisecond}
+	busySchedule      = schedule{"busy host", 17, 200 * time.Millisecond, 100 * time.Millisecond}
 	quotaSchedule     = schedule{"quota", 6, 6 * quotaPeriod, 6 * quotaPeriod}
 	bystanderSchedule = schedule{"bystanders", 9, 225 * time.Millisecond, 225 * time.Millisecond}
 	backlogSchedule   = schedule{"backlog", 6, time.Second, whole}
