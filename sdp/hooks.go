@@ -90,6 +90,10 @@ func dialForNet(ctx context.Context, d *net.Dialer, network string, laddr, raddr
 	} else if err == nil {
 		sc.dialedTCP(c, call.whyOnlyTCP())
 	}
+	// Our error says what the dial waited for, but that is worth a type of its own only if TCP was ruled out.
+	if _, timedOut := errors.AsType[timeoutError](err); timedOut && call.CanFallBack() {
+		err = context.DeadlineExceeded // which package net turns into its own error for that
+	}
 	return forNet(c), causeForNet(err)
 }
 

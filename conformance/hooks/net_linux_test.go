@@ -347,3 +347,18 @@ func TestOptionsReachTheConnection(t *testing.T) {
 		assert.ErrorIs(t, err, net.ErrClosed)
 	}
 }
+
+func TestADialThatRunsOutOfTimeHasPackageNetsOwnError(t *testing.T) {
+	address := throughNet().listener(t).Addr().String()
+	var want, got *net.OpError
+	_, err := net.DialTimeout("tcp", address, -1)
+	require.ErrorAs(t, err, &want)
+
+	d := net.Dialer{Timeout: 10 * time.Millisecond, ControlContext: func(ctx context.Context, _, _ string, _ syscall.RawConn) error {
+		<-ctx.Done()
+		return nil
+	}}
+	_, err = d.Dial("tcp", address)
+	require.ErrorAs(t, err, &got)
+	assert.IsType(t, want.Err, got.Err)
+}
