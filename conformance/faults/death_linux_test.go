@@ -258,7 +258,7 @@ func TestBothEndsCloseAtOnce(t *testing.T) {
 	inAllModes(t, func(t *testing.T, e agent.Endpoint) {
 		rounds := 200
 		if inGuest {
-			rounds = 40
+			rounds = testkit.Size(40, 15)
 		}
 		bystander(t, e.Transports[0])
 		spawn(t).closeTogether(e, rounds)

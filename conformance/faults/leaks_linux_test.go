@@ -188,7 +188,7 @@ func TestChurn(t *testing.T) {
 			}))
 		}
 		backAgain := warmUp(t, p, e, func() { cycle(50) })
-		cycle(count(tr, 10_000, 1000))
+		cycle(count(tr, 10_000, testkit.Size(1000, 250)))
 		backAgain()
 	})
 }

@@ -177,7 +177,7 @@ func setVM(t *testing.T, name string, value int) {
 // raises SIGBUS. TCP's buffers are never committed.
 func TestStalledReadersUnderStrictOvercommit(t *testing.T) {
 	needGuest(t)
-	const readers = 300
+	readers := testkit.Size(300, 150)
 	for name, giveUp := range endings {
 		t.Run(name, func(t *testing.T) {
 			setVM(t, "overcommit_ratio", 400) // Restoring this also undoes overcommit_kbytes.

@@ -5,6 +5,7 @@ import (
 
 	"go.uber.org/goleak"
 
+	"github.com/sdpnet/sdpnet/internal/testkit"
 	"github.com/sdpnet/sdpnet/internal/testkit/agent"
 )
 
@@ -37,13 +38,15 @@ func TestPair(t *testing.T) {
 	t.Run("RDMACut", p.testRDMACut)
 	t.Run("Conns", p.testConns)
 	t.Run("DeviceReset", p.testDeviceReset)
-	t.Run("OtherDevice", p.testOtherDevice)
+	if testkit.Long() { // These have short forms on the fake device.
+		t.Run("OtherDevice", p.testOtherDevice)
+		t.Run("MTUMismatch", p.testMTUMismatch)
+		t.Run("Capacity", p.testCapacity)
+	}
 	t.Run("LinkChanged", p.testLinkChanged)
-	t.Run("MTUMismatch", p.testMTUMismatch)
 	t.Run("PoorPath", p.testPoorPath)
 	t.Run("SlowPath", p.testSlowPath)
 	t.Run("PeerUnreachable", p.testPeerUnreachable)
-	t.Run("Capacity", p.testCapacity)
 	t.Run("Ports", p.testPorts)
 	together(t, cases{"Takeover": p.testTakeover, "SilentHost": p.testSilentHost, "DialWait": p.testDialWait})
 	t.Run("ServerKilled", p.testServerKilled)
