@@ -102,7 +102,7 @@ func New(source Source, stop *atomic.Uint32, limit time.Duration) Waiter {
 }
 
 // YieldToDevice is for a source on a software RDMA device. The kernel threads that do its work
-// queue behind a spinner, so each poll is then followed by sched_yield.
+// queue behind a spinner, so a spin then makes no tight polls, and yields to them sooner.
 func (w *Waiter) YieldToDevice() { w.policy.software = true }
 
 // Wait returns when the source is ready, or when stop no longer equals was and the source
@@ -224,9 +224,9 @@ func (w *Waiter) spin(p *policy, start time.Duration, was uint32) bool {
 			p.ranOut()
 			return false
 		case p != &w.policy: // the host is busy, so a yield would lose a whole time slice
-		case p.parked >= slowPark && (p.software || (loaded || w.othersRan) && spent > loadedLimit && polls > freeYields):
+		case p.parked >= slowPark && spent > loadedLimit && polls > freeYields && (p.software || loaded || w.othersRan):
 			yieldThread()
-		case spent > shortestLimit || w.peerBehind || p.software:
+		case spent > shortestLimit || w.peerBehind:
 			// The peer may be queued behind us. If a yield that ran another thread ends the wait, it was.
 			// Yielding sooner would also run the threads that Go wakes to look for work. They then part the
 			// goroutines of one request, which costs net/http a third of its rate.

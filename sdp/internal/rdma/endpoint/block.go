@@ -48,11 +48,14 @@ func (e *Endpoint) Block(limit time.Duration) bool {
 
 // YieldToDevice follows the posting of a request or an answer on Soft-RoCE. The kernel thread
 // that sends it is usually queued behind ours, and would otherwise wait until the program's next Read
-// has given up polling. It releases the lock meanwhile.
+// has given up polling. Among many connections, it gains more by sending their messages together.
+// It may release the lock for a while.
 func (e *Endpoint) YieldToDevice() {
-	e.Unlock()
-	spin.YieldThread()
-	e.Lock()
+	if e.worker.load() == 1 {
+		e.Unlock()
+		spin.YieldThread()
+		e.Lock()
+	}
 }
 
 // takeChannel mutes the channel for the worker, and reports whether it could. It also takes the event
