@@ -360,5 +360,5 @@ func TestADialThatRunsOutOfTimeHasPackageNetsOwnError(t *testing.T) {
 	}}
 	_, err = d.Dial("tcp", address)
 	require.ErrorAs(t, err, &got)
-	assert.IsType(t, want.Err, got.Err)
+	assert.Equal(t, fmt.Sprintf("%T", want.Err), fmt.Sprintf("%T", got.Err))
 }
