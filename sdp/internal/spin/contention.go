@@ -16,10 +16,10 @@ const (
 
 	// The kernel counts idle time in steps of 10 ms, so a sample spans several.
 	shortestSample = 40 * time.Millisecond
-	// On a host with many processors a sample is expensive. Samples are at least this
-	// many times their measured cost apart, which keeps them to half a percent.
+	// A sample is expensive, above all on a host with many processors. The process uses this many
+	// times its measured cost between two, which keeps them to half a percent of its time.
 	sampleFactor  = 200
-	longestSample = time.Second // in case we were preempted while we took it
+	longestSample = time.Second
 
 	// A process that has not tried to spin for this long was asleep or is parking anyway,
 	// and what others did meanwhile means nothing.
@@ -32,7 +32,8 @@ const (
 // A usageSample has the time used so far by the processors, and by this process.
 type usageSample struct {
 	limits.Usage
-	own processUsage
+	own      processUsage
+	at, took time.Duration
 }
 
 type processUsage struct{ user, total time.Duration }
@@ -41,4 +42,11 @@ type processUsage struct{ user, total time.Duration }
 func (s usageSample) contendedSince(was usageSample) bool {
 	others := s.User - was.User - (s.own.user - was.own.user)
 	return s.Idle == was.Idle && others > othersFactor*(s.own.total-was.own.total)
+}
+
+// intervalAfter returns how long the next sample can wait, if the process goes on as it has since was.
+func (s usageSample) intervalAfter(was usageSample) time.Duration {
+	cost := min(s.took, was.took) // one slow sample may be chance
+	busy := min(float64(max(s.own.total-was.own.total, 1))/float64(s.at-was.at), 1)
+	return max(shortestSample, time.Duration(min(sampleFactor*float64(cost)/busy, float64(longestSample))))
 }

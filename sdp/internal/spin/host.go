@@ -30,7 +30,6 @@ type hostWatch struct {
 	mu         sync.Mutex // held by the waiter that checks
 	budget     budget
 	sample     usageSample
-	sampleTook time.Duration
 	nextSample time.Duration
 }
 
@@ -55,13 +54,12 @@ func (h *hostWatch) check(now time.Duration) {
 		}
 		h.sample, h.nextSample = usageSample{}, max(h.nextSample, now+awakeAfter)
 	case now >= h.nextSample:
-		sample := usageSample{hostUsage(), ownUsage()}
-		if h.sample.User > 0 {
+		sample, interval := usageSample{Usage: hostUsage(), own: ownUsage(), at: now}, shortestSample
+		if sample.took = realtime.Now() - now; h.sample.User > 0 {
 			h.contended.Store(sample.contendedSince(h.sample))
+			interval = sample.intervalAfter(h.sample)
 		}
-		took := realtime.Now() - now
-		cost := min(took, h.sampleTook) // one slow sample may be chance
-		h.sample, h.sampleTook, h.nextSample = sample, took, now+min(max(shortestSample, sampleFactor*cost), longestSample)
+		h.sample, h.nextSample = sample, now+interval
 	}
 	h.lastAllowed.Store(int64(now))
 	extendSysmonTimer(now)

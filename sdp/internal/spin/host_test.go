@@ -14,7 +14,7 @@ import (
 const ms = time.Millisecond
 
 func TestContention(t *testing.T) {
-	was := usageSample{limits.Usage{User: time.Hour, Idle: time.Hour}, processUsage{time.Minute, time.Minute}}
+	was := usageSample{Usage: limits.Usage{User: time.Hour, Idle: time.Hour}, own: processUsage{time.Minute, time.Minute}}
 	for _, c := range []struct {
 		name            string
 		user, idle, own time.Duration
@@ -28,7 +28,7 @@ func TestContention(t *testing.T) {
 		{"a software device fills our processor", 10 * ms, 0, 10 * ms, false},
 		{"a sandbox that counts nothing", 0, 0, 50 * ms, false},
 	} {
-		now := usageSample{limits.Usage{User: was.User + c.user, Idle: was.Idle + c.idle}, processUsage{time.Minute + c.own, time.Minute + c.own}}
+		now := usageSample{Usage: limits.Usage{User: was.User + c.user, Idle: was.Idle + c.idle}, own: processUsage{time.Minute + c.own, time.Minute + c.own}}
 		assert.Equal(t, c.want, now.contendedSince(was), c.name)
 	}
 }
@@ -119,4 +119,17 @@ func TestLongYieldsTakeABoundedShare(t *testing.T) {
 	assert.LessOrEqual(t, b.allowedAt.Load(), int64(time.Hour+yieldBurst), "one burst is free")
 	b.charge(time.Hour, 2*time.Hour)
 	assert.Less(t, b.allowedAt.Load(), int64(2*time.Hour+time.Second), "the process was stopped for an hour")
+}
+
+func TestSamplesTakeASmallShareOfTheProcessesTime(t *testing.T) {
+	const us, ms = time.Microsecond, time.Millisecond
+	for _, c := range []struct{ used, took, want time.Duration }{
+		{100 * ms, 100 * us, shortestSample},
+		{200 * ms, 400 * us, 80 * ms},
+		{5 * ms, 100 * us, 400 * ms},
+		{0, 100 * us, longestSample},
+	} {
+		next := usageSample{own: processUsage{total: c.used}, at: 100 * ms, took: time.Second}
+		assert.InDelta(t, c.want, next.intervalAfter(usageSample{took: c.took}), float64(us), "%+v", c)
+	}
 }

@@ -121,9 +121,13 @@ func (p *policy) slept(d time.Duration) {
 	slices.Sort(sorted[:])
 	p.parked = max(sorted[len(sorted)/2], shortestLimit/limitFactor)
 	p.limit = min(limitFactor*p.parked, longestLimit)
-	// Only a software device takes longer than futileSpin to wake us. Otherwise it is the peer that is slow,
-	// and a long spin would save nothing, and could lose a time slice on a busy host.
-	if p.parked > longestLimit || p.parked > futileSpin && !p.software {
+	if p.peerIsSlow() {
 		p.limit = shortestLimit
 	}
+}
+
+// peerIsSlow reports whether parked waits take longer than waking can. Only on a software device is
+// that more than futileSpin. A spin would then save nothing, and could lose a time slice on a busy host.
+func (p *policy) peerIsSlow() bool {
+	return p.parked > longestLimit || p.parked > futileSpin && !p.software
 }

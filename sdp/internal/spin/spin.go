@@ -122,6 +122,9 @@ func (w *Waiter) Wait(was uint32) {
 	}
 	start := realtime.Now()
 	w.countWaiters(start)
+	if p.skip == 0 && p.peerIsSlow() && w.waiters <= w.procs {
+		p.skip = 1 // No trial is needed, since the parked waits will show when it is quick again.
+	}
 	// A wait that would not spin in any case need not pay for a check.
 	if int64(start) >= host.nextCheck.Load() && (p.skip == 0 || w.opening > 0 || host.contended.Load()) {
 		host.check(start)

@@ -186,3 +186,15 @@ func TestNoPollOfASoftwareDeviceFollowsAnotherAtOnce(t *testing.T) {
 		assert.Equal(t, polls, s.polls, "software: %v", software)
 	}
 }
+
+func TestAWaitForASlowPeerParksUntilThePeerIsQuick(t *testing.T) {
+	var s counted
+	w := Waiter{source: &s, stop: new(atomic.Uint32), procs: 1 << 20, policy: parkedFor(time.Millisecond, false)}
+	w.policy.skip, w.whileContended.skip = 0, 1 // so that the state of the host plays no part
+	w.Wait(0)
+	assert.Equal(t, [2]int{freeYields, 1}, [2]int{s.polls, s.parks})
+	for range w.policy.samples {
+		w.policy.slept(30 * time.Microsecond)
+	}
+	assert.False(t, w.policy.peerIsSlow())
+}
