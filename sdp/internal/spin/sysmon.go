@@ -19,12 +19,13 @@ import (
 // the processor time, and beside spinners each run preempts one. There we instead keep
 // a timer just ahead of the clock, and sysmon never sleeps for longer than that.
 const (
-	// sysmonLead is how far ahead the timer is. Sysmon then polls within 10 to 20 ms of a
-	// handler's start, as it does whenever it is already awake. After a call it takes 11 ms.
-	sysmonLead = 4 * time.Millisecond
+	// sysmonLead is how far ahead the timer is, and is sysmon's own longest sleep. It then acts within
+	// 10 to 30 ms of a handler's start, as it does whenever it is already awake. After a call it takes 11 ms.
+	sysmonLead = 10 * time.Millisecond
 	// That difference matters only to a program whose handlers compute for long. A timer
 	// that goes off late shows one, and light traffic then makes the call for this long.
 	afterLateTimer = 10 * time.Second
+	lateTimer      = 2 * time.Millisecond // twice what an idle process's may be
 	// A pending timer adds to the cost of every sleep. So in a process that does not spin,
 	// wake-ups that are less than rapidWakeUps apart just make the call, as package net does.
 	rapidWakeUps = 500 * time.Microsecond
@@ -103,7 +104,7 @@ func renewSysmonTimer(now time.Duration) {
 func onSysmonTimer() {
 	sysmon.mu.Lock()
 	defer sysmon.mu.Unlock()
-	if now := realtime.Now(); now-sysmon.expires > sysmonLead {
+	if now := realtime.Now(); now-sysmon.expires > lateTimer {
 		sysmon.callUntil.Store(int64(now + afterLateTimer))
 	}
 }
