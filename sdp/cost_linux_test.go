@@ -68,7 +68,7 @@ func TestSteadyTrafficAllocatesNothing(t *testing.T) {
 				for range 100 {
 					step()
 				}
-				assert.Zero(t, testing.AllocsPerRun(200, step), "%d bytes, SDP_SPIN=%s", size, spin)
+				testkit.AllocatesNothing(t, fmt.Sprintf("%d bytes, SDP_SPIN=%s", size, spin), 20, step)
 			}
 		})
 	}

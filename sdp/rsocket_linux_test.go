@@ -2,6 +2,8 @@ package sdp
 
 import (
 	"bytes"
+	"errors"
+	"fmt"
 	"io"
 	"syscall"
 	"testing"
@@ -117,10 +119,9 @@ func TestRsocketRoundTripsAreCheap(t *testing.T) {
 	assert.GreaterOrEqual(t, calls.Inline, 500)
 	assert.Less(t, calls.Signalled, calls.Sent/4)
 	// A run is just long enough for credit, or for a buffer, to come back each way.
-	// The count is the whole process's, so a longer one would catch the runtime's.
 	for n, b := range map[int][]byte{128: make([]byte, 64), 8: make([]byte, 20000)} {
 		var err error
-		assert.Zero(t, testing.AllocsPerRun(50, func() { err = turns(n, b) }))
+		testkit.AllocatesNothing(t, fmt.Sprint(len(b), " bytes"), 5, func() { err = errors.Join(err, turns(n, b)) })
 		require.NoError(t, err)
 	}
 }

@@ -223,11 +223,11 @@ func TestTheDataPathAllocatesNothing(t *testing.T) {
 		t.Skip("the race detector empties pools")
 	}
 	client, server := throughNet().pair(t)
-	assert.Zero(t, testing.AllocsPerRun(200, func() {
+	testkit.AllocatesNothing(t, "an echo", 20, func() {
 		if !echo(client.(*net.TCPConn), server.(*net.TCPConn)) {
 			t.Error("the echo failed")
 		}
-	}))
+	})
 
 	raw, b := rawOf(t, server), make([]byte, 1)
 	read := func(fd uintptr) bool {
@@ -239,9 +239,9 @@ func TestTheDataPathAllocatesNothing(t *testing.T) {
 		require.NoError(t, raw.Read(read))
 	}
 	b[0] = 1
-	assert.Zero(t, testing.AllocsPerRun(200, func() {
+	testkit.AllocatesNothing(t, "a raw read", 20, func() {
 		if _, err := client.Write(b); err != nil || raw.Read(read) != nil {
 			t.Error("the raw read failed")
 		}
-	}))
+	})
 }
