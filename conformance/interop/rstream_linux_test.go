@@ -120,11 +120,15 @@ func (s script) client(host, port string) []string { return s.command("-s", host
 // A goEnd runs the Go end, given the connection and the rstream at its other end.
 type goEnd func(t *testing.T, c net.Conn, client bool, rstream *agent.Program)
 
-func (g guest) inBothRoles(t *testing.T, s script, run goEnd) {
+func (g guest) withCClient(t *testing.T, s script, run goEnd) {
 	t.Run("C client", func(t *testing.T) {
 		c, rstream := g.acceptFrom(t, s.client)
 		run(t, c, false, rstream)
 	})
+}
+
+func (g guest) inBothRoles(t *testing.T, s script, run goEnd) {
+	g.withCClient(t, s, run)
 	t.Run("C server", func(t *testing.T) {
 		c, rstream := g.dialTo(t, s, sdp.RDMA, sdp.Rsocket)
 		run(t, c, true, rstream)
@@ -195,12 +199,17 @@ func (g guest) testWrap(t *testing.T) {
 	// grant credit, at most one for each 64 data messages and one for each 64 KiB, so
 	// a count of 68,000 includes more than 65,536 data messages.
 	s := script{size: 64, count: 68000, iterations: 1}
-	g.inBothRoles(t, s, func(t *testing.T, c net.Conn, client bool, rstream *agent.Program) {
+	run := func(t *testing.T, c net.Conn, client bool, rstream *agent.Program) {
 		before := g.messagesReceived(t)
 		s.run(t, uncoalesced{c.(*sdp.Conn)}, client, rstream)
 		for i, after := range g.messagesReceived(t) {
 			t.Logf("%d messages", after-before[i])
 			require.GreaterOrEqual(t, after-before[i], s.count)
 		}
-	})
+	}
+	if testkit.Long() {
+		g.inBothRoles(t, s, run)
+	} else {
+		g.withCClient(t, s, run) // The counts wrap in both directions in either role.
+	}
 }
