@@ -14,12 +14,14 @@ import (
 const (
 	othersFactor = 2
 
-	// The kernel counts idle time in steps of 10 ms, so a sample spans several.
-	shortestSample = 40 * time.Millisecond
-	// A sample is expensive, above all on a host with many processors. The process uses this many
-	// times its measured cost between two, which keeps them to half a percent of its time.
-	sampleFactor  = 200
-	longestSample = time.Second
+	// The kernel counts idle time in steps of 10 ms, so two samples are several steps apart. If they were
+	// much further apart, one idle moment would hide a long spell of contention.
+	sampleSpan = 40 * time.Millisecond
+	// A sample is expensive, above all on a host with many processors. The process uses this many times
+	// its measured cost between two pairs, which keeps them under one percent of its time.
+	sampleFactor = 200
+	// longestGap bounds that wait.
+	longestGap = time.Second
 
 	// A process that has not tried to spin for this long was asleep or is parking anyway,
 	// and what others did meanwhile means nothing.
@@ -44,9 +46,32 @@ func (s usageSample) contendedSince(was usageSample) bool {
 	return s.Idle == was.Idle && others > othersFactor*(s.own.total-was.own.total)
 }
 
-// intervalAfter returns how long the next sample can wait, if the process goes on as it has since was.
-func (s usageSample) intervalAfter(was usageSample) time.Duration {
-	cost := min(s.took, was.took) // one slow sample may be chance
-	busy := min(float64(max(s.own.total-was.own.total, 1))/float64(s.at-was.at), 1)
-	return max(shortestSample, time.Duration(min(sampleFactor*float64(cost)/busy, float64(longestSample))))
+// A sampler decides when to take samples, and compares each with the one before.
+type sampler struct {
+	last     usageSample
+	cost     time.Duration // of a sample
+	next     time.Duration // when to call due
+	fresh    bool          // last is recent enough to be compared with another
+	compared bool          // it has been already
+}
+
+// woke is for a process that has not tried to spin for asleepAfter.
+func (s *sampler) woke(now time.Duration) { s.fresh, s.next = false, max(s.next, now+awakeAfter) }
+
+// due reports whether to take a sample now, given the processor time that the process has used.
+func (s *sampler) due(now, used time.Duration) bool {
+	s.next = now + sampleSpan
+	due := s.fresh && !s.compared || used-s.last.own.total >= sampleFactor*s.cost || now-s.last.at >= longestGap
+	s.fresh = s.fresh && due
+	return due
+}
+
+// add takes a sample, and reports whether the processors are contended, if it can tell.
+func (s *sampler) add(sample usageSample) (contended, known bool) {
+	contended, known = sample.contendedSince(s.last), s.fresh
+	if s.cost = sample.took; s.last.took > 0 {
+		s.cost = min(s.cost, s.last.took) // one slow sample may be chance
+	}
+	s.last, s.fresh, s.compared = sample, true, known
+	return contended, known
 }

@@ -27,10 +27,9 @@ type hostWatch struct {
 	lastAllowed atomic.Int64 // the last check that allowed spinning
 	_           [64]byte
 
-	mu         sync.Mutex // held by the waiter that checks
-	budget     budget
-	sample     usageSample
-	nextSample time.Duration
+	mu      sync.Mutex // held by the waiter that checks
+	budget  budget
+	samples sampler
 }
 
 // check brings pausedUntil and contended up to date.
@@ -49,17 +48,17 @@ func (h *hostWatch) check(now time.Duration) {
 		h.pausedUntil.Store(int64(now + pause))
 		return
 	case late > asleepAfter:
-		if late > longestSample {
+		if late > longestGap {
 			h.contended.Store(false) // the last result is too old to trust
 		}
-		h.sample, h.nextSample = usageSample{}, max(h.nextSample, now+awakeAfter)
-	case now >= h.nextSample:
-		sample, interval := usageSample{Usage: hostUsage(), own: ownUsage(), at: now}, shortestSample
-		if sample.took = realtime.Now() - now; h.sample.User > 0 {
-			h.contended.Store(sample.contendedSince(h.sample))
-			interval = sample.intervalAfter(h.sample)
+		h.samples.woke(now)
+	case now >= h.samples.next:
+		if own := ownUsage(); h.samples.due(now, own.total) {
+			usage := hostUsage()
+			if contended, known := h.samples.add(usageSample{usage, own, now, realtime.Now() - now}); known {
+				h.contended.Store(contended)
+			}
 		}
-		h.sample, h.nextSample = sample, now+interval
 	}
 	h.lastAllowed.Store(int64(now))
 	extendSysmonTimer(now)

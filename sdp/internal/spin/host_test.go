@@ -121,15 +121,68 @@ func TestLongYieldsTakeABoundedShare(t *testing.T) {
 	assert.Less(t, b.allowedAt.Load(), int64(2*time.Hour+time.Second), "the process was stopped for an hour")
 }
 
+// A load is the share of a processor that the process uses at a time, and whether others then want them all.
+type load func(now time.Duration) (own float64, othersBusy bool)
+
+// sampleUnder plays ten seconds of a load. It returns the share of the process's time that went on samples,
+// and when it first found the processors contended.
+func sampleUnder(l load, took time.Duration) (share float64, found time.Duration) {
+	var s sampler
+	var sample usageSample
+	var spent, lastCheck time.Duration
+	for now := checkInterval; now < 10*time.Second; now += checkInterval {
+		own, othersBusy := l(now)
+		used := time.Duration(own * float64(checkInterval))
+		sample.at, sample.took, sample.own.total = now, took, sample.own.total+used
+		if othersBusy {
+			sample.User += 2*checkInterval - used
+		} else {
+			sample.Idle += checkInterval
+		}
+		switch {
+		case own == 0:
+			continue
+		case now-lastCheck > asleepAfter:
+			s.woke(now)
+		case now >= s.next && s.due(now, sample.own.total):
+			spent += took
+			if contended, known := s.add(sample); contended && known && found == 0 {
+				found = now
+			}
+		}
+		lastCheck = now
+	}
+	return float64(spent) / float64(sample.own.total), found
+}
+
 func TestSamplesTakeASmallShareOfTheProcessesTime(t *testing.T) {
-	const us, ms = time.Microsecond, time.Millisecond
-	for _, c := range []struct{ used, took, want time.Duration }{
-		{100 * ms, 100 * us, shortestSample},
-		{200 * ms, 400 * us, 80 * ms},
-		{5 * ms, 100 * us, 400 * ms},
-		{0, 100 * us, longestSample},
+	for name, l := range map[string]load{
+		"heavy traffic": func(time.Duration) (float64, bool) { return 1, false },
+		"light traffic": func(time.Duration) (float64, bool) { return 0.1, false },
+		"short bursts": func(now time.Duration) (float64, bool) {
+			if now%(50*ms) < 6*ms {
+				return 1, false
+			}
+			return 0, false
+		},
 	} {
-		next := usageSample{own: processUsage{total: c.used}, at: 100 * ms, took: time.Second}
-		assert.InDelta(t, c.want, next.intervalAfter(usageSample{took: c.took}), float64(us), "%+v", c)
+		for _, took := range []time.Duration{ms / 10, ms / 3} {
+			share, _ := sampleUnder(l, took)
+			assert.Positive(t, share, "%s, %v", name, took)
+			assert.Less(t, share, 0.01, "%s, %v", name, took)
+		}
+	}
+}
+
+func TestABusyHostIsFoundSoonAfterLightTraffic(t *testing.T) {
+	for start := 3 * time.Second; start < 4*time.Second; start += 70 * ms {
+		_, found := sampleUnder(func(now time.Duration) (float64, bool) {
+			if now < start {
+				return 0.01, false
+			}
+			return 0.5, true
+		}, ms/10)
+		assert.Greater(t, found, start)
+		assert.LessOrEqual(t, found-start, 4*sampleSpan)
 	}
 }

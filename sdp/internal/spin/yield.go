@@ -44,6 +44,6 @@ func (b *yieldBucket) try(now time.Duration) bool {
 func (b *yieldBucket) charge(start, end time.Duration) {
 	if took := end - start; took >= longYield {
 		// The bound on the charge is for a process that was stopped meanwhile.
-		b.allowedAt.Store(max(b.allowedAt.Load(), int64(end-yieldShare*yieldBurst)) + int64(min(yieldShare*took, longestSample)))
+		b.allowedAt.Store(max(b.allowedAt.Load(), int64(end-yieldShare*yieldBurst)) + int64(min(yieldShare*took, time.Second)))
 	}
 }
