@@ -68,7 +68,7 @@ func TestSteadyTrafficAllocatesNothing(t *testing.T) {
 				for range 100 {
 					step()
 				}
-				testkit.AllocatesNothing(t, fmt.Sprintf("%d bytes, SDP_SPIN=%s", size, spin), 20, step)
+				testkit.AllocatesNothing(t, fmt.Sprintf("%d bytes, SDP_SPIN=%s", size, spin), testkit.Size(20, 8), step)
 			}
 		})
 	}

@@ -241,10 +241,16 @@ func expectEnd(t testing.TB, s transport.Stream, want error) {
 }
 
 // writeUntilFull writes zeros until Write would have to sleep, and returns how many.
-func writeUntilFull(t testing.TB, c *conn) (total int) {
+func writeUntilFull(t testing.TB, c *conn) int {
 	t.Helper()
 	sweeper.running.Lock() // A sweep makes a writer that was refused memory ready to ask again.
 	defer sweeper.running.Unlock()
+	return writeZeros(t, c)
+}
+
+// writeZeros is writeUntilFull for a caller that already holds off the sweep.
+func writeZeros(t testing.TB, c *conn) (total int) {
+	t.Helper()
 	for zeros := make([]byte, 2*largeSize); ; {
 		c.allowOverflow()
 		n, err := c.Write(zeros)

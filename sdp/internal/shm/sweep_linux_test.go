@@ -332,14 +332,14 @@ func TestABusyReaderDropsAnUnusedOverflow(t *testing.T) {
 func TestAShortageLeavesTheSmallRingInUse(t *testing.T) {
 	emptyAccount(t)
 	a, b := pair(t)
+	sweeper.running.Lock() // A sweep would take the page.
+	defer sweeper.running.Unlock()
 	for _, size := range []int{smallSize, 1} { // which gives block 0 one page
 		send(t, a, make([]byte, size))
 	}
 	expect(t, b, make([]byte, smallSize+1))
-	a.mu.Lock() // keeps the sweep from taking that page
-	defer a.mu.Unlock()
 	leaveMemory(t, 0)
-	require.Equal(t, smallSize+pageSize, writeUntilFull(t, a))
+	require.Equal(t, smallSize+pageSize, writeZeros(t, a))
 }
 
 func TestAWriteLoanOutlivesCloseAndTheReadersSweep(t *testing.T) {
