@@ -72,6 +72,9 @@ func (d *Driver) dialOrGiveUp(ctx context.Context, m *cm.Manager, route cm.Route
 	}
 	if !unanswered(err) {
 		d.noteMissingDevice(route, err)
+		if errors.Is(err, context.DeadlineExceeded) {
+			err = &transport.Error{Reason: transport.NoAnswer, Err: err} // during our own set-up, so the host is not to blame
+		}
 		return s, err
 	}
 	if !errors.Is(err, cm.ErrSilent) {

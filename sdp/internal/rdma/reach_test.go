@@ -183,3 +183,16 @@ func TestAcceptedDialsShortenTheWaitForANewHost(t *testing.T) {
 		return table.NewHostWait() < time.Second
 	})
 }
+
+// The time runs out in a wait for the peer or between two of our own commands, by chance.
+func TestADialThatRunsOutOfTimeDuringItsOwnSetUpHasAReason(t *testing.T) {
+	d := newDialler(t, fake.Options{})
+	d.network.AddHost(ordinary, near).LinkDown()
+	d.fake.SetCommandTime(10 * time.Millisecond)
+	for range 20 {
+		ctx, cancel := context.WithTimeout(t.Context(), 5*time.Millisecond)
+		err := d.dial(ctx, near, time.Minute)
+		cancel()
+		require.Equal(t, transport.NoAnswer.String(), transport.ReasonOf(err).String(), err)
+	}
+}
