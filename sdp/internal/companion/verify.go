@@ -152,7 +152,8 @@ func (v *verifier) awaitConnection(ctx context.Context, unused bool) event {
 // and to answer Held for it would send the proof to the program.
 func (v *verifier) take(ctx context.Context, tcp *net.TCPConn, unused bool) bool {
 	if unused && readable(tcp) {
-		if errors.Is(awaitFirstByte(ctx, tcp, lookInterval), syscall.ECONNRESET) {
+		// This does not wait. A short timeout could pass before it had looked.
+		if errors.Is(awaitFirstByte(ctx, tcp, holdTimeout), syscall.ECONNRESET) {
 			Reset(tcp) // Its dialler has given up, and it has nothing for the program.
 		} else {
 			v.release(tcp)
