@@ -170,7 +170,7 @@ func (l loop) run(start time.Time, d time.Duration, stride int, t *tally) error 
 		}
 	}
 	if l.due != nil {
-		stride = 1
+		start, stride = l.due(), 1 // so that the number of steps is exact
 	}
 	var steps int
 	for began, done := time.Duration(0), false; !done; steps += stride {

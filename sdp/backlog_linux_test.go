@@ -23,8 +23,12 @@ func (fx *fixture) fullListener(t *testing.T) *Listener {
 	lc := fx.listenConfig()
 	lc.Backlog = 1
 	ln, d := fx.listenWith(t, lc), fx.dialer()
+	fit := 2 // one is queued and one is held ready for Accept; some transports take more
+	if fx.want == SharedMemory {
+		fit++ // the kernel queues one more than it is asked to
+	}
 	for dialled := 0; ; dialled++ {
-		if dialled == 2 { // one is queued and one is held ready for Accept; some transports take more
+		if dialled == fit {
 			d.Timeout = 50 * time.Millisecond
 		}
 		c, err := d.Dial("tcp", ln.Addr().String())

@@ -160,6 +160,9 @@ func TestAConnectionOutlivesItsPath(t *testing.T) {
 		for _, where := range []string{"client", "server"} {
 			t.Run(name+" on the "+where, func(t *testing.T) {
 				fx := fakeSetup{device: fake.Options{Inline: 236, Deferred: true}}.movable(t)
+				if c.reason != "stall" {
+					fx.stall = settings.DefaultStall // so that a busy host can't cause a move first
+				}
 				ln := fx.listen(t)
 				client, server := fx.connect(t, ln, RDMA)
 				require.NoError(t, ln.Close())
@@ -304,8 +307,9 @@ func TestASenderWithNoCreditFindsACutLink(t *testing.T) {
 	fx := fakeSetup{device: ordinary}.movable(t)
 	c, s := fx.stoppablePair(t)
 	fx.server.fake.Stop()
+	data := testkit.Pattern(0, 1<<20)
 	require.NoError(t, c.SetWriteDeadline(time.Now().Add(3*fx.stall)))
-	n, err := c.Write(testkit.Pattern(0, 1<<20))
+	n, err := c.Write(data)
 	require.ErrorIs(t, err, os.ErrDeadlineExceeded)
 	fx.client.fake.LinkDown()
 	fx.server.fake.Continue()

@@ -24,7 +24,7 @@ func TestDialsWithAShortTimeoutLearnThatAHostIsSilent(t *testing.T) {
 	ln, d := fx.listen(t), fx.dialer()
 	connectBy(t, d, ln, RDMA)
 	fx.server.fake.LinkDown()
-	d.Timeout = time.Second
+	d.Timeout = 3 * time.Second // RDMA gets half, which is less than a known host's wait.
 	for range 30 {
 		connectBy(t, d, ln, TCP)
 	}

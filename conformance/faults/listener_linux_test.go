@@ -185,7 +185,7 @@ func TestLinkLocalAddressesKeepTheirZone(t *testing.T) {
 	needGuest(t)
 	const host = "fe80::5d%eth0"
 	t.Cleanup(func() { addDevice(t, "rxe0", "eth0") })
-	if !isolate(t) {
+	if !isolate(t, agent.WithEnv("SDP_DIAL_WAIT=5s")) { // The address is new, and a guest may be slow to answer.
 		return
 	}
 	configure(t, "ip address add fe80::5d/64 dev eth0 nodad")

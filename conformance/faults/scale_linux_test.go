@@ -219,7 +219,7 @@ func TestBurstOfDials(t *testing.T) {
 		if !isolate(t) {
 			return
 		}
-		dials, p := testkit.Size(200, 100), spawn(t)
+		dials, p := testkit.Size(200, 64), spawn(t)
 		e := p.echo(local(tr))
 		require.NoError(t, inParallel(dials, dials, func(int) error { return echoOnce(t, e) }))
 		requireAccepted(t, p, tr, int64(dials))

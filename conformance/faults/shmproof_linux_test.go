@@ -143,6 +143,9 @@ func TestShmPausesForAReleasedPeer(t *testing.T) {
 
 func TestStoppedShmListenerGetsItsClientOnTCP(t *testing.T) {
 	t.Parallel()
+	if !isolate(t) { // It counts a failed proof, which the tests beside it would take for theirs.
+		return
+	}
 	p := spawn(t)
 	e := local(sdp.SharedMemory, sdp.TCP)
 	e.Any = true

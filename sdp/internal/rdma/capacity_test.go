@@ -2,6 +2,7 @@ package rdma_test
 
 import (
 	"io"
+	"runtime"
 	"slices"
 	"testing"
 	"time"
@@ -10,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sdpnet/sdpnet/internal/testkit"
+	"github.com/sdpnet/sdpnet/sdp/internal/rdma"
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/fake/faketest"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
@@ -66,8 +68,15 @@ func TestAWriterFillsTheCapacityBeforeAccept(t *testing.T) {
 
 func TestReceivesGrowWhileBytesPileUp(t *testing.T) {
 	fx := fakeSetup{device: ordinary}.fixture(t, RDMA)
-	c, _ := fx.pair(t)
-	fill(t, c, make([]byte, capacity+1), capacity)
+	c, s := fx.pair(t)
+	for rest, deadline := make([]byte, capacity), time.Now().Add(testkit.Timeout); len(rest) > 0; runtime.Gosched() {
+		require.True(t, time.Now().Before(deadline), "%d bytes did not fit", len(rest))
+		// Messages stay small for as long as a registration takes, which depends on the host.
+		if !rdma.Registering(c.stream) && !rdma.Registering(s.stream) {
+			rest = rest[must[int](t)(c.stream.Write(rest)):]
+		}
+	}
+	fill(t, c, make([]byte, 1), 0)
 	assert.Less(t, fx.client.fake.Calls().Sent, capacity/(8<<10), "the smallest receives would take 8,700 messages")
 	assert.Less(t, fx.server.pinned(), int64(512<<10))
 }

@@ -12,10 +12,14 @@ func Copying(of transport.Stream) (reading, writing bool) {
 	return s.lent > 0, s.protocol.(*sdpConn).out.copying
 }
 
-// Registering reports whether a path waits for memory to be registered.
+// Registering reports whether an SDP stream or a path waits for memory to be registered.
 func Registering(of transport.Stream) bool {
-	p := of.(*path)
-	p.ep.Lock()
-	defer p.ep.Unlock()
-	return p.c.in.cache.registering || p.c.out.cache.registering
+	if p, ok := of.(*path); ok {
+		of = p.stream
+	}
+	s := of.(*stream)
+	s.ep.Lock()
+	defer s.ep.Unlock()
+	c := s.protocol.(*sdpConn)
+	return c.in.cache.registering || c.out.cache.registering
 }

@@ -252,6 +252,8 @@ func exhaust(t *testing.T) (free func()) {
 		}
 		require.NoError(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &old))
 	})
+	sweeper.running.Lock() // A descriptor that a sweep had open would be free afterwards.
+	defer sweeper.running.Unlock()
 	for {
 		fd, err := newSocket()
 		if errors.Is(err, unix.EMFILE) {

@@ -324,6 +324,8 @@ func closing() int {
 func descriptors(t testing.TB) int {
 	t.Helper()
 	testkit.Eventually(t, "the background closes to finish", func() bool { return closing() == 0 })
+	sweeper.running.Lock() // A sweep may have the files of the host's limits open.
+	defer sweeper.running.Unlock()
 	entries, err := os.ReadDir("/proc/self/fd")
 	require.NoError(t, err)
 	return len(entries)

@@ -15,6 +15,8 @@ import (
 
 // idle runs the sweeps that a quiet spell would.
 func idle(conns ...*conn) {
+	sweeper.running.Lock()
+	defer sweeper.running.Unlock()
 	for range quietSweeps + 1 {
 		sweeper.sweep(conns, true)
 	}

@@ -47,7 +47,7 @@ func TestSpinnersThatHoldEveryProcessorLetThePollerRun(t *testing.T) {
 
 	var s counted
 	s.ready.Store(true)
-	w := Waiter{source: &s, stop: new(atomic.Uint32), procs: 1, policy: newPolicy(time.Hour)}
+	w := Waiter{source: &s, stop: new(atomic.Uint32), procs: 1, policy: newPolicy(time.Hour), whileContended: newPolicy(time.Hour)}
 	prompt := 0
 	for sent := int64(2); sent <= 100; sent++ {
 		runOthers() // the reader parks

@@ -168,7 +168,7 @@ func TestQuickWaitsGoUncheckedOnlyAFewAtATime(t *testing.T) {
 func TestASpinnerRunsWhoeverWantsItsProcessor(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
 	var s counted
-	w := Waiter{source: &s, stop: new(atomic.Uint32), procs: 1 << 20, policy: newPolicy(time.Hour)}
+	w := Waiter{source: &s, stop: new(atomic.Uint32), procs: 1 << 20, policy: newPolicy(time.Hour), whileContended: newPolicy(time.Hour)}
 	go s.ready.Store(true)
 	w.Wait(0)
 	assert.Zero(t, s.parks)

@@ -77,17 +77,29 @@ func TestAFailureToOpenIsRejectedAndReported(t *testing.T) {
 	}
 }
 
+// awaitQueued waits until n connections are ready for Accept. A dial may return before its own is.
+func awaitQueued(t *testing.T, listener transport.Listener, n int) {
+	t.Helper()
+	ln := listener.(*Listener)
+	testkit.Eventually(t, "the connection to be queued", func() bool {
+		ln.mu.Lock()
+		defer ln.mu.Unlock()
+		return len(ln.queue) == n
+	})
+}
+
 func TestTheBacklogHoldsConnectionsInOrderUntilAccept(t *testing.T) {
 	fx := newFixture(t, fake.Options{})
 	ln := fx.listen(transport.ListenConfig{Backlog: 2})
-	dial := func(name string) {
+	dial := func(name string, place int) {
 		require.NoError(t, fx.dialWith(t.Context(), Route{}, &testConn{ours: name}))
+		awaitQueued(t, ln, place)
 	}
-	dial("first")
-	dial("second")
+	dial("first", 1)
+	dial("second", 2)
 	assert.Equal(t, BacklogFull, fx.rejection(Route{}).Reason)
 	assert.Equal(t, "first", fx.accept(ln).theirs)
-	dial("third")
+	dial("third", 2)
 	assert.Equal(t, BacklogFull, fx.rejection(Route{}).Reason)
 	assert.Equal(t, "second", fx.accept(ln).theirs)
 	assert.Equal(t, "third", fx.accept(ln).theirs)

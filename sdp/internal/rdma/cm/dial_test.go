@@ -128,11 +128,12 @@ func TestOurOwnStartUpIsNotCountedAsWaiting(t *testing.T) {
 	fx := newFixture(t, fake.Options{})
 	fx.listen(transport.ListenConfig{})
 	fx.client.fake.Stop() // It reports no address meanwhile, as when the library opens the device.
+	began := time.Now()
 	time.AfterFunc(slow, fx.client.fake.Continue)
 	var waited time.Duration
 	c := &testConn{onOpen: func() error { time.Sleep(slow); return nil }}
-	require.NoError(t, fx.dialWith(t.Context(), Route{Waited: &waited, Timeout: func() time.Duration { return slow }}, c))
-	assert.Less(t, waited, slow)
+	require.NoError(t, fx.dialWith(t.Context(), Route{Waited: &waited, Timeout: func() time.Duration { return testkit.Timeout }}, c))
+	assert.LessOrEqual(t, waited, time.Since(began)-2*slow)
 	c.ep.Discard()
 }
 

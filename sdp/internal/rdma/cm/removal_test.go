@@ -19,12 +19,7 @@ func TestAListenerLetsGoOfARemovedDeviceAndIsLost(t *testing.T) {
 		ln := fx.listen(transport.ListenConfig{})
 		c, err := fx.dial(Route{})
 		require.NoError(t, err)
-		testkit.Eventually(t, "the connection to be queued", func() bool {
-			ln := ln.(*Listener)
-			ln.mu.Lock()
-			defer ln.mu.Unlock()
-			return len(ln.queue) == 1
-		})
+		awaitQueued(t, ln, 1)
 		fx.server.fake.RemoveDevice("fake0")
 		assert.Equal(t, syscall.ECONNRESET, c.failure(t))
 		faults := receive(t, fx.server.faults).Error() + "\n" + receive(t, fx.server.faults).Error()
