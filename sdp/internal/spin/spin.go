@@ -226,9 +226,11 @@ func (w *Waiter) spin(p *policy, start time.Duration, was uint32) bool {
 		case spent > limit && polls >= leastPolls:
 			p.ranOut()
 			return false
-		case p != &w.policy: // the host is busy, so a yield would lose a whole time slice
+		case p != &w.policy || host.contended.Load(): // the host is busy, so a yield would lose a whole time slice
 		case p.parked >= slowPark && spent > loadedLimit && polls > freeYields && (p.software || loaded || w.othersRan):
-			yieldThread()
+			if yieldThread(); realtime.Now()-now >= longYield {
+				leastPolls = 1 // Each further poll could lose another time slice.
+			}
 		case spent > shortestLimit || w.peerBehind:
 			// The peer may be queued behind us. If a yield that ran another thread ends the wait, it was.
 			// Yielding sooner would also run the threads that Go wakes to look for work. They then part the
