@@ -92,6 +92,8 @@ func (c *conn) Write(p []byte) (int, error) {
 	}
 	if n < fetchAhead && len(w.open) > 0 {
 		w.fetchLines(n)
+	} else if n < 2*minChunk && len(w.open) > 0 && c.answering() {
+		w.fetch(n) // There is time for that while the peer works, and the next message may well be as long.
 	}
 	w.mu.Unlock()
 	if w.skip--; w.skip == 0 && realtime.Now()-w.checked < shortSilence {
@@ -144,11 +146,15 @@ func answerChunk(rest int) int { return max(rest/2&^(minChunk-1), minChunk) }
 // very first is never left out, since the reader's processor tends to prefetch it.
 func (w *writer) fetchLines(n int) {
 	w.open[0] = 0
-	if w.fetched -= n; w.fetched > 0 {
-		return
+	if w.fetched -= n; w.fetched <= 0 {
+		w.fetch(fetchAhead)
 	}
-	w.fetched = min(fetchAhead, len(w.open))
-	for i := cacheLine; i < w.fetched; i += cacheLine {
+}
+
+// fetch stores to each cache line of the first n bytes of the open room.
+func (w *writer) fetch(n int) {
+	w.fetched = min(n, len(w.open))
+	for i := 0; i < w.fetched; i += cacheLine {
 		w.open[i] = 0
 	}
 }
