@@ -65,11 +65,12 @@ type Manager struct {
 	allowance atomic.Int64
 	stuck     atomic.Int64 // growth memory that a recall failed to get back
 	releasing atomic.Int64 // connections whose memory is about to come back
+	wanting   atomic.Int64 // new connections that are waiting for memory
 
 	mu       sync.Mutex
 	pools    map[poolKey]*bufpool.Pool
 	holders  map[Holder]struct{}
-	recalled time.Time // nothing grows until a whole interval after this
+	recalled time.Time // nothing grows until a whole interval after this, and until nobody is wanting
 	ticking  bool
 }
 
@@ -136,7 +137,7 @@ func (m *Manager) changed() {
 func (m *Manager) tick() {
 	m.mu.Lock()
 	m.ticking = false
-	if time.Since(m.recalled) >= m.interval {
+	if time.Since(m.recalled) >= m.interval && m.wanting.Load() == 0 {
 		m.recalled = time.Time{}
 	}
 	m.divide()

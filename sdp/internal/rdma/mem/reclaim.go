@@ -46,13 +46,18 @@ func (m *Manager) Reclaim(ctx context.Context, take func() error) error {
 // its error then mentions.
 func (m *Manager) ReclaimBuffers(ctx context.Context, need int64, take func() error) error {
 	err := take()
+	if !outOfMemory(err) {
+		return err
+	}
+	m.wanting.Add(1) // or busy connections could take back what they had given before we got it
+	defer m.wanting.Add(-1)
 	recalled := false
-	for start, pause := time.Now(), time.Millisecond; outOfMemory(err); pause = min(2*pause, 32*time.Millisecond) {
+	for start, pause := time.Now(), time.Millisecond; ; pause = min(2*pause, 32*time.Millisecond) {
 		coming := m.releasing.Load() > 0
 		m.Trim()
 		coming = coming || m.recallable()
 		if err = take(); !outOfMemory(err) {
-			break
+			return err
 		}
 		if !coming || time.Since(start) > recallTimeout {
 			m.stuck.Store(m.growth.Used())
@@ -68,7 +73,6 @@ func (m *Manager) ReclaimBuffers(ctx context.Context, need int64, take func() er
 		case <-time.After(pause):
 		}
 	}
-	return err
 }
 
 // explain names the limit that was hit. If that is the kernel's, err has the figures, and the

@@ -72,6 +72,20 @@ func TestReclaimRecallsOnceAndNothingGrowsForAnInterval(t *testing.T) {
 	})
 }
 
+func TestNothingGrowsWhileANewConnectionWaits(t *testing.T) {
+	withFullBudget(t, func(t *testing.T, fx *fixture, grown, base *holder) {
+		grown.onRecall = func() {
+			time.Sleep(interval)
+			fx.tick()
+			assert.Zero(t, fx.Allowance())
+			grown.putAll()
+		}
+		require.NoError(t, fx.Reclaim(t.Context(), base.get))
+		fx.tick()
+		assert.Positive(t, fx.Allowance())
+	})
+}
+
 func TestReclaimAlsoRecallsAtTheLockedMemoryLimit(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		fx := newFixture(t, &faketest.Account{})
