@@ -40,6 +40,12 @@ func FileListener(f *os.File) (net.Listener, error) {
 }
 
 func (lc *ListenConfig) fileListener(f *os.File) (net.Listener, error) {
+	// Package net makes the socket blocking for a moment. A predecessor that called accept
+	// just then could not be closed until a client came.
+	if dup := copyKeepingMode(f); dup != nil {
+		defer dup.Close()
+		f = dup
+	}
 	ln, err := plainFileListener(f)
 	tcp, ok := ln.(*net.TCPListener)
 	if !ok {

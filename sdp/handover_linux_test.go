@@ -15,6 +15,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/internal/testkit"
 )
@@ -308,4 +309,35 @@ func TestATCPClientThatCameBeforeAnEventLoopIsReset(t *testing.T) {
 	passAcceptDue(t, ln)
 	_, err = plain.Read(make([]byte, 1))
 	require.ErrorIs(t, err, syscall.ECONNRESET)
+}
+
+// A predecessor that called accept on a blocking socket could not be closed until a client came.
+func TestFileListenerNeverMakesTheSocketBlocking(t *testing.T) {
+	ln := must[net.Listener](t)(net.Listen("tcp", "127.0.0.1:0")).(*net.TCPListener)
+	defer ln.Close()
+	var successors sync.WaitGroup
+	defer successors.Wait()
+	done, lc := make(chan struct{}), ListenConfig{Transports: []Transport{TCP}}
+	successors.Go(func() {
+		defer close(done)
+		for range 100 {
+			f, err := ln.File()
+			if !assert.NoError(t, err) {
+				return
+			}
+			if next, err := lc.fileListener(f); assert.NoError(t, err) {
+				assert.NoError(t, next.Close())
+			}
+			assert.NoError(t, f.Close())
+		}
+	})
+	var blocking int
+	require.NoError(t, must[syscall.RawConn](t)(ln.SyscallConn()).Control(func(fd uintptr) {
+		for !isDone(done) {
+			if must[int](t)(unix.FcntlInt(fd, unix.F_GETFL, 0))&unix.O_NONBLOCK == 0 {
+				blocking++
+			}
+		}
+	}))
+	assert.Zero(t, blocking)
 }

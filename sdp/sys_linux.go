@@ -84,3 +84,15 @@ func (s *socketIO) Write(p []byte) (int, error) {
 func socketReader(raw syscall.RawConn) io.Reader { return newSocketIO(raw, "read", unix.Read) }
 
 func socketWriter(raw syscall.RawConn) io.Writer { return newSocketIO(raw, "write", unix.Write) }
+
+// copyKeepingMode returns a copy of f whose Fd method does not make the socket blocking, or nil.
+func copyKeepingMode(f *os.File) (dup *os.File) {
+	if raw, err := f.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			if copied, err := unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0); err == nil {
+				dup = os.NewFile(uintptr(copied), f.Name())
+			}
+		})
+	}
+	return dup
+}

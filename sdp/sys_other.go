@@ -4,6 +4,7 @@ package sdp
 
 import (
 	"io"
+	"os"
 	"syscall"
 )
 
@@ -23,3 +24,5 @@ func setBacklog(syscall.RawConn, int) error { return nil }
 func socketReader(syscall.RawConn) io.Reader { return nil }
 
 func socketWriter(syscall.RawConn) io.Writer { return nil }
+
+func copyKeepingMode(*os.File) *os.File { return nil }
