@@ -98,6 +98,12 @@ func (c *conn) read(p []byte) (int, error) {
 	if len(p) == 0 && c.in.state.Load()&closed == 0 {
 		return 0, nil
 	}
+	if c.in.waiter.WouldBlock() && c.in.state.Load() == 0 && len(c.in.ahead) == 0 {
+		if n, _ := c.in.waiter.Block(p, 0); n > 0 {
+			c.in.bytes.add(n)
+			return n, nil
+		}
+	}
 	for {
 		state, err := c.in.check()
 		if err != nil {

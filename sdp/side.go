@@ -91,11 +91,11 @@ func (s *side) takeAhead(n int) {
 
 // check returns the state once the stream may be used, or why it may not. It waits
 // for another call's loan to end. s.mu is held. It is split in two so that it is inlined.
-func (s *side) check() (uint32, error) {
-	if s.state.Load() == 0 {
-		return 0, nil
+func (s *side) check() (state uint32, err error) {
+	if s.state.Load() != 0 {
+		state, err = s.checkSlow()
 	}
-	return s.checkSlow()
+	return //nolint:nakedret // naming the results would cost the inlining
 }
 
 func (s *side) checkSlow() (uint32, error) {

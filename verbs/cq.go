@@ -1,7 +1,6 @@
 package verbs
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -20,6 +19,8 @@ type Channel struct {
 
 	mu   sync.Mutex // held throughout Next
 	tags []uint64
+
+	detached detached
 }
 
 // NewChannel makes a completion channel.
@@ -55,36 +56,13 @@ func (c *Channel) Next(tags []uint64) (int, error) {
 	return c.events.next(op)
 }
 
-// Detach is for a caller that waits for events by its own means and takes them with Poll.
-// It takes the channel out of Go's poller, so that Next returns [os.ErrClosed]. It returns
-// a descriptor that is readable while an event is pending. The channel still owns that, and
-// the caller must neither read nor close it.
-func (c *Channel) Detach() (fd int, err error) {
-	if err := c.events.close(); err != nil {
-		return -1, err
-	}
-	return c.fd, nil
-}
-
-// Poll takes one event without waiting, and returns its tag, or 0 if none is pending.
-// Its errors are those of Next.
-func (c *Channel) Poll() (tag uint64, err error) {
-	if c.closed.Load() || !c.refs.ref() {
-		return 0, os.ErrClosed
-	}
-	var tags [1]uint64
-	if _, err = sysCQEvents(c.object.handle, tags[:]); errors.Is(err, syscall.EAGAIN) {
-		err = nil
-	}
-	return tags[0], cmp.Or(opError("read completion events", err), c.unref())
-}
-
-// Close wakes Next. The channel is freed along with its last queue.
+// Close wakes Next and Wait. The channel is freed along with its last queue.
 func (c *Channel) Close() error {
 	if c.closed.Swap(true) {
 		return os.ErrClosed
 	}
 	_ = c.events.close() // fails only after Detach
+	c.Interrupt()
 	return c.unref()
 }
 
@@ -156,6 +134,22 @@ func (cq *CQ) Arm() error {
 		return os.ErrClosed
 	}
 	return opError("arm completion queue", sysArm(cq.handle))
+}
+
+// PollOrArm is Poll, but if the queue is empty it does what Arm does and polls again, all in one
+// call into C. So the caller may wait for an event if it returns 0 and no error.
+func (cq *CQ) PollOrArm(into []Completion) (n int, armed bool, err error) {
+	if cq.handle == 0 {
+		return 0, false, os.ErrClosed
+	}
+	var state int32
+	switch n = sysPollOrArm(cq.handle, into, &state); {
+	case state < 0:
+		return 0, false, opError("arm completion queue", syscall.Errno(-state))
+	case n < 0:
+		return 0, state > 0, opError("poll completion queue", syscall.EIO)
+	}
+	return n, state > 0, nil
 }
 
 // Close gives EBUSY, and does nothing, while a queue pair reports to the queue.

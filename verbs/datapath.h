@@ -121,3 +121,14 @@ static inline int arm_cq(uintptr_t handle) {
 	struct sdp_ibv_cq *cq = (void *)handle;
 	return abs(((int (*)(void *, int))cq->context->req_notify_cq)(cq, 0));
 }
+
+// poll_or_arm_cq is poll_cq, but if the queue is empty it arms it and polls again. It sets armed
+// to 1 if it did, and to a negated errno if it could not.
+static inline long poll_or_arm_cq(uintptr_t handle, struct go_completion *out, long room, int *armed) {
+	long n = poll_cq(handle, out, room);
+	if (n != 0)
+		return n;
+	int rc = arm_cq(handle);
+	*armed = rc ? -rc : 1;
+	return rc ? 0 : poll_cq(handle, out, room);
+}

@@ -10,6 +10,8 @@ package verbs
 #cgo noescape poll_cq
 #cgo nocallback poll_cq
 #cgo nocallback arm_cq
+#cgo noescape poll_or_arm_cq
+#cgo nocallback poll_or_arm_cq
 #include "datapath.h"
 */
 import "C"
@@ -22,13 +24,11 @@ import "unsafe"
 // and C keeps nothing but the addresses of registered memory.
 
 func sysPostSend(qp handle, requests []SendRequest) error {
-	first := (*C.struct_go_send)(unsafe.Pointer(unsafe.SliceData(requests)))
-	return check(C.post_send(C.uintptr_t(qp), first, C.size_t(len(requests))))
+	return check(C.post_send(C.uintptr_t(qp), (*C.struct_go_send)(unsafe.Pointer(unsafe.SliceData(requests))), C.size_t(len(requests))))
 }
 
 func sysPostRecv(qp handle, requests []RecvRequest) error {
-	first := (*C.struct_go_recv)(unsafe.Pointer(unsafe.SliceData(requests)))
-	return check(C.post_recv(C.uintptr_t(qp), first, C.size_t(len(requests))))
+	return check(C.post_recv(C.uintptr_t(qp), (*C.struct_go_recv)(unsafe.Pointer(unsafe.SliceData(requests))), C.size_t(len(requests))))
 }
 
 func sysPoll(cq handle, into []Completion) int {
@@ -37,3 +37,8 @@ func sysPoll(cq handle, into []Completion) int {
 }
 
 func sysArm(cq handle) error { return check(C.arm_cq(C.uintptr_t(cq))) }
+
+func sysPollOrArm(cq handle, into []Completion, armed *int32) int {
+	first := (*C.struct_go_completion)(unsafe.Pointer(unsafe.SliceData(into)))
+	return int(C.poll_or_arm_cq(C.uintptr_t(cq), first, C.long(len(into)), (*C.int)(armed)))
+}

@@ -110,21 +110,22 @@ func (s *stream) Wait(side transport.Side) {
 }
 
 // Block implements transport.Blocker.
-func (s *stream) Block(limit time.Duration) bool {
+func (s *stream) Block(into []byte, limit time.Duration) (int, transport.Outcome) {
 	s.mu.Lock()
 	p := s.reading.Load()
 	s.parked[transport.In] = p
 	s.mu.Unlock()
 	if p == nil {
-		return false
+		return 0, transport.GaveUp
 	}
-	select {
-	case <-s.wake[transport.In]: // as in Wait
-		return true
-	default:
-		b, ok := p.Path.(transport.Blocker)
-		return ok && b.Block(limit)
+	if wake := s.wake[transport.In]; len(wake) > 0 { // as in Wait
+		<-wake
+		return 0, transport.Waited
 	}
+	if b, ok := p.Path.(transport.Blocker); ok {
+		return b.Block(into, limit)
+	}
+	return 0, transport.GaveUp
 }
 
 // OnSoftwareDevice implements transport.DeviceStream.

@@ -107,7 +107,10 @@ func (c *sdpConn) Complete(done *verbs.Completion) error {
 }
 
 func (c *sdpConn) Advance() error {
-	if !c.closed {
+	if c.window.usual && c.postable() < lateRepost && c.m.Quiet() {
+		return nil // as between the messages of most exchanges
+	}
+	if !c.closed && (!c.window.usual || c.m.Unread() > 0) {
 		c.fitWindow()
 	}
 	low := c.m.PeerLowOnCredit()

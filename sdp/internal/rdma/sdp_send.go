@@ -80,7 +80,7 @@ func (c *sdpConn) room() int {
 // like it. The message then has the same reason to wait as before, so nothing can have fallen due.
 func (c *sdpConn) join(p []byte) bool {
 	buffered := c.m.Buffered()
-	if buffered == 0 || len(p) >= minUnlockedCopy {
+	if len(p) >= minUnlockedCopy {
 		return false
 	}
 	into := c.out.open.data[sdpwire.HeaderLen+buffered:]
@@ -94,7 +94,7 @@ func (c *sdpConn) join(p []byte) bool {
 }
 
 func (c *sdpConn) Write(p []byte, _ bool) (accepted int, err error) {
-	if c.join(p) {
+	if c.m.Buffered() > 0 && c.join(p) {
 		return len(p), nil
 	}
 	for len(p) > 0 && err == nil {
@@ -226,7 +226,8 @@ func (c *sdpConn) send() error {
 				c.keep(&post, b)
 			}
 		}
-		if err := c.post(); err != nil {
+		c.watchSends()
+		if err := c.qp.PostSend(c.out.request[:]); err != nil {
 			return err
 		}
 		if post.Inline && b != nil && !b.unregistered {
@@ -235,13 +236,6 @@ func (c *sdpConn) send() error {
 	}
 	c.gauges.SetUnsent(c.m.Buffered())
 	return nil
-}
-
-func (c *sdpConn) post() error {
-	if c.watch.armed {
-		c.startWatch()
-	}
-	return c.qp.PostSend(c.out.request[:])
 }
 
 // freeSlot frees the buffer, if any, of a request that the device is done with.
@@ -272,7 +266,8 @@ func (c *sdpConn) Probe() error {
 		return nil
 	}
 	c.out.request[0] = verbs.SendRequest{ID: uint64(id), Op: verbs.OpWrite, Signal: true}
-	return c.post()
+	c.watchSends()
+	return c.qp.PostSend(c.out.request[:])
 }
 
 func (c *sdpConn) Reserve() []byte {

@@ -46,6 +46,13 @@ func (c *sdpConn) watchForStalls(stall time.Duration, active func()) {
 	}
 }
 
+// watchSends comes before each post.
+func (c *sdpConn) watchSends() {
+	if c.watch.armed {
+		c.startWatch()
+	}
+}
+
 func (c *sdpConn) startWatch() {
 	w := &c.watch
 	if w.armed, w.awaited = false, false; w.timer == nil {

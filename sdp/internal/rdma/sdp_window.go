@@ -49,15 +49,9 @@ type window struct {
 	refused   bool  // unread bytes call for more than the account had
 }
 
-// fitWindow limits the window to what can be charged to the account. It is split in two so
-// that steady traffic pays for no call.
+// fitWindow limits the window to what can be charged to the account. It has nothing to do while
+// the window is the usual one and no bytes are unread.
 func (c *sdpConn) fitWindow() {
-	if !c.window.usual || c.m.Unread() > 0 {
-		c.refitWindow()
-	}
-}
-
-func (c *sdpConn) refitWindow() {
 	w, unread, usual, spilled := &c.window, c.m.Unread(), c.m.UsualWindow(), c.in.overflow.Len() > 0
 	// With the last quarter of its window unread, the peer may be waiting for more.
 	if w.usual = w.free && !spilled && unread < usual-usual/4; w.usual {

@@ -109,8 +109,7 @@ func (s *stream) next() ([]byte, error) {
 		return data, nil
 	}
 	s.ep.NoteRead()
-	s.protocol.Push() // the program may be waiting for the answer to those bytes
-	s.yieldDue, s.quietBytes = s.softRoCE, 0
+	s.ranOut()
 	s.ep.Drain()
 	if data := s.protocol.Next(); len(data) > 0 {
 		return data, nil
@@ -126,6 +125,12 @@ func (s *stream) next() ([]byte, error) {
 		s.ep.Check(s.protocol.Idle())
 	}
 	return nil, s.ep.Err()
+}
+
+// ranOut is for a reader that has had all the bytes.
+func (s *stream) ranOut() {
+	s.protocol.Push() // the program may be waiting for the answer to those bytes
+	s.yieldDue, s.quietBytes = s.softRoCE, 0
 }
 
 // maxQuietBytes is how much small reads may take out of one message between two calls of Advance. They
@@ -147,6 +152,33 @@ func (s *stream) Read(p []byte) (n int, err error) {
 	if len(data) == 0 {
 		return 0, err
 	}
+	return s.copyOut(p, data), nil
+}
+
+// Block implements transport.Blocker.
+func (s *stream) Block(p []byte, limit time.Duration) (n int, how transport.Outcome) {
+	s.ep.Lock()
+	defer s.ep.Unlock()
+	data, how := s.protocol.Next(), transport.WasReady
+	if len(data) == 0 && s.ep.Err() == nil {
+		s.ranOut()
+		if s.ep.Advance(); s.ep.Err() == nil {
+			s.ep.Check(s.protocol.Idle())
+		}
+		if !s.ep.Block(limit) {
+			return 0, transport.GaveUp
+		}
+		data, how = s.protocol.Next(), transport.Waited
+	}
+	// A path that is down has been left, and whoever left it must know of each read.
+	if len(data) > 0 && len(p) > 0 && s.ep.Err() == nil {
+		n = s.copyOut(p, data)
+	}
+	return n, how
+}
+
+// copyOut reads into p, starting with data, which are the oldest unread bytes.
+func (s *stream) copyOut(p, data []byte) (n int) {
 	for ; len(data) > 0; data = s.protocol.Next() {
 		var copied int
 		if min(len(data), len(p)-n) < minUnlockedCopy {
@@ -162,7 +194,7 @@ func (s *stream) Read(p []byte) (n int, err error) {
 	}
 	s.ep.Advance()
 	s.quietBytes = maxQuietBytes
-	return n, nil
+	return n
 }
 
 func (s *stream) Peek() ([]byte, error) {
@@ -204,9 +236,13 @@ func (s *stream) endLoan(n int) {
 func (s *stream) Write(p []byte) (int, error) {
 	s.ep.Lock()
 	defer s.ep.Unlock()
-	n := s.write(p, false)
-	if n < len(p) && s.stall() {
-		n += s.write(p[n:], true)
+	var n int
+	for retry := false; s.ep.Err() == nil; retry = true {
+		accepted, err := s.protocol.Write(p[n:], retry)
+		s.ep.Check(err)
+		if n += accepted; n == len(p) || retry || !s.stall() {
+			break
+		}
 	}
 	if s.yieldDue && n == len(p) {
 		s.yieldDue = false
@@ -217,15 +253,6 @@ func (s *stream) Write(p []byte) (int, error) {
 		return n, s.protocol.WriteErr()
 	}
 	return n, nil
-}
-
-func (s *stream) write(p []byte, retry bool) int {
-	if s.ep.Err() != nil {
-		return 0
-	}
-	n, err := s.protocol.Write(p, retry)
-	s.ep.Check(err)
-	return n
 }
 
 // stall polls for credit, slots and buffers when the writer has run out. It reports
@@ -318,6 +345,5 @@ func (s *stream) Transport() settings.Transport         { return s.kind }
 func (s *stream) OnSoftwareDevice() bool                { return s.softRoCE }
 func (s *stream) Ready(side transport.Side) bool        { return s.ep.Ready(side) }
 func (s *stream) Wait(side transport.Side)              { s.ep.Wait(side) }
-func (s *stream) Block(limit time.Duration) bool        { return s.ep.Block(limit) }
 func (s *stream) Wake(side transport.Side)              { s.ep.Wake(side) }
 func (s *stream) Addrs() (local, remote netip.AddrPort) { return s.ep.Addrs() }

@@ -84,9 +84,7 @@ type Waiter struct {
 	epoch          uint32
 	waiters        int // of the whole process, in the epoch before
 
-	blocker          Blocker // nil if the source is not one
-	blocking         policy
-	queuesEmptyUntil time.Duration // see othersAreQueued
+	blocking
 }
 
 // New returns a waiter that spins for at most limit, or if that is negative for
@@ -110,7 +108,7 @@ func (w *Waiter) YieldToDevice() { w.policy.software = true }
 func (w *Waiter) Wait(was uint32) {
 	p := &w.policy
 	if p.limit == 0 {
-		w.sleep()
+		w.sleep(was)
 		return
 	}
 	if w.untimed > 0 {
@@ -154,7 +152,7 @@ func (w *Waiter) Wait(was uint32) {
 		}
 		return
 	}
-	if w.sleep(); w.stop.Load() == was {
+	if w.sleep(was); w.stop.Load() == was {
 		p.slept(realtime.Now() - start)
 	}
 }

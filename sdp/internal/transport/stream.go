@@ -2,6 +2,7 @@ package transport
 
 import (
 	"errors"
+	"math"
 	"net"
 	"net/netip"
 	"time"
@@ -95,10 +96,25 @@ type Mover interface {
 
 // A Blocker is a [Stream] whose reader can sleep in the kernel, which costs less than parking.
 type Blocker interface {
-	// Block is Wait for the side In, but keeps the calling thread for at most limit. It reports
-	// false if the caller should go on with Wait.
-	Block(limit time.Duration) bool
+	// Block is Wait for the side In, but keeps the calling thread for about limit at most. It then reads
+	// what it can into p, which may be empty, and leaves any error for Read. It needs no Read before it.
+	Block(p []byte, limit time.Duration) (n int, how Outcome)
 }
+
+// NoLimit asks a [Blocker] for an ordinary blocking system call, of which Go's scheduler knows. That is the
+// cheapest way to sleep, but the scheduler can take 20 ms to give the processor to another goroutine.
+// The stream gives up by itself within a fraction of a second.
+const NoLimit time.Duration = math.MaxInt64
+
+// An Outcome says how a [Blocker] has fared.
+type Outcome uint8
+
+// The outcomes.
+const (
+	GaveUp   Outcome = iota // the caller should go on with Wait
+	Waited                  // the wait is over, perhaps early
+	WasReady                // there was no need to ask the device
+)
 
 // A DeviceStream is a [Stream] whose bytes a device carries.
 type DeviceStream interface {

@@ -4,43 +4,54 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
-	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/sdp/internal/spin"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
+// blockRounds bounds how often one Block handles completions that bring no bytes. It is enough for an
+// old event, a send's completion and an update to come before a message.
+const blockRounds = 4
+
 // Block is Wait for a reader that sleeps on the completion channel itself, and so needs no worker to
-// wake it. It reports false if the caller should go on with Wait. It takes the lock.
+// wake it. It releases the lock meanwhile. A limit applies to each sleep. With [transport.NoLimit], the worker
+// ends a sleep that has lasted from one of its ticks to the next. Block reports false if the caller should go on with Wait.
 //
 // The channel stays muted after it returns, since muting it for each message would cost more than
 // it saves. That leaves the endpoint as a spinning reader does: on the worker's timer, and handed back
 // by the next call of arm. Other endpoints' events can't wait for that, so this is only for an endpoint
 // that has its worker to itself.
 func (e *Endpoint) Block(limit time.Duration) bool {
-	e.Lock()
-	defer e.Unlock()
 	p := &e.polling
 	p.polled, p.read = true, true
-	for end := realtime.Now() + limit; !e.ready(transport.In); limit = end - realtime.Now() {
-		if limit <= 0 || !e.takeChannel() {
+	if e.ready(transport.In) {
+		return true
+	}
+	for range blockRounds {
+		if e.needsWorker() || !e.hasChannel() && !e.takeChannel() {
 			return false
 		}
-		if e.requestEvent() {
-			e.pollOnce()
+		var taken int
+		var err error
+		wakeUp := provider.EventPending
+		if !p.armed {
+			taken, err = e.drain(true)
 		}
-		if e.ready(transport.In) {
-			break
+		if taken == 0 && err == nil {
+			if wakeUp = e.sleep(limit); e.state < down {
+				_, err = e.drain(false)
+			}
 		}
-		wakeUp := e.sleep(limit)
-		p.eventPending = wakeUp == provider.EventPending
-		if e.Drain(); e.ready(transport.In) && !e.needsWorker() {
+		if err != nil {
+			e.Fail(err)
+		}
+		if e.ready(transport.In) && !e.needsWorker() {
 			break // The caller is about to read, which advances. If it doesn't after all, the next tick does.
 		}
 		if e.Advance(); e.needsWorker() {
 			e.arm()
 		}
-		if !p.eventPending {
-			return wakeUp == provider.Interrupted || e.ready(transport.In)
+		if ready := e.ready(transport.In); ready || wakeUp != provider.EventPending {
+			return ready || wakeUp == provider.Interrupted
 		}
 	}
 	return true
@@ -58,13 +69,15 @@ func (e *Endpoint) YieldToDevice() {
 	}
 }
 
+// hasChannel reports whether takeChannel would have nothing to do.
+func (e *Endpoint) hasChannel() bool {
+	return e.polling.onTimer && !e.polling.eventPending && e.worker.muted.Load()
+}
+
 // takeChannel mutes the channel for the worker, and reports whether it could. It also takes the event
 // that ended the last sleep. That was left until now so as not to hold up the program's answer.
 func (e *Endpoint) takeChannel() bool {
 	p := &e.polling
-	if e.needsWorker() {
-		return false
-	}
 	ok, taken := e.worker.lend(e, p.eventPending)
 	if p.eventPending = false; taken {
 		p.armed = false
@@ -75,23 +88,39 @@ func (e *Endpoint) takeChannel() bool {
 	return ok
 }
 
-// sleep releases the lock while it blocks.
+// sleep releases the lock while it blocks. It returns EventPending for an event that it has taken too.
 func (e *Endpoint) sleep(limit time.Duration) provider.WakeUp {
-	e.polling.waiting[transport.In] = true
+	p, w := &e.polling, e.worker
+	p.waiting[transport.In], p.overdue = true, false
 	e.blocked.Store(true)
 	e.Hold() // which keeps the channel open
 	e.Unlock()
 
-	wakeUp := provider.Interrupted
-	select {
-	case <-e.wake[transport.In]: // from a Wake that may not have seen blocked
+	var tag uint64
+	var err error
+	wakeUp, woken := provider.Interrupted, len(e.wake[transport.In]) > 0
+	switch {
+	case woken: // by a Wake that may not have seen blocked
+		<-e.wake[transport.In]
+	case limit == transport.NoLimit:
+		tag, err = w.channel.Wait()
 	default:
-		wakeUp = e.worker.channel.Block(limit)
+		wakeUp = w.channel.Block(limit)
 	}
 	e.blocked.Store(false)
+	if tag != 0 && tag != e.tag {
+		w.deliver(tag) // Another endpoint has joined the worker.
+	}
 
 	e.Lock()
-	e.polling.waiting[transport.In] = false
+	p.waiting[transport.In], p.eventPending = false, wakeUp == provider.EventPending
+	if tag == e.tag {
+		p.armed, wakeUp = false, provider.EventPending
+		e.joinTimer() // which a tick may have left, since the queue seemed to be armed
+	}
+	if err != nil || p.overdue && !woken { // An error of the device's will reach the worker too.
+		wakeUp = provider.Expired
+	}
 	e.Drop()
 	return wakeUp
 }

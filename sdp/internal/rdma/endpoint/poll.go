@@ -16,6 +16,7 @@ import (
 type polling struct {
 	armed, onTimer bool
 	eventPending   bool    // Block has seen an event on the channel, and left it there
+	overdue        bool    // the reader has been in Block from one tick to the next, and must give up its thread
 	waiting        [2]bool // by side: a caller is in Wait or Block
 	polled, read   bool    // the program has done so since the worker's last tick
 	readBefore     bool    // it read in the interval before that
@@ -47,7 +48,7 @@ func (e *Endpoint) Poll() {
 // Drain is Poll for a caller that is about to call Advance itself.
 func (e *Endpoint) Drain() {
 	if e.state != connecting && e.state < down {
-		if _, err := e.drain(); err != nil {
+		if _, err := e.drain(false); err != nil {
 			e.Fail(err)
 		}
 	}
@@ -55,7 +56,7 @@ func (e *Endpoint) Drain() {
 
 // pollOnce is Poll, except that it advances only if there were completions, which it reports.
 func (e *Endpoint) pollOnce() bool {
-	n, err := e.drain()
+	n, err := e.drain(false)
 	if err != nil {
 		e.Fail(err)
 	} else if n > 0 {
@@ -65,10 +66,16 @@ func (e *Endpoint) pollOnce() bool {
 }
 
 // drain empties the completion queue. It returns how many completions there were,
-// and the failure among them that says most.
-func (e *Endpoint) drain() (taken int, failure error) {
+// and the failure among them that says most. With arm, it arms a queue that it finds empty.
+func (e *Endpoint) drain(arm bool) (taken int, failure error) {
 	for p := &e.polling; ; {
-		n, err := e.cq.Poll(p.batch[:])
+		var n int
+		var err error
+		if arm && taken == 0 {
+			n, p.armed, err = e.cq.PollOrArm(p.batch[:])
+		} else {
+			n, err = e.cq.Poll(p.batch[:])
+		}
 		if err != nil {
 			return taken, e.verbError(err)
 		}
@@ -245,6 +252,10 @@ func (e *Endpoint) rearm(polled bool) (needsTimer bool) {
 	}
 	p := &e.polling
 	readerTakesEvent := p.armed && e.blocked.Load()
+	if !polled && e.blocked.Load() {
+		p.overdue = true
+		e.worker.channel.Interrupt()
+	}
 	if !polled || e.needsWorker() || p.waiting[transport.In] && !readerTakesEvent {
 		e.arm()
 	}

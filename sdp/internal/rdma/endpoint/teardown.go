@@ -84,7 +84,7 @@ func (e *Endpoint) Fail(err error) {
 		// The connection manager's events overtake completions. All that arrived before the peer
 		// disconnected is in the completion queue, and so perhaps is a better explanation than err.
 		discarded := e.polling.discard
-		if _, cause := e.drain(); !discarded && (e.polling.discard || cause != nil && err == errFlushed) {
+		if _, cause := e.drain(false); !discarded && (e.polling.discard || cause != nil && err == errFlushed) {
 			e.err = cause
 		}
 	}
@@ -159,9 +159,12 @@ func (e *Endpoint) OnFailure(f func()) {
 // Check fails the endpoint if err, the result of posting, is not nil.
 func (e *Endpoint) Check(err error) {
 	if err != nil {
-		e.Fail(e.verbError(err))
+		e.failVerb(err)
 	}
 }
+
+// failVerb is apart from Check so that Check is inlined.
+func (e *Endpoint) failVerb(err error) { e.Fail(e.verbError(err)) }
 
 // Hold puts off the teardown until Drop, which keeps the id and registered memory
 // valid. The endpoint must not be down, unless the caller has another hold.

@@ -34,7 +34,8 @@ const procsForTicks = 3
 type worker struct {
 	channel provider.Channel
 	vector  int
-	muted   atomic.Bool // the channel is, because its only endpoint has called Block; changes with mu held
+	muted   atomic.Bool  // the channel is, because its only endpoint has called Block; changes with mu held
+	size    atomic.Int32 // of endpoints
 
 	mu        sync.Mutex
 	endpoints map[uint64]*Endpoint // by tag
@@ -58,9 +59,14 @@ func (w *worker) run() error {
 		if err != nil {
 			return err
 		}
-		if e := w.find(tag); e != nil {
-			e.onCompletionEvent()
-		}
+		w.deliver(tag)
+	}
+}
+
+// deliver takes the lock of the endpoint that an event is for, if there still is one.
+func (w *worker) deliver(tag uint64) {
+	if e := w.find(tag); e != nil {
+		e.onCompletionEvent()
 	}
 }
 
@@ -103,6 +109,7 @@ func (w *worker) add(e *Endpoint) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.endpoints[e.tag] = e
+	w.size.Store(int32(len(w.endpoints)))
 	w.setMuted(false)
 }
 
@@ -110,6 +117,7 @@ func (w *worker) remove(e *Endpoint) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	delete(w.endpoints, e.tag)
+	w.size.Store(int32(len(w.endpoints)))
 	w.setMuted(false)
 }
 
@@ -158,8 +166,4 @@ func (w *worker) all() []*Endpoint {
 	return slices.Collect(maps.Values(w.endpoints))
 }
 
-func (w *worker) load() int {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	return len(w.endpoints)
-}
+func (w *worker) load() int { return int(w.size.Load()) }

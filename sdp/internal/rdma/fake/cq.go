@@ -162,6 +162,20 @@ func (c *cq) Arm() error {
 	return nil
 }
 
+func (c *cq) PollOrArm(into []verbs.Completion) (n int, armed bool, err error) {
+	if n, err = c.Poll(into); n > 0 || err != nil {
+		return n, false, err
+	}
+	if err := c.Arm(); err != nil {
+		return 0, false, err
+	}
+	c.mu.Lock()
+	c.calls.Poll -= 2 // It is all one call.
+	c.mu.Unlock()
+	n, err = c.Poll(into)
+	return n, true, err
+}
+
 func (c *cq) Close() error {
 	c.host.command("CQ.Close")
 	if err := c.check("CQ.Close"); err != nil {

@@ -174,11 +174,11 @@ func (h *Host) Made() Made {
 
 // Calls counts a host's use of the data path, and of Notify.
 type Calls struct {
-	PostSend, PostRecv, Poll, Arm int // calls
+	PostSend, PostRecv, Poll, Arm int // calls; a PollOrArm is an Arm if it arms, and otherwise a Poll
 	Sent, Signalled, Inline       int // send requests
 	Notify                        int
-	Block, Mute                   int // calls on completion channels
-	Events                        int // completion events taken, and calls of Poll that found none
+	Block, Wait, Mute             int // calls on completion channels
+	Events                        int // completion events that Next has taken, and calls of Poll
 	HandOffs                      int // returns from Channel.Next
 }
 
@@ -191,6 +191,7 @@ func (c *Calls) add(d Calls) {
 	c.Signalled += d.Signalled
 	c.Inline += d.Inline
 	c.Block += d.Block
+	c.Wait += d.Wait
 	c.Mute += d.Mute
 	c.Events += d.Events
 	c.HandOffs += d.HandOffs

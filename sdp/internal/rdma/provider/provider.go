@@ -192,7 +192,11 @@ type Channel interface {
 	// passed or other goroutines need the thread. It takes no event, and may return early.
 	// One caller at a time may be in it, and not across Close.
 	Block(limit time.Duration) WakeUp
-	// Interrupt ends the current Block, or else the next.
+	// Wait is Poll that holds the calling thread until there is an event or Interrupt is called. It saves
+	// Block's system call, but has no limit. It may return 0 early, and is bound by Block's rules.
+	// It gives errors.ErrUnsupported if the process can't be interrupted in it.
+	Wait() (uint64, error)
+	// Interrupt ends the current Block or Wait. If there is none, it ends the next of each.
 	Interrupt()
 	// Poll takes one event without waiting, and returns its tag, or 0 if none is pending.
 	Poll() (uint64, error)
@@ -216,6 +220,8 @@ type CQ interface {
 	Poll(into []verbs.Completion) (int, error)
 	// Arm asks for one event, on the next completion that is added.
 	Arm() error
+	// PollOrArm is Poll, but if the queue is empty it arms it and polls again.
+	PollOrArm(into []verbs.Completion) (n int, armed bool, err error)
 	Close() error
 }
 

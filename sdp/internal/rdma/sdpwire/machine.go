@@ -106,5 +106,14 @@ func (m *Machine) Receive(h *Header) error {
 	return nil
 }
 
+// Quiet is a quick test for the usual state between small messages: no bytes are unread, the peer has
+// enough credit, and Next would return false.
+func (m *Machine) Quiet() bool {
+	size := m.UsualWindow()
+	return m.buffered|m.Unread()|m.ownerWindow == 0 && m.sizes == 0 && m.advertisedKeep == 0 &&
+		!m.ending && !m.ackDue && !m.askDue && !m.PeerLowOnCredit() &&
+		4*int64(ahead(m.consumed+uint32(size), m.advertisedWindow)) < int64(size)
+}
+
 // ahead returns how far a is past b, for counters that wrap.
 func ahead(a, b uint32) int { return int(int32(a - b)) }

@@ -115,9 +115,9 @@ func (w *model) repost(i int, memory bool) {
 // postDue posts the messages that are due, as an owner does after every event.
 func (w *model) postDue(i int) error {
 	e := &w.ends[i]
-	for p, last := (Post{}), false; e.m.Next(&p, w.inline); last = p.Last {
+	for p, last := (Post{}), e.m.Quiet(); e.m.Next(&p, w.inline); last = p.Last {
 		if last {
-			return errors.New("a message was due after the last")
+			return errors.New("a message was due after the last, or from a quiet machine")
 		}
 		if i == 1 && !e.gotFirst {
 			return errors.New("the acceptor sent first")

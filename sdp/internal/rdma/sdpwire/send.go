@@ -174,7 +174,7 @@ func (m *Machine) Next(p *Post, inline int) bool {
 	case m.awaitingFirst:
 		return false
 	case m.buffered > 0:
-		if m.mayCoalesce() {
+		if m.coalescing && m.mayCoalesce() {
 			return false
 		}
 	case m.ending && !m.endSent:
@@ -209,11 +209,10 @@ func (m *Machine) Next(p *Post, inline int) bool {
 	return true
 }
 
-// mayCoalesce reports whether the pending message should wait for more bytes. It waits
-// only while a completion or an update is certain to come and flush it.
+// mayCoalesce reports whether the pending message, while writes share messages, should wait for more
+// bytes. It waits only while a completion or an update is certain to come and flush it.
 func (m *Machine) mayCoalesce() bool {
-	return m.coalescing && !m.flushDue && !m.ending &&
-		(m.InFlight() || m.credit() <= m.g.CoalesceCredits) && !m.updateDue()
+	return !m.flushDue && !m.ending && (m.InFlight() || m.credit() <= m.g.CoalesceCredits) && !m.updateDue()
 }
 
 // shouldSendUpdate reports whether a message without stream bytes is both needed and
