@@ -99,7 +99,7 @@ func (c *conn) read(p []byte) (int, error) {
 		return 0, nil
 	}
 	if c.in.waiter.WouldBlock() && c.in.state.Load() == 0 && len(c.in.ahead) == 0 {
-		if n, _ := c.in.waiter.Block(p, 0); n > 0 {
+		if n := c.in.waiter.ReadBlocking(p); n > 0 {
 			c.in.bytes.add(n)
 			return n, nil
 		}

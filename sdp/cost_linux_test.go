@@ -112,6 +112,45 @@ func testASmallWrite(t *testing.T, fx *fixture) {
 	assert.Less(t, end.PostRecv-start.PostRecv, rounds/2)
 }
 
+// A parked round trip over TCP makes five system calls at each end: write, read, epoll_wait twice, and
+// read again. On a card, ours makes one to sleep and one to take the event. Soft-RoCE adds one each to post,
+// to yield and to arm. A busy host can make any wait too long to block, so this looks for a calm stretch.
+func TestAParkedRoundTripMakesTwoSystemCallsAndNoHandOff(t *testing.T) {
+	t.Setenv("SDP_SPIN", "0")
+	withAndWithoutCompanion(t, func(t *testing.T, fx *fixture) {
+		const rounds = 20
+		c, s := fx.pair(t)
+		b := make([]byte, 64)
+		var server sync.WaitGroup
+		defer server.Wait()
+		defer c.Close()
+		server.Go(func() {
+			for b := make([]byte, len(b)); ; {
+				if _, err := io.ReadFull(s, b); err != nil {
+					return
+				}
+				time.Sleep(time.Microsecond) // so that the client is asleep when the answer comes
+				if _, err := s.Write(b); err != nil {
+					return
+				}
+			}
+		})
+		require.NoError(t, testkit.Poll(testkit.Timeout, func() error {
+			before := fx.client.fake.Calls()
+			for range rounds {
+				roundTrip(t, c, b)
+			}
+			after := fx.client.fake.Calls()
+			blocks, events := after.Block-before.Block, after.Events-before.Events
+			systemCalls, callsIntoC := blocks+events+after.Mute-before.Mute, total(after)-total(before)+events
+			if blocks < rounds/2 || after.HandOffs > before.HandOffs || systemCalls > 2*rounds || callsIntoC > 4*rounds+rounds/2 {
+				return fmt.Errorf("%d round trips took the calls from %+v to %+v", rounds, before, after)
+			}
+			return nil
+		}))
+	})
+}
+
 // A stream that is kept until it is acknowledged must need no more answers than the peer sends
 // anyway. Where memory is short it asks for some, but copies nothing out of its buffers.
 func TestKeepingAStreamCostsNoMessageOrCopy(t *testing.T) {

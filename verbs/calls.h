@@ -6,8 +6,6 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "abi.h"
 
@@ -120,18 +118,6 @@ static inline long get_cq_events(obj channel, uint64_t *tags, long room) {
 		tags[n++] = tag;
 	}
 	return n;
-}
-
-// await_cq_event is get_cq_events for one event on a blocking descriptor. It returns 0 or an errno.
-// First it publishes its thread's id, so that another thread can interrupt it.
-static inline int await_cq_event(obj channel, int32_t *thread, uint64_t *tag) {
-	static __thread int32_t self;
-	if (!self)
-		self = syscall(SYS_gettid);
-	__atomic_store_n(thread, self, __ATOMIC_SEQ_CST);
-	long n = get_cq_events(channel, tag, 1);
-	__atomic_store_n(thread, 0, __ATOMIC_RELEASE);
-	return n < 0 ? -n : 0;
 }
 
 static inline int get_async_event(obj context, uint32_t *type, uint64_t *tag) {

@@ -1,6 +1,7 @@
 package verbs
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -19,8 +20,6 @@ type Channel struct {
 
 	mu   sync.Mutex // held throughout Next
 	tags []uint64
-
-	detached detached
 }
 
 // NewChannel makes a completion channel.
@@ -56,13 +55,36 @@ func (c *Channel) Next(tags []uint64) (int, error) {
 	return c.events.next(op)
 }
 
-// Close wakes Next and Wait. The channel is freed along with its last queue.
+// Detach is for a caller that waits for events by its own means and takes them with Poll.
+// It takes the channel out of Go's poller, so that Next returns [os.ErrClosed]. It returns
+// a descriptor that is readable while an event is pending. The channel still owns that, and
+// the caller must neither read nor close it.
+func (c *Channel) Detach() (fd int, err error) {
+	if err := c.events.close(); err != nil {
+		return -1, err
+	}
+	return c.fd, nil
+}
+
+// Poll takes one event without waiting, and returns its tag, or 0 if none is pending.
+// Its errors are those of Next.
+func (c *Channel) Poll() (tag uint64, err error) {
+	if c.closed.Load() || !c.refs.ref() {
+		return 0, os.ErrClosed
+	}
+	var tags [1]uint64
+	if _, err = sysCQEvents(c.object.handle, tags[:]); err == syscall.EAGAIN { //nolint:errorlint // never wrapped
+		err = nil
+	}
+	return tags[0], cmp.Or(opError("read completion events", err), c.unref())
+}
+
+// Close wakes Next. The channel is freed along with its last queue.
 func (c *Channel) Close() error {
 	if c.closed.Swap(true) {
 		return os.ErrClosed
 	}
 	_ = c.events.close() // fails only after Detach
-	c.Interrupt()
 	return c.unref()
 }
 

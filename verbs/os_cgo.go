@@ -5,7 +5,6 @@ package verbs
 import (
 	"errors"
 	"os"
-	"os/signal"
 
 	"golang.org/x/sys/unix"
 )
@@ -22,15 +21,6 @@ func sysPollable(fd int) (*os.File, error) {
 	}
 	return os.NewFile(uintptr(dup), "rdma events"), nil
 }
-
-func sysSetNonblock(fd int, on bool) error { return unix.SetNonblock(fd, on) }
-
-// sysRestartCall has one of our threads start its system call afresh. The runtime sends itself the
-// same signal for preemption, so every program expects it at any time.
-func sysRestartCall(thread int32) { _ = unix.Tgkill(os.Getpid(), int(thread), unix.SIGURG) }
-
-// sysCanRestartCalls reports whether that signal would arrive.
-func sysCanRestartCalls() bool { return !signal.Ignored(unix.SIGURG) }
 
 func sysCloseFD(fd int) error { return unix.Close(fd) }
 

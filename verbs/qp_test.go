@@ -10,6 +10,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/internal/testkit"
 )
@@ -100,6 +101,49 @@ func TestChannelDrainsEveryEvent(t *testing.T) {
 	}
 	tags := make([]uint64, 8)
 	require.Equal(t, []uint64{10, 11, 12}, tags[:must(client.channel.Next(tags))(t)])
+}
+
+func TestADetachedChannelIsPolled(t *testing.T) {
+	m, client, server := pair(t)
+	fd := must(client.channel.Detach())(t)
+	_, err := client.channel.Next(make([]uint64, 1))
+	require.ErrorIs(t, err, os.ErrClosed)
+	require.Zero(t, must(client.channel.Poll())(t))
+
+	id := resolve(t, m, server.LocalAddr())
+	cq := own(client.channel.NewCQ(2, 0, 10))(t)
+	qp := own(id.NewQP(client.pd, cq, QPConfig{SendDepth: 1, RecvDepth: 1}))(t)
+	require.NoError(t, cq.Arm())
+	require.NoError(t, qp.PostRecv(make([]RecvRequest, 1)))
+	_ = id.Disconnect() // there is no peer to tell, but it flushes the receive
+	testkit.Eventually(t, "a readable descriptor", func() bool {
+		n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+		return n == 1
+	})
+	require.Equal(t, uint64(10), must(client.channel.Poll())(t))
+	require.Zero(t, must(client.channel.Poll())(t))
+
+	require.NoError(t, client.channel.Close())
+	_, err = client.channel.Poll()
+	require.ErrorIs(t, err, os.ErrClosed)
+}
+
+func TestPollOrArmArmsOnlyAnEmptyQueue(t *testing.T) {
+	_, from, to := pair(t)
+	defer closeAtTimeout(to.channel.events)()
+	done, tags := make([]Completion, 2), make([]uint64, 2)
+	for range 3 {
+		n, armed, err := to.cq.PollOrArm(done)
+		require.NoError(t, err)
+		require.True(t, n == 0 && armed)
+		require.NoError(t, to.qp.PostRecv(make([]RecvRequest, 1)))
+		require.NoError(t, from.qp.PostSend(make([]SendRequest, 1)))
+		require.Equal(t, []uint64{to.cq.tag}, tags[:must(to.channel.Next(tags))(t)])
+
+		n, armed, err = to.cq.PollOrArm(done)
+		require.NoError(t, err)
+		require.True(t, n == 1 && !armed)
+	}
 }
 
 func TestCloseWakesNext(t *testing.T) {

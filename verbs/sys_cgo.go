@@ -8,8 +8,6 @@ package verbs
 #cgo LDFLAGS: -ldl
 #cgo noescape get_cq_events
 #cgo nocallback get_cq_events
-#cgo noescape await_cq_event
-#cgo nocallback await_cq_event
 #include "calls.h"
 */
 import "C"
@@ -17,7 +15,6 @@ import "C"
 import (
 	"errors"
 	"net/netip"
-	"sync/atomic"
 	"syscall"
 	"unsafe"
 )
@@ -154,13 +151,6 @@ func sysCQEvents(channel handle, tags []uint64) (int, error) {
 		return 0, syscall.Errno(-n)
 	}
 	return int(n), nil
-}
-
-func sysAwaitCQEvent(channel handle, thread *atomic.Int32) (uint64, syscall.Errno) {
-	var tag C.uint64_t
-	id := (*C.int32_t)(unsafe.Pointer(thread))
-	errno := C.await_cq_event(C.obj(channel), id, &tag)
-	return uint64(tag), syscall.Errno(errno)
 }
 
 func sysAsyncEvent(context handle) (AsyncEvent, error) {

@@ -5,8 +5,6 @@ package verbs
 import (
 	"net/netip"
 	"os"
-	"sync/atomic"
-	"syscall"
 )
 
 const built = false
@@ -34,11 +32,8 @@ func sysDestroyQP(handle) error                       { return ErrNotBuilt }
 func sysPostSend(handle, []SendRequest) error         { return ErrNotBuilt }
 func sysPostRecv(handle, []RecvRequest) error         { return ErrNotBuilt }
 func sysPoll(handle, []Completion) int                { return -1 }
+func sysPollOrArm(handle, []Completion, *int32) int   { return -1 }
 func sysArm(handle) error                             { return ErrNotBuilt }
-
-func sysPollOrArm(handle, []Completion, *int32) int { return -1 }
-
-func sysAwaitCQEvent(handle, *atomic.Int32) (uint64, syscall.Errno) { return 0, syscall.ENOSYS }
 
 func sysCreateCQ(_, _ handle, _, _ int, _ uint64) (handle, error) { return 0, ErrNotBuilt }
 
@@ -68,9 +63,6 @@ func sysNotify(handle) error                                    { return ErrNotB
 func sysDisconnect(handle) error                                { return ErrNotBuilt }
 
 func sysPollable(int) (*os.File, error) { return nil, ErrNotBuilt }
-func sysSetNonblock(int, bool) error    { return ErrNotBuilt }
-func sysRestartCall(int32)              {}
-func sysCanRestartCalls() bool          { return false }
 func sysCloseFD(int) error              { return ErrNotBuilt }
 func sysFileID(int) (fileID, error)     { return fileID{}, ErrNotBuilt }
 func sysReplaceWithNull(...int) error   { return ErrNotBuilt }

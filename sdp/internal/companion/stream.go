@@ -110,22 +110,22 @@ func (s *stream) Wait(side transport.Side) {
 }
 
 // Block implements transport.Blocker.
-func (s *stream) Block(into []byte, limit time.Duration) (int, transport.Outcome) {
+func (s *stream) Block(into []byte, limit time.Duration) (n int, over, waited bool) {
 	s.mu.Lock()
 	p := s.reading.Load()
 	s.parked[transport.In] = p
 	s.mu.Unlock()
 	if p == nil {
-		return 0, transport.GaveUp
+		return 0, false, false
 	}
 	if wake := s.wake[transport.In]; len(wake) > 0 { // as in Wait
 		<-wake
-		return 0, transport.Waited
+		return 0, true, true
 	}
 	if b, ok := p.Path.(transport.Blocker); ok {
 		return b.Block(into, limit)
 	}
-	return 0, transport.GaveUp
+	return 0, false, false
 }
 
 // OnSoftwareDevice implements transport.DeviceStream.

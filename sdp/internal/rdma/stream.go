@@ -156,25 +156,26 @@ func (s *stream) Read(p []byte) (n int, err error) {
 }
 
 // Block implements transport.Blocker.
-func (s *stream) Block(p []byte, limit time.Duration) (n int, how transport.Outcome) {
+func (s *stream) Block(p []byte, limit time.Duration) (n int, over, waited bool) {
 	s.ep.Lock()
 	defer s.ep.Unlock()
-	data, how := s.protocol.Next(), transport.WasReady
-	if len(data) == 0 && s.ep.Err() == nil {
+	data := s.protocol.Next()
+	if waited = len(data) == 0 && s.ep.Err() == nil; waited {
 		s.ranOut()
 		if s.ep.Advance(); s.ep.Err() == nil {
 			s.ep.Check(s.protocol.Idle())
 		}
 		if !s.ep.Block(limit) {
-			return 0, transport.GaveUp
+			return 0, false, true
 		}
-		data, how = s.protocol.Next(), transport.Waited
+		data = s.protocol.Next()
 	}
-	// A path that is down has been left, and whoever left it must know of each read.
-	if len(data) > 0 && len(p) > 0 && s.ep.Err() == nil {
+	// The bytes are left for Read if a deadline may have come before them, or if the path is
+	// down, since the companion must then see each read.
+	if len(data) > 0 && len(p) > 0 && s.ep.Err() == nil && !s.ep.Woken() {
 		n = s.copyOut(p, data)
 	}
-	return n, how
+	return n, true, waited
 }
 
 // copyOut reads into p, starting with data, which are the oldest unread bytes.

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
-	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // A goroutine that parks is woken through Go's poller. That takes two calls of epoll_wait, and
@@ -34,119 +33,87 @@ var blockSlice = sync.OnceValue(func() time.Duration {
 // A slice that runs out costs a clock interrupt and two context switches, or several system calls' time.
 const sliceCostFactor = 4 * pollCostFactor
 
-// pauseAfterInterrupt is how many waits have a limit after one without has been interrupted. That takes a
-// signal, and net/http's server interrupts a read in each request.
-const pauseAfterInterrupt = 256
-
-// blocking is the part of a Waiter that decides whether to block, and how.
-type blocking struct {
-	blocker    transport.Blocker // nil if the source is not one
-	blocks     policy            // pauses blocks that fail, as it does spins
-	slice      time.Duration
-	blocked    bool          // the last wait that did not spin was ended by a block
-	lastBlock  time.Duration // when that began
-	needsLimit int           // for so many more waits
-
-	// This is what the scheduler was last seen to be doing, and stands until seenUntil.
-	seenUntil     time.Duration
-	idleProcessor bool
-	alone         bool // besides, no goroutine was waiting for a yield
+// A Blocker is a source that a thread can sleep on.
+type Blocker interface {
+	// Block is Park, but keeps the thread for at most limit. The wait is not over if that has run out,
+	// if other goroutines need the thread, or if the source can't be waited for in this way now. waited
+	// is false if the source was ready from the start. At the end it may read n bytes into p.
+	Block(p []byte, limit time.Duration) (n int, over, waited bool)
 }
 
 // BlockOn has the waits that don't spin try b before they park.
-func (w *Waiter) BlockOn(b transport.Blocker) {
-	w.blocking = blocking{blocker: b, blocks: policy{fixed: true, skip: waitsBeforeBlocking}}
+func (w *Waiter) BlockOn(b Blocker) {
+	w.blocker, w.blocking = b, policy{fixed: true, skip: waitsBeforeBlocking}
 }
 
 // WouldBlock reports whether the waiter never spins, and blocked for the last bytes. The caller
-// may then call Block before it looks for the next, since that looks for them in any case.
+// should then try ReadBlocking before it looks for the next, which saves a poll of the device.
 func (w *Waiter) WouldBlock() bool { return w.blocked && w.policy.limit == 0 }
 
+// ReadBlocking waits without spinning or parking, and returns how many bytes it has then read into p.
+func (w *Waiter) ReadBlocking(p []byte) int {
+	n, over := w.block(p)
+	if !over {
+		w.blocking.skip = max(w.blocking.skip, 1) // The caller's Wait is for the same bytes.
+	}
+	return n
+}
+
 // sleep waits without spinning.
-func (w *Waiter) sleep(was uint32) {
-	if w.blocks.skip > 0 {
-		w.blocks.skip--
+func (w *Waiter) sleep() {
+	if w.blocking.skip > 0 {
+		w.blocking.skip--
 	} else if w.blocker != nil {
-		if _, over := w.Block(nil, was); over {
+		if _, over := w.block(nil); over {
 			return
 		}
 	}
 	w.source.Park()
 }
 
-// Block is Wait that neither spins nor parks, and reports whether the wait is over. It then reads what it can into p.
-func (w *Waiter) Block(p []byte, was uint32) (n int, over bool) {
+// block lasts at most longestLimit, as a spin does.
+func (w *Waiter) block(p []byte) (n int, over bool) {
 	if w.slice == 0 {
 		w.slice = blockSlice()
 	}
-	how := transport.GaveUp
-	// The slices come to longestLimit at most, as a spin does.
-	for left := longestLimit; left >= w.slice; left -= w.slice {
+	var waited bool
+	for range longestLimit / w.slice {
+		if w.procs == 1 {
+			runtime.Gosched() // No other processor would run those in the global queue.
+		} else {
+			yieldGoroutine()
+		}
 		start := realtime.Now()
-		if w.countWaiters(start); w.waiters > w.procs || (start >= w.seenUntil || !w.alone) && !w.makeWay(start) {
+		if w.countWaiters(start); w.waiters > w.procs || start >= w.queuesEmptyUntil && w.othersAreQueued(start) {
 			break
 		}
-		// A long sleep with no limit would keep sysmon busy, so it is for traffic that comes in quick succession.
-		quick := w.blocked && start-w.lastBlock < w.slice
-		if w.lastBlock = start; quick && w.idleProcessor && w.needsLimit == 0 {
-			letPollerRun(start, w.waiters) // The idle processor's thread may be asleep somewhere else.
-			if n, how = w.blocker.Block(p, transport.NoLimit); how == transport.GaveUp || w.stop.Load() != was {
-				w.needsLimit = pauseAfterInterrupt
-			}
-			break
-		}
-		w.needsLimit = max(w.needsLimit-1, 0)
-		if n, how = w.blocker.Block(p, w.slice); how != transport.GaveUp || realtime.Now()-start < w.slice {
+		if n, over, waited = w.blocker.Block(p, w.slice); over || realtime.Now()-start < w.slice {
 			break
 		}
 	}
-	if w.blocked = how == transport.Waited; how == transport.GaveUp {
-		w.blocks.ranOut()
+	if w.blocked = over && waited; over {
+		w.blocking.won()
 	} else {
-		w.blocks.won()
+		w.blocking.ranOut()
 	}
-	return n, how != transport.GaveUp
+	return n, over
 }
 
-// makeWay runs other goroutines, and reports whether none is left that needs our processor. A yield runs only
-// those in our own processor's queue, and the global queue gets one turn in 61. That is soon enough between
-// polls, but not between sleeps. So it asks the scheduler, but only once in a slice, since that takes its lock.
-func (w *Waiter) makeWay(now time.Duration) bool {
-	if now < w.seenUntil {
-		w.yield()
+// othersAreQueued reports whether goroutines are waiting for a processor. A yield runs only those in
+// our own processor's queue, and the global queue gets one turn in 61. That is soon enough between
+// polls, but not between sleeps. An answer of no stands for a slice, since asking takes the scheduler's lock.
+func (w *Waiter) othersAreQueued(now time.Duration) bool {
+	runnable.Lock()
+	defer runnable.Unlock()
+	if metrics.Read(runnable.sample[:]); runnable.sample[0].Value.Uint64() > 0 {
 		return true
 	}
-	queued, running := goroutines()
-	alone := queued == 0
-	if w.yield(); !alone {
-		if queued, running = goroutines(); queued > 0 {
-			return false
-		}
-	}
-	// The other waiters may hold processors without running.
-	w.seenUntil, w.idleProcessor = now+w.slice, running+max(w.waiters-1, 0) < w.procs
-	w.alone = alone && w.idleProcessor // which would take any goroutine that we wake meanwhile
-	return true
+	w.queuesEmptyUntil = now + w.slice
+	return false
 }
 
-func (w *Waiter) yield() {
-	if w.procs == 1 {
-		runtime.Gosched() // No other processor would run those in the global queue.
-	} else {
-		yieldGoroutine()
-	}
-}
-
-// goroutines counts those that are waiting for a processor, and those that are running Go code.
-func goroutines() (queued, running int) {
-	scheduler.Lock()
-	defer scheduler.Unlock()
-	metrics.Read(scheduler.samples[:])
-	return int(scheduler.samples[0].Value.Uint64()), int(scheduler.samples[1].Value.Uint64())
-}
-
-// scheduler is shared so that reading it does not allocate.
-var scheduler = struct {
+// runnable is shared so that reading it does not allocate.
+var runnable = struct {
 	sync.Mutex
-	samples [2]metrics.Sample
-}{samples: [2]metrics.Sample{{Name: "/sched/goroutines/runnable:goroutines"}, {Name: "/sched/goroutines/running:goroutines"}}}
+	sample [1]metrics.Sample
+}{sample: [1]metrics.Sample{{Name: "/sched/goroutines/runnable:goroutines"}}}

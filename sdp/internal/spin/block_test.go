@@ -11,100 +11,67 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	"github.com/sdpnet/sdpnet/internal/testkit"
-	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
 // A sleeper is a source that counts how it is waited for.
 type sleeper struct {
-	block                    func(limit time.Duration) bool
-	blocks, unlimited, parks int
+	block         func(limit time.Duration) bool
+	hasBytes      bool
+	blocks, parks int
 }
 
 func (*sleeper) Ready() bool { return false }
 func (s *sleeper) Park()     { s.parks++ }
-func (s *sleeper) Block(_ []byte, limit time.Duration) (int, transport.Outcome) {
-	if s.blocks++; limit == transport.NoLimit {
-		s.unlimited++
+func (s *sleeper) Block(p []byte, limit time.Duration) (n int, over, waited bool) {
+	if s.blocks++; !s.block(limit) {
+		return 0, false, true
 	}
-	if s.block(limit) {
-		return 0, transport.Waited
-	}
-	return 0, transport.GaveUp
-}
-
-// blockingWaiter ignores whatever waiters and goroutines other tests have left.
-func blockingWaiter(s *sleeper) *Waiter {
-	w := New(s, new(atomic.Uint32), 0)
-	w.BlockOn(s)
-	w.procs, w.seenUntil = math.MaxInt, math.MaxInt64
-	return &w
+	return len(p), true, !s.hasBytes
 }
 
 func waitFor(waits int, block func(limit time.Duration) bool) *sleeper {
 	s := &sleeper{block: block}
-	w := blockingWaiter(s)
+	s.waiter(waits)
+	return s
+}
+
+// waiter returns one that has waited for s so many times.
+func (s *sleeper) waiter(waits int) *Waiter {
+	w := New(s, new(atomic.Uint32), 0)
+	w.procs, w.queuesEmptyUntil = math.MaxInt, math.MaxInt64 // whatever waiters and goroutines other tests have left
+	w.BlockOn(s)
 	for range waits {
 		w.Wait(0)
 	}
-	return s
+	return &w
+}
+
+func TestAReadBlocksFirstOnlyWhileThatIsNeededAndWorks(t *testing.T) {
+	works := true
+	s := &sleeper{block: func(time.Duration) bool { return works }}
+	w, p := s.waiter(waitsBeforeBlocking), make([]byte, 3)
+	assert.False(t, w.WouldBlock())
+	for range 100 {
+		w.Wait(0)
+	}
+	assert.True(t, w.WouldBlock())
+	assert.Equal(t, len(p), w.ReadBlocking(p))
+
+	s.hasBytes = true
+	assert.Equal(t, len(p), w.ReadBlocking(p))
+	assert.False(t, w.WouldBlock())
+
+	works = false
+	assert.Zero(t, w.ReadBlocking(p))
+	blocks, parks := s.blocks, s.parks
+	w.Wait(0)
+	assert.Equal(t, []int{blocks, parks + 1}, []int{s.blocks, s.parks}, "one wait must not block twice")
 }
 
 func TestShortWaitsBlockOnceAConnectionHasLasted(t *testing.T) {
 	s := waitFor(waitsBeforeBlocking+100, func(time.Duration) bool { return true })
 	assert.Equal(t, waitsBeforeBlocking, s.parks)
 	assert.Equal(t, 100, s.blocks)
-	assert.Zero(t, s.unlimited, "no processor is idle")
-}
-
-func TestOnlyQuickTrafficBlocksWithNoLimit(t *testing.T) {
-	s := &sleeper{block: func(time.Duration) bool { return true }}
-	w := blockingWaiter(s)
-	w.idleProcessor = true
-	for range waitsBeforeBlocking + 3 {
-		time.Sleep(blockSlice())
-		w.Wait(0)
-	}
-	assert.Zero(t, s.unlimited)
-	testkit.Eventually(t, "a block with no limit", func() bool {
-		w.Wait(0)
-		w.Wait(0)
-		return s.unlimited > 0
-	})
-}
-
-func TestBlocksWithNoLimitPauseAfterOneIsCutShort(t *testing.T) {
-	for name, cutShort := range map[string]func(*Waiter) (over bool){
-		"by the source": func(*Waiter) bool { return false },
-		"by the program": func(w *Waiter) bool {
-			w.stop.Add(1)
-			return true
-		},
-	} {
-		t.Run(name, func(t *testing.T) {
-			s := new(sleeper)
-			w := blockingWaiter(s)
-			w.idleProcessor = true
-			s.block = func(limit time.Duration) bool { return limit != transport.NoLimit || cutShort(w) }
-			for range 10 * pauseAfterInterrupt {
-				w.Wait(w.stop.Load())
-			}
-			assert.InDelta(t, 5.5, s.unlimited, 4.5)
-		})
-	}
-}
-
-func TestTheOnlyProcessorIsNeverHeldWithNoLimit(t *testing.T) {
-	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
-	s := &sleeper{block: func(time.Duration) bool { return true }}
-	w := New(s, new(atomic.Uint32), 0)
-	w.BlockOn(s)
-	testkit.Eventually(t, "many blocks", func() bool {
-		for range 100 {
-			w.Wait(0)
-		}
-		return s.blocks > 1000
-	})
-	assert.Zero(t, s.unlimited)
 }
 
 func TestBlocksThatFailAreSeldomTriedAgain(t *testing.T) {

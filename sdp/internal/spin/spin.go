@@ -84,7 +84,11 @@ type Waiter struct {
 	epoch          uint32
 	waiters        int // of the whole process, in the epoch before
 
-	blocking
+	blocker          Blocker // nil if the source is not one
+	blocking         policy
+	blocked          bool          // the last wait that did not spin was ended by a block
+	slice            time.Duration // blockSlice, once that is needed
+	queuesEmptyUntil time.Duration // see othersAreQueued
 }
 
 // New returns a waiter that spins for at most limit, or if that is negative for
@@ -108,7 +112,7 @@ func (w *Waiter) YieldToDevice() { w.policy.software = true }
 func (w *Waiter) Wait(was uint32) {
 	p := &w.policy
 	if p.limit == 0 {
-		w.sleep(was)
+		w.sleep()
 		return
 	}
 	if w.untimed > 0 {
@@ -152,7 +156,7 @@ func (w *Waiter) Wait(was uint32) {
 		}
 		return
 	}
-	if w.sleep(was); w.stop.Load() == was {
+	if w.sleep(); w.stop.Load() == was {
 		p.slept(realtime.Now() - start)
 	}
 }

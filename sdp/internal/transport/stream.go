@@ -2,7 +2,6 @@ package transport
 
 import (
 	"errors"
-	"math"
 	"net"
 	"net/netip"
 	"time"
@@ -24,7 +23,7 @@ var ErrPeerClosed = errors.New("the peer has closed")
 
 // A Stream is a reliable byte stream on which only Wait and Close block.
 //
-// The In calls are Read, Peek and Consume, and the Out calls are Write, Reserve, Commit
+// The In calls are Read, Peek, Consume and a [Blocker]'s Block, and the Out calls are Write, Reserve, Commit
 // and CloseWrite. Ready and Wait belong to the side that they are given. The caller makes
 // one In call and one Out call at a time. It calls Close or Abort once, and never during
 // an In or Out call; of those, only Consume and Commit may follow. Wake, Tune, Stalls,
@@ -33,7 +32,7 @@ var ErrPeerClosed = errors.New("the peer has closed")
 // Peek and Reserve make a loan: they hand out the transport's own buffer, which saves
 // ReadFrom and WriteTo a copy.
 //
-// Read and Write only copy to and from p, and store no pointer to it even for a moment. Under
+// Read, Write and Block only copy to and from p, and store no pointer to it even for a moment. Under
 // sdpctl go it may be on the caller's stack.
 //
 // Errors are permanent. Reading gives every byte that arrived and then io.EOF or a
@@ -96,25 +95,11 @@ type Mover interface {
 
 // A Blocker is a [Stream] whose reader can sleep in the kernel, which costs less than parking.
 type Blocker interface {
-	// Block is Wait for the side In, but keeps the calling thread for about limit at most. It then reads
-	// what it can into p, which may be empty, and leaves any error for Read. It needs no Read before it.
-	Block(p []byte, limit time.Duration) (n int, how Outcome)
+	// Block is Wait for the side In, but keeps the calling thread for at most limit. Unless the wait is
+	// over, the caller should go on with Wait. It needs no Read before it, and waited says whether one would have
+	// had to ask the device. At the end it may read into p, as Read does, but it leaves any error for Read.
+	Block(p []byte, limit time.Duration) (n int, over, waited bool)
 }
-
-// NoLimit asks a [Blocker] for an ordinary blocking system call, of which Go's scheduler knows. That is the
-// cheapest way to sleep, but the scheduler can take 20 ms to give the processor to another goroutine.
-// The stream gives up by itself within a fraction of a second.
-const NoLimit time.Duration = math.MaxInt64
-
-// An Outcome says how a [Blocker] has fared.
-type Outcome uint8
-
-// The outcomes.
-const (
-	GaveUp   Outcome = iota // the caller should go on with Wait
-	Waited                  // the wait is over, perhaps early
-	WasReady                // there was no need to ask the device
-)
 
 // A DeviceStream is a [Stream] whose bytes a device carries.
 type DeviceStream interface {

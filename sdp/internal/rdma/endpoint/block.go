@@ -4,17 +4,13 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet/sdp/internal/rdma/provider"
+	"github.com/sdpnet/sdpnet/sdp/internal/realtime"
 	"github.com/sdpnet/sdpnet/sdp/internal/spin"
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
-// blockRounds bounds how often one Block handles completions that bring no bytes. It is enough for an
-// old event, a send's completion and an update to come before a message.
-const blockRounds = 4
-
 // Block is Wait for a reader that sleeps on the completion channel itself, and so needs no worker to
-// wake it. It releases the lock meanwhile. A limit applies to each sleep. With [transport.NoLimit], the worker
-// ends a sleep that has lasted from one of its ticks to the next. Block reports false if the caller should go on with Wait.
+// wake it. It releases the lock meanwhile. It reports false if the caller should go on with Wait.
 //
 // The channel stays muted after it returns, since muting it for each message would cost more than
 // it saves. That leaves the endpoint as a spinning reader does: on the worker's timer, and handed back
@@ -22,12 +18,9 @@ const blockRounds = 4
 // that has its worker to itself.
 func (e *Endpoint) Block(limit time.Duration) bool {
 	p := &e.polling
-	p.polled, p.read = true, true
-	if e.ready(transport.In) {
-		return true
-	}
-	for range blockRounds {
-		if e.needsWorker() || !e.hasChannel() && !e.takeChannel() {
+	p.polled, p.read, p.woken = true, true, false
+	for end := realtime.Now() + limit; !e.ready(transport.In); limit = end - realtime.Now() {
+		if limit <= 0 || !e.takeChannel() {
 			return false
 		}
 		var taken int
@@ -37,7 +30,8 @@ func (e *Endpoint) Block(limit time.Duration) bool {
 			taken, err = e.drain(true)
 		}
 		if taken == 0 && err == nil {
-			if wakeUp = e.sleep(limit); e.state < down {
+			wakeUp = e.sleep(limit)
+			if p.eventPending = wakeUp == provider.EventPending; e.state < down {
 				_, err = e.drain(false)
 			}
 		}
@@ -50,12 +44,15 @@ func (e *Endpoint) Block(limit time.Duration) bool {
 		if e.Advance(); e.needsWorker() {
 			e.arm()
 		}
-		if ready := e.ready(transport.In); ready || wakeUp != provider.EventPending {
-			return ready || wakeUp == provider.Interrupted
+		if wakeUp != provider.EventPending {
+			return wakeUp == provider.Interrupted || e.ready(transport.In)
 		}
 	}
 	return true
 }
+
+// Woken reports whether there may have been a call of Wake for the reader since it last waited, or during Block.
+func (e *Endpoint) Woken() bool { return e.polling.woken || len(e.wake[transport.In]) > 0 }
 
 // YieldToDevice follows the posting of a request or an answer on Soft-RoCE. The kernel thread
 // that sends it is usually queued behind ours, and would otherwise wait until the program's next Read
@@ -69,15 +66,13 @@ func (e *Endpoint) YieldToDevice() {
 	}
 }
 
-// hasChannel reports whether takeChannel would have nothing to do.
-func (e *Endpoint) hasChannel() bool {
-	return e.polling.onTimer && !e.polling.eventPending && e.worker.muted.Load()
-}
-
 // takeChannel mutes the channel for the worker, and reports whether it could. It also takes the event
 // that ended the last sleep. That was left until now so as not to hold up the program's answer.
 func (e *Endpoint) takeChannel() bool {
 	p := &e.polling
+	if e.needsWorker() {
+		return false
+	}
 	ok, taken := e.worker.lend(e, p.eventPending)
 	if p.eventPending = false; taken {
 		p.armed = false
@@ -88,39 +83,23 @@ func (e *Endpoint) takeChannel() bool {
 	return ok
 }
 
-// sleep releases the lock while it blocks. It returns EventPending for an event that it has taken too.
+// sleep releases the lock while it blocks.
 func (e *Endpoint) sleep(limit time.Duration) provider.WakeUp {
-	p, w := &e.polling, e.worker
-	p.waiting[transport.In], p.overdue = true, false
+	e.polling.waiting[transport.In] = true
 	e.blocked.Store(true)
 	e.Hold() // which keeps the channel open
 	e.Unlock()
 
-	var tag uint64
-	var err error
 	wakeUp, woken := provider.Interrupted, len(e.wake[transport.In]) > 0
-	switch {
-	case woken: // by a Wake that may not have seen blocked
+	if woken { // by a Wake that may not have seen blocked
 		<-e.wake[transport.In]
-	case limit == transport.NoLimit:
-		tag, err = w.channel.Wait()
-	default:
-		wakeUp = w.channel.Block(limit)
+	} else {
+		wakeUp = e.worker.channel.Block(limit)
 	}
 	e.blocked.Store(false)
-	if tag != 0 && tag != e.tag {
-		w.deliver(tag) // Another endpoint has joined the worker.
-	}
 
 	e.Lock()
-	p.waiting[transport.In], p.eventPending = false, wakeUp == provider.EventPending
-	if tag == e.tag {
-		p.armed, wakeUp = false, provider.EventPending
-		e.joinTimer() // which a tick may have left, since the queue seemed to be armed
-	}
-	if err != nil || p.overdue && !woken { // An error of the device's will reach the worker too.
-		wakeUp = provider.Expired
-	}
+	e.polling.waiting[transport.In], e.polling.woken = false, woken
 	e.Drop()
 	return wakeUp
 }

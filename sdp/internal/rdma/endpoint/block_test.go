@@ -14,21 +14,15 @@ import (
 	"github.com/sdpnet/sdpnet/sdp/internal/transport"
 )
 
-// withEachLimit runs a test on both ways of sleeping.
-func withEachLimit(t *testing.T, test func(t *testing.T, limit time.Duration)) {
-	t.Run("with a limit", func(t *testing.T) { test(t, time.Hour) })
-	t.Run("with none", func(t *testing.T) { test(t, transport.NoLimit) })
-}
-
 func (e *end) lockAndBlock(limit time.Duration) (over bool) {
 	e.locked(func() { over = e.Block(limit) })
 	return over
 }
 
 // block returns once a goroutine is asleep in Block. The channel gets its result.
-func (e *end) block(limit time.Duration) <-chan bool {
+func (e *end) block() <-chan bool {
 	result := make(chan bool, 1)
-	go func() { result <- e.lockAndBlock(limit) }()
+	go func() { result <- e.lockAndBlock(time.Hour) }()
 	e.eventually("the caller to block", e.blocked.Load)
 	return result
 }
@@ -39,10 +33,10 @@ func (e *end) hasUnread() (has bool) {
 }
 
 // readByBlocking takes one message, which arrives while the reader is asleep.
-func (e *end) readByBlocking(limit time.Duration) {
+func (e *end) readByBlocking() {
 	reader := start(func() {
-		for !e.hasUnread() { // A worker's Wake can end the next Block too, and so can its timer.
-			e.lockAndBlock(limit)
+		for !e.hasUnread() { // A worker's Wake can end the next Block too.
+			assert.True(e.t, e.lockAndBlock(time.Hour))
 		}
 	})
 	e.eventually("the caller to block", e.blocked.Load)
@@ -56,36 +50,24 @@ func (e *end) readByBlocking(limit time.Duration) {
 }
 
 func TestABlockedReaderNeedsNoHandOff(t *testing.T) {
-	withEachLimit(t, testABlockedReaderNeedsNoHandOff)
-}
-
-func testABlockedReaderNeedsNoHandOff(t *testing.T, limit time.Duration) {
 	const rounds = 100
 	fx := newFixture(t, fake.Options{})
 	e := fx.unarmed()
-	e.readByBlocking(limit)
+	e.readByBlocking()
 	before := fx.host.Calls()
 	for range rounds {
-		e.readByBlocking(limit)
+		e.readByBlocking()
 	}
 	want := before
-	if limit == transport.NoLimit {
-		want.Wait += rounds
-	} else {
-		want.Block, want.Events = want.Block+rounds, want.Events+rounds
-	}
-	want.Arm, want.Poll, want.PostRecv = want.Arm+rounds, want.Poll+rounds, want.PostRecv+rounds
+	want.Block, want.Events, want.Arm = want.Block+rounds, want.Events+rounds, want.Arm+rounds
+	want.Poll, want.PostRecv = want.Poll+rounds, want.PostRecv+rounds
 	assert.Equal(t, want, fx.host.Calls())
 }
 
 func TestTheWorkerGetsTheChannelBackWhenTheReaderGoes(t *testing.T) {
-	withEachLimit(t, testTheWorkerGetsTheChannelBackWhenTheReaderGoes)
-}
-
-func testTheWorkerGetsTheChannelBackWhenTheReaderGoes(t *testing.T, limit time.Duration) {
 	e := newFixture(t, fake.Options{}).open()
 	for range 3 {
-		e.readByBlocking(limit)
+		e.readByBlocking()
 		e.eventually("the timer to stop", func() bool { return !e.polling.onTimer })
 		require.False(t, e.worker.muted.Load())
 		e.peer.Send(nil)
@@ -95,10 +77,6 @@ func testTheWorkerGetsTheChannelBackWhenTheReaderGoes(t *testing.T, limit time.D
 }
 
 func TestBlockEnds(t *testing.T) {
-	withEachLimit(t, testBlockEnds)
-}
-
-func testBlockEnds(t *testing.T, limit time.Duration) {
 	for name, end := range map[string]func(*end){
 		"by Wake":      func(e *end) { e.Wake(transport.In) },
 		"by a failure": func(e *end) { e.fail(net.ErrClosed) },
@@ -111,7 +89,7 @@ func testBlockEnds(t *testing.T, limit time.Duration) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			e := newFixture(t, fake.Options{}).unarmed()
-			reader := e.block(limit)
+			reader := e.block()
 			end(e)
 			assert.True(t, receive(t, reader))
 		})
@@ -119,21 +97,7 @@ func testBlockEnds(t *testing.T, limit time.Duration) {
 	t.Run("by an earlier Wake", func(t *testing.T) {
 		e := newFixture(t, fake.Options{}).unarmed()
 		e.Wake(transport.In)
-		receive(t, start(func() { assert.True(t, e.lockAndBlock(limit)) }))
-	})
-	t.Run("at once if there are bytes", func(t *testing.T) {
-		e := newFixture(t, fake.Options{}).unarmed()
-		e.locked(func() { e.h.unread = 1 })
-		receive(t, start(func() { assert.True(t, e.lockAndBlock(limit)) }))
-	})
-	t.Run("when it has lasted from one tick to the next", func(t *testing.T) {
-		e := newFixture(t, fake.Options{}).unarmed()
-		reader := e.block(limit)
-		require.True(t, e.onTick())
-		require.True(t, e.blocked.Load())
-		e.onTick()
-		assert.False(t, receive(t, reader))
-		assert.False(t, e.worker.muted.Load())
+		receive(t, start(func() { assert.True(t, e.lockAndBlock(time.Hour)) }))
 	})
 	t.Run("at its limit, and Wait takes over", func(t *testing.T) {
 		e := newFixture(t, fake.Options{}).unarmed()
@@ -144,17 +108,32 @@ func testBlockEnds(t *testing.T, limit time.Duration) {
 	})
 }
 
-func TestAWriterIsWokenBesideABlockedReader(t *testing.T) {
-	withEachLimit(t, testAWriterIsWokenBesideABlockedReader)
+// The reader's deadline may have passed before the bytes were sent.
+func TestAWakeIsNotHiddenByBytesThatFollowIt(t *testing.T) {
+	e := newFixture(t, fake.Options{}).unarmed()
+	e.Wake(transport.In)
+	require.True(t, e.lockAndBlock(time.Hour))
+	e.locked(func() { assert.True(t, e.Woken(), "before Block") })
+
+	e.readByBlocking()
+	e.locked(func() { assert.False(t, e.Woken()) })
+
+	reader := e.block()
+	e.locked(func() {
+		e.Wake(transport.In)
+		e.peer.Send(nil)
+	})
+	receive(t, reader)
+	e.locked(func() { assert.True(t, e.Woken(), "during Block") })
 }
 
-func testAWriterIsWokenBesideABlockedReader(t *testing.T, limit time.Duration) {
+func TestAWriterIsWokenBesideABlockedReader(t *testing.T) {
 	e := newFixture(t, fake.Options{}).unarmed()
-	reader, writer := e.block(limit), e.park(transport.Out)
+	reader, writer := e.block(), e.park(transport.Out)
 	require.False(t, e.worker.muted.Load())
 	e.Wake(transport.In)
 	receive(t, reader)
-	assert.False(t, e.lockAndBlock(limit), "the writer needs the worker")
+	assert.False(t, e.lockAndBlock(time.Hour), "the writer needs the worker")
 
 	e.locked(func() { e.h.writable = true })
 	e.peer.Send(nil)
@@ -162,14 +141,10 @@ func testAWriterIsWokenBesideABlockedReader(t *testing.T, limit time.Duration) {
 }
 
 func TestAChannelThatIsSharedIsNotMuted(t *testing.T) {
-	withEachLimit(t, testAChannelThatIsSharedIsNotMuted)
-}
-
-func testAChannelThatIsSharedIsNotMuted(t *testing.T, limit time.Duration) {
 	fx := newFixture(t, fake.Options{})
 	fx.group.Workers = 1
 	first := fx.unarmed()
-	reader := first.block(limit)
+	reader := first.block()
 	second := fx.open()
 	second.peer.Send(nil)
 	second.eventually("the newcomer's message", func() bool { return second.h.unread == 1 })
@@ -178,23 +153,8 @@ func testAChannelThatIsSharedIsNotMuted(t *testing.T, limit time.Duration) {
 	receive(t, reader)
 	first.eventually("its own message", func() bool { return first.h.unread == 1 })
 	first.locked(func() { first.h.unread = 0 })
-	assert.False(t, first.lockAndBlock(limit))
+	assert.False(t, first.lockAndBlock(time.Hour))
 	assert.False(t, first.worker.muted.Load())
-}
-
-// An unmuted channel has two takers, and either may get any event.
-func TestABlockedReaderPassesOnAnotherEndpointsEvent(t *testing.T) {
-	fx := newFixture(t, fake.Options{})
-	fx.group.Workers = 1
-	first := fx.unarmed()
-	reader := first.block(transport.NoLimit)
-	second := fx.open()
-	second.worker.mu.Lock()
-	second.worker.setMuted(true) // so that the worker loses
-	second.worker.mu.Unlock()
-	second.peer.Send(nil)
-	second.eventually("the newcomer's message", func() bool { return second.h.unread == 1 })
-	receive(t, reader)
 }
 
 // The program blocks, parks, polls and turns away at random, against the worker's real timer.
@@ -205,7 +165,7 @@ func TestNoMessageIsMissedBetweenBlockAndTheWorker(t *testing.T) {
 	random := rand.New(rand.NewPCG(seed, 0))
 	for range 1000 {
 		sent := start(func() { e.peer.Send(nil) })
-		n, limit := random.IntN(100), []time.Duration{time.Microsecond, time.Hour, transport.NoLimit}[random.IntN(3)]
+		n, limit := random.IntN(100), []time.Duration{time.Microsecond, time.Hour}[random.IntN(2)]
 		if n == 0 {
 			testkit.Eventually(t, "the worker to take the message", e.hasUnread)
 		}

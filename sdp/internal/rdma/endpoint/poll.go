@@ -16,7 +16,7 @@ import (
 type polling struct {
 	armed, onTimer bool
 	eventPending   bool    // Block has seen an event on the channel, and left it there
-	overdue        bool    // the reader has been in Block from one tick to the next, and must give up its thread
+	woken          bool    // its last sleep has taken a Wake
 	waiting        [2]bool // by side: a caller is in Wait or Block
 	polled, read   bool    // the program has done so since the worker's last tick
 	readBefore     bool    // it read in the interval before that
@@ -252,10 +252,6 @@ func (e *Endpoint) rearm(polled bool) (needsTimer bool) {
 	}
 	p := &e.polling
 	readerTakesEvent := p.armed && e.blocked.Load()
-	if !polled && e.blocked.Load() {
-		p.overdue = true
-		e.worker.channel.Interrupt()
-	}
 	if !polled || e.needsWorker() || p.waiting[transport.In] && !readerTakesEvent {
 		e.arm()
 	}

@@ -59,14 +59,9 @@ func (w *worker) run() error {
 		if err != nil {
 			return err
 		}
-		w.deliver(tag)
-	}
-}
-
-// deliver takes the lock of the endpoint that an event is for, if there still is one.
-func (w *worker) deliver(tag uint64) {
-	if e := w.find(tag); e != nil {
-		e.onCompletionEvent()
+		if e := w.find(tag); e != nil {
+			e.onCompletionEvent()
+		}
 	}
 }
 

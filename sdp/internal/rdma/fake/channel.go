@@ -70,31 +70,16 @@ func (c *channel) pending() bool {
 func (c *channel) Block(limit time.Duration) provider.WakeUp {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.calls.Block++
-	c.expired = false
-	c.expiry.Reset(limit)
-	defer c.expiry.Stop()
-	return c.sleep(&c.expired)
-}
-
-func (c *channel) Wait() (uint64, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.calls.Wait++
-	if never := false; c.sleep(&never) != provider.EventPending {
-		return 0, nil
-	}
-	return c.take()
-}
-
-func (c *channel) sleep(expired *bool) provider.WakeUp {
 	if c.blocked || c.events.closed {
-		_ = c.dev.host.violate(syscall.EBUSY, "Block or Wait beside another, or after Close")
+		_ = c.dev.host.violate(syscall.EBUSY, "Block beside another, or after Close")
 	}
-	c.blocked = true
-	for !c.pending() && !c.interrupted && !*expired {
+	c.calls.Block++
+	c.blocked, c.expired = true, false
+	c.expiry.Reset(limit)
+	for !c.pending() && !c.interrupted && !c.expired {
 		c.events.cond.Wait()
 	}
+	c.expiry.Stop()
 	interrupted := c.interrupted
 	c.blocked, c.interrupted = false, false
 	switch {
@@ -122,13 +107,7 @@ func (c *channel) Poll() (uint64, error) {
 	c.calls.Events++
 	if !c.pending() {
 		return 0, nil
-	}
-	return c.take()
-}
-
-// take is for when pending holds.
-func (c *channel) take() (uint64, error) {
-	if err := c.events.wait(); err != nil {
+	} else if err := c.events.wait(); err != nil {
 		return 0, err
 	}
 	return c.events.pop().tag, nil

@@ -177,8 +177,8 @@ type Calls struct {
 	PostSend, PostRecv, Poll, Arm int // calls; a PollOrArm is an Arm if it arms, and otherwise a Poll
 	Sent, Signalled, Inline       int // send requests
 	Notify                        int
-	Block, Wait, Mute             int // calls on completion channels
-	Events                        int // completion events that Next has taken, and calls of Poll
+	Block, Mute                   int // calls on completion channels
+	Events                        int // completion events taken, and calls of Poll that found none
 	HandOffs                      int // returns from Channel.Next
 }
 
@@ -191,7 +191,6 @@ func (c *Calls) add(d Calls) {
 	c.Signalled += d.Signalled
 	c.Inline += d.Inline
 	c.Block += d.Block
-	c.Wait += d.Wait
 	c.Mute += d.Mute
 	c.Events += d.Events
 	c.HandOffs += d.HandOffs

@@ -118,7 +118,6 @@ func (c *systemChannel) Block(limit time.Duration) WakeUp {
 }
 
 func (c *systemChannel) Interrupt() {
-	c.Channel.Interrupt()
 	var one [8]byte
 	binary.NativeEndian.PutUint64(one[:], 1)
 	_, _ = c.interrupt.Write(one[:]) // fails only after Close

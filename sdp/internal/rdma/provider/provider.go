@@ -192,11 +192,7 @@ type Channel interface {
 	// passed or other goroutines need the thread. It takes no event, and may return early.
 	// One caller at a time may be in it, and not across Close.
 	Block(limit time.Duration) WakeUp
-	// Wait is Poll that holds the calling thread until there is an event or Interrupt is called. It saves
-	// Block's system call, but has no limit. It may return 0 early, and is bound by Block's rules.
-	// It gives errors.ErrUnsupported if the process can't be interrupted in it.
-	Wait() (uint64, error)
-	// Interrupt ends the current Block or Wait. If there is none, it ends the next of each.
+	// Interrupt ends the current Block, or else the next.
 	Interrupt()
 	// Poll takes one event without waiting, and returns its tag, or 0 if none is pending.
 	Poll() (uint64, error)
