@@ -76,27 +76,25 @@ func (c *sdpConn) room() int {
 	return c.m.Available()
 }
 
-// join adds a small write to a message that is waiting for more, if that leaves room for another
-// like it. The message then has the same reason to wait as before, so nothing can have fallen due.
-func (c *sdpConn) join(p []byte) bool {
-	buffered := c.m.Buffered()
-	if len(p) >= minUnlockedCopy {
+func (c *sdpConn) Join(p []byte) bool {
+	o, buffered := &c.out, c.m.Buffered()
+	if buffered == 0 || len(p) >= minUnlockedCopy || c.stopped {
 		return false
 	}
-	into := c.out.open.data[sdpwire.HeaderLen+buffered:]
-	if 2*len(p) > min(len(into), c.room()) {
+	into := o.open.data[sdpwire.HeaderLen+buffered:]
+	if 2*len(p) > len(into) {
 		return false
 	}
-	c.m.Append(copy(into, p), 0, false)
-	c.out.accepted += uint64(len(p))
-	c.gauges.SetUnsent(c.m.Buffered())
+	copy(into, p) // first, since the program's memory may fault
+	if !c.m.Join(len(p)) {
+		return false
+	}
+	o.accepted += uint64(len(p))
+	c.gauges.SetUnsent(buffered + len(p))
 	return true
 }
 
 func (c *sdpConn) Write(p []byte, _ bool) (accepted int, err error) {
-	if c.m.Buffered() > 0 && c.join(p) {
-		return len(p), nil
-	}
 	for len(p) > 0 && err == nil {
 		room := c.room()
 		if room <= 0 {

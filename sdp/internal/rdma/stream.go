@@ -44,9 +44,11 @@ type protocol interface {
 	Idle() error
 	SetReadBuffer(n int)
 
-	// The sending half holds accepted bytes. Write and Reserve are called only while the
+	// The sending half holds accepted bytes. Join, Write and Reserve are called only while the
 	// endpoint is up. Write may release the lock for a while.
 
+	// Join accepts all of a small p, or nothing, into a message that is waiting for more. Nothing falls due.
+	Join(p []byte) bool
 	// Write accepts what it can of p, and posts each message that is ready. With retry,
 	// p is the rest of a write that has stalled, and the endpoint has just been polled.
 	Write(p []byte, retry bool) (int, error)
@@ -86,7 +88,8 @@ type stream struct {
 	stalls   uint64
 	gauges   *conntable.Gauges
 
-	quietBytes int // that small reads may still take before the next Advance
+	quietBytes int  // that small reads may still take before the next Advance
+	joining    bool // the last Write left bytes waiting for more
 	softRoCE   bool
 	yieldDue   bool // on Soft-RoCE, a read has run out of bytes, so the next write is a request or an answer
 }
@@ -237,6 +240,9 @@ func (s *stream) endLoan(n int) {
 func (s *stream) Write(p []byte) (int, error) {
 	s.ep.Lock()
 	defer s.ep.Unlock()
+	if s.joining && s.ep.Err() == nil && s.protocol.Join(p) {
+		return len(p), nil // The write that began the message has armed the queue.
+	}
 	var n int
 	for retry := false; s.ep.Err() == nil; retry = true {
 		accepted, err := s.protocol.Write(p[n:], retry)
@@ -249,7 +255,7 @@ func (s *stream) Write(p []byte) (int, error) {
 		s.yieldDue = false
 		s.ep.YieldToDevice()
 	}
-	s.ep.ArmIfUnsent()
+	s.joining = s.ep.ArmIfUnsent()
 	if n < len(p) {
 		return n, s.protocol.WriteErr()
 	}

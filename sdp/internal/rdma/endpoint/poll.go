@@ -136,11 +136,13 @@ func (e *Endpoint) wakeWaiters() {
 }
 
 // ArmIfUnsent arms the queue if accepted bytes are waiting for a completion, so that
-// they go out whatever the program does next.
-func (e *Endpoint) ArmIfUnsent() {
-	if e.handler.Is(Unsent) {
+// they go out whatever the program does next. It reports whether there were any.
+func (e *Endpoint) ArmIfUnsent() bool {
+	unsent := e.handler.Is(Unsent)
+	if unsent {
 		e.arm()
 	}
+	return unsent
 }
 
 // arm asks for a completion event, which the worker will take.

@@ -151,6 +151,20 @@ func (c *Conn) WriteErr() error {
 	return transport.ErrPeerClosed
 }
 
+func (c *Conn) Join(p []byte) bool {
+	o := &c.out
+	if o.buffered == 0 {
+		return false
+	}
+	into := c.space()
+	if len(p) >= len(into) {
+		return false
+	}
+	o.buffered += copy(into, p)
+	c.gauges.SetUnsent(o.buffered)
+	return true
+}
+
 func (c *Conn) Write(p []byte, retry bool) (accepted int, err error) {
 	o := &c.out
 	if o.buffered == 0 && !retry {

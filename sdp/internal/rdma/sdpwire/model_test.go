@@ -219,7 +219,11 @@ func (w *model) write(i, n int) error {
 		return nil
 	}
 	taken := min(n, room)
+	joined := e.m
 	e.m.Append(taken, n-taken, false)
+	if joined.Buffered() > 0 && joined.Join(n) && (joined != e.m || joined.Next(new(Post), w.inline)) {
+		return errors.New("joining bytes differs from appending them, or makes a message due")
+	}
 	e.written += taken
 	return w.postDue(i)
 }

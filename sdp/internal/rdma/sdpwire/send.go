@@ -92,6 +92,20 @@ func (m *Machine) Append(n, remaining int, full bool) {
 	m.flushDue = m.flushDue || full || m.coalescing && m.Available() == 0
 }
 
+// Join is Append for n bytes that follow some which are waiting for more. It declines unless
+// they leave room for as many again. The message then has the same reason to wait as before, so nothing falls due.
+func (m *Machine) Join(n int) bool {
+	if m.ending || 2*n > min(m.g.Payload[m.NextClass()]-m.buffered, ahead(m.window, m.offset)) {
+		return false
+	}
+	m.buffered += n
+	m.offset += uint32(n)
+	if m.buffered > m.g.Payload[m.want] {
+		m.want = min(m.g.ClassFor(m.buffered), m.f.top)
+	}
+	return true
+}
+
 // Flush stops coalescing and makes the pending message due. The owner calls it when
 // the program starts to wait for the peer.
 func (m *Machine) Flush() { m.coalescing, m.flushDue = false, m.buffered > 0 }
