@@ -143,7 +143,7 @@ func TestAParkedRoundTripMakesTwoSystemCallsAndNoHandOff(t *testing.T) {
 			after := fx.client.fake.Calls()
 			blocks, events := after.Block-before.Block, after.Events-before.Events
 			systemCalls, callsIntoC := blocks+events+after.Mute-before.Mute, total(after)-total(before)+events
-			if blocks < rounds/2 || after.HandOffs > before.HandOffs || systemCalls > 2*rounds || callsIntoC > 4*rounds+rounds/2 {
+			if blocks < rounds/2 || after.HandOffs > before.HandOffs || systemCalls > 2*rounds || callsIntoC > 5*rounds {
 				return fmt.Errorf("%d round trips took the calls from %+v to %+v", rounds, before, after)
 			}
 			return nil

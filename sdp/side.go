@@ -95,7 +95,7 @@ func (s *side) check() (state uint32, err error) {
 	if s.state.Load() != 0 {
 		state, err = s.checkSlow()
 	}
-	return //nolint:nakedret // naming the results would cost the inlining
+	return //nolint:nakedret // listing the results would cost the inlining
 }
 
 func (s *side) checkSlow() (uint32, error) {

@@ -159,10 +159,13 @@ func (cq *CQ) Arm() error {
 }
 
 // PollOrArm is Poll, but if the queue is empty it does what Arm does and polls again, all in one
-// call into C. So the caller may wait for an event if it returns 0 and no error.
+// call into C. So the caller may wait for an event if it returns 0 and no error. into must not be empty.
 func (cq *CQ) PollOrArm(into []Completion) (n int, armed bool, err error) {
 	if cq.handle == 0 {
 		return 0, false, os.ErrClosed
+	}
+	if len(into) == 0 {
+		return 0, false, fmt.Errorf("poll completion queue: no room for a completion: %w", syscall.EINVAL)
 	}
 	var state int32
 	switch n = sysPollOrArm(cq.handle, into, &state); {

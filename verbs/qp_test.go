@@ -132,6 +132,8 @@ func TestPollOrArmArmsOnlyAnEmptyQueue(t *testing.T) {
 	_, from, to := pair(t)
 	defer closeAtTimeout(to.channel.events)()
 	done, tags := make([]Completion, 2), make([]uint64, 2)
+	_, _, err := to.cq.PollOrArm(nil)
+	require.ErrorIs(t, err, unix.EINVAL)
 	for range 3 {
 		n, armed, err := to.cq.PollOrArm(done)
 		require.NoError(t, err)

@@ -47,7 +47,7 @@ type protocol interface {
 	// The sending half holds accepted bytes. Join, Write and Reserve are called only while the
 	// endpoint is up. Write may release the lock for a while.
 
-	// Join accepts all of a small p, or nothing, into a message that is waiting for more. Nothing falls due.
+	// Join accepts all of p, or nothing, into a message that is waiting for more. Nothing falls due.
 	Join(p []byte) bool
 	// Write accepts what it can of p, and posts each message that is ready. With retry,
 	// p is the rest of a write that has stalled, and the endpoint has just been polled.

@@ -3,6 +3,7 @@ package rdma_test
 import (
 	"io"
 	"net"
+	"runtime"
 	"slices"
 	"syscall"
 	"testing"
@@ -69,6 +70,26 @@ func TestBytesArriveInBothDirections(t *testing.T) {
 			transfer(t, c, s, n)
 			transfer(t, s, c, n)
 		}
+	})
+}
+
+func TestBlockReadsUnlessItWasWoken(t *testing.T) {
+	eachStream(t, func(t *testing.T, _ *fixture, c, s *conn) {
+		p := make([]byte, 1)
+		block := func() int {
+			n, over, waited := s.stream.(transport.Blocker).Block(p, time.Hour)
+			require.True(t, over && !waited)
+			return n
+		}
+		send(t, c, "abc")
+		for !s.stream.Ready(transport.In) { // A Wait could leave a Wake behind.
+			runtime.Gosched()
+		}
+		require.Equal(t, "a", string(p[:block()]))
+
+		s.stream.Wake(transport.In)
+		require.Zero(t, block())
+		require.Equal(t, "b", string(p[:must[int](t)(s.stream.Read(p))]))
 	})
 }
 

@@ -35,9 +35,9 @@ const sliceCostFactor = 4 * pollCostFactor
 
 // A Blocker is a source that a thread can sleep on.
 type Blocker interface {
-	// Block is Park, but keeps the thread for at most limit. The wait is not over if that has run out,
-	// if other goroutines need the thread, or if the source can't be waited for in this way now. waited
-	// is false if the source was ready from the start. At the end it may read n bytes into p.
+	// Block is Park, but keeps the thread for at most limit, which may be 0. The wait is not over if that has run out,
+	// if other goroutines need the thread, or if the source can't be waited for in this way now. At the
+	// end it may read n bytes into p. waited is false if it had no need to ask the device.
 	Block(p []byte, limit time.Duration) (n int, over, waited bool)
 }
 
@@ -52,8 +52,11 @@ func (w *Waiter) WouldBlock() bool { return w.blocked && w.policy.limit == 0 }
 
 // ReadBlocking waits without spinning or parking, and returns how many bytes it has then read into p.
 func (w *Waiter) ReadBlocking(p []byte) int {
-	n, over := w.block(p)
-	if !over {
+	// Bytes that have come must not wait for other goroutines, which could run past the deadline.
+	n, over, waited := w.blocker.Block(p, 0)
+	if over || !waited {
+		w.blocked = waited
+	} else if n, over = w.block(p); !over {
 		w.blocking.skip = max(w.blocking.skip, 1) // The caller's Wait is for the same bytes.
 	}
 	return n

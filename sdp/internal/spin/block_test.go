@@ -23,10 +23,16 @@ type sleeper struct {
 func (*sleeper) Ready() bool { return false }
 func (s *sleeper) Park()     { s.parks++ }
 func (s *sleeper) Block(p []byte, limit time.Duration) (n int, over, waited bool) {
+	switch {
+	case s.hasBytes:
+		return len(p), true, false
+	case limit == 0:
+		return 0, false, true
+	}
 	if s.blocks++; !s.block(limit) {
 		return 0, false, true
 	}
-	return len(p), true, !s.hasBytes
+	return len(p), true, true
 }
 
 func waitFor(waits int, block func(limit time.Duration) bool) *sleeper {
@@ -57,11 +63,15 @@ func TestAReadBlocksFirstOnlyWhileThatIsNeededAndWorks(t *testing.T) {
 	assert.True(t, w.WouldBlock())
 	assert.Equal(t, len(p), w.ReadBlocking(p))
 
-	s.hasBytes = true
+	w.policy.limit = shortestLimit
+	assert.False(t, w.WouldBlock(), "a waiter that may spin must time each wait")
+	w.policy.limit = 0
+
+	s.hasBytes, w.procs = true, -1 // which would refuse any block that yields first
 	assert.Equal(t, len(p), w.ReadBlocking(p))
 	assert.False(t, w.WouldBlock())
 
-	works = false
+	s.hasBytes, w.procs, works = false, math.MaxInt, false
 	assert.Zero(t, w.ReadBlocking(p))
 	blocks, parks := s.blocks, s.parks
 	w.Wait(0)

@@ -11,6 +11,7 @@ import (
 
 // Block is Wait for a reader that sleeps on the completion channel itself, and so needs no worker to
 // wake it. It releases the lock meanwhile. It reports false if the caller should go on with Wait.
+// With a limit of 0 it does all but sleep.
 //
 // The channel stays muted after it returns, since muting it for each message would cost more than
 // it saves. That leaves the endpoint as a spinning reader does: on the worker's timer, and handed back
@@ -20,7 +21,7 @@ func (e *Endpoint) Block(limit time.Duration) bool {
 	p := &e.polling
 	p.polled, p.read, p.woken = true, true, false
 	for end := realtime.Now() + limit; !e.ready(transport.In); limit = end - realtime.Now() {
-		if limit <= 0 || !e.takeChannel() {
+		if !e.takeChannel() {
 			return false
 		}
 		var taken int
@@ -30,6 +31,9 @@ func (e *Endpoint) Block(limit time.Duration) bool {
 			taken, err = e.drain(true)
 		}
 		if taken == 0 && err == nil {
+			if limit <= 0 {
+				return false
+			}
 			wakeUp = e.sleep(limit)
 			if p.eventPending = wakeUp == provider.EventPending; e.state < down {
 				_, err = e.drain(false)
@@ -44,7 +48,7 @@ func (e *Endpoint) Block(limit time.Duration) bool {
 		if e.Advance(); e.needsWorker() {
 			e.arm()
 		}
-		if wakeUp != provider.EventPending {
+		if wakeUp != provider.EventPending || limit <= 0 {
 			return wakeUp == provider.Interrupted || e.ready(transport.In)
 		}
 	}

@@ -99,6 +99,16 @@ func TestBlockEnds(t *testing.T) {
 		e.Wake(transport.In)
 		receive(t, start(func() { assert.True(t, e.lockAndBlock(time.Hour)) }))
 	})
+	t.Run("at once with a limit of 0, having polled and armed", func(t *testing.T) {
+		fx := newFixture(t, fake.Options{})
+		e := fx.unarmed()
+		e.peer.Send(nil)
+		require.True(t, e.lockAndBlock(0))
+		e.locked(func() { e.h.unread = 0 })
+		require.False(t, e.lockAndBlock(0))
+		e.locked(func() { assert.True(t, e.polling.armed) })
+		assert.Zero(t, fx.host.Calls().Block)
+	})
 	t.Run("at its limit, and Wait takes over", func(t *testing.T) {
 		e := newFixture(t, fake.Options{}).unarmed()
 		require.False(t, e.lockAndBlock(time.Millisecond))

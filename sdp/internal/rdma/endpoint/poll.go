@@ -16,7 +16,7 @@ import (
 type polling struct {
 	armed, onTimer bool
 	eventPending   bool    // Block has seen an event on the channel, and left it there
-	woken          bool    // its last sleep has taken a Wake
+	woken          bool    // Block's last sleep has taken a Wake
 	waiting        [2]bool // by side: a caller is in Wait or Block
 	polled, read   bool    // the program has done so since the worker's last tick
 	readBefore     bool    // it read in the interval before that
