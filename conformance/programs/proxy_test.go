@@ -25,7 +25,12 @@ func (n *network) serveProxy(h http.HandlerFunc) string {
 			r.SetXForwarded()
 		},
 	}
-	return n.serveHTTP(proxy.ServeHTTP)
+	return n.serveHTTP(func(w http.ResponseWriter, r *http.Request) {
+		// The proxy's transport reads a body once more after its last byte. By then the answer may have begun,
+		// which would close the body, and the transport would cut the answer short for that error.
+		assert.NoError(n.t, http.NewResponseController(w).EnableFullDuplex())
+		proxy.ServeHTTP(w, r)
+	})
 }
 
 func TestReverseProxy(t *testing.T) {
